@@ -1,0 +1,73 @@
+"""Breaker: stops calling a backend that keeps failing, and tries it again now and then."""
+
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+
+_FAILURES_TO_OPEN = 3
+_FIRST_PAUSE = 0.5
+_LONGEST_PAUSE = 4.0
+_WHOLE = ""
+
+
+@dataclass
+class _Circuit:
+    failures: int = 0
+    pause: float = _FIRST_PAUSE
+    next_trial: float = 0.0
+
+    @property
+    def is_open(self) -> bool:
+        return self.failures >= _FAILURES_TO_OPEN
+
+
+class Breaker:
+    """Opens after three failures in a row. While open it admits one trial call after each pause.
+
+    Each verb has its own circuit, since a store may answer lookups while its loads hang. Failing reads also open
+    one for the whole backend. Failing saves do not: a store that cannot be written still serves hits.
+    """
+
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
+        self._lock = threading.Lock()
+        self._circuits: dict[str, _Circuit] = defaultdict(_Circuit)
+
+    def is_open(self, verb: str | None = None) -> bool:
+        """Say whether calls of `verb`, or of any kind, are being refused."""
+        with self._lock:
+            return bool(self._open(verb)) if verb else any(circuit.is_open for circuit in self._circuits.values())
+
+    def admits(self, verb: str, seconds: float) -> bool:
+        """Say whether to make a call that may take `seconds`. A trial that never reports back blocks no later one."""
+        with self._lock:
+            now, circuits = self._clock(), self._open(verb)
+            if any(now < circuit.next_trial for circuit in circuits):
+                return False
+            for circuit in circuits:
+                circuit.pause = min(2 * circuit.pause, _LONGEST_PAUSE)
+                circuit.next_trial = now + seconds + circuit.pause
+            return True
+
+    def succeeded(self, verb: str = _WHOLE) -> None:
+        with self._lock:
+            self._circuits.pop(verb, None)
+            self._circuits.pop(_WHOLE, None)
+
+    def failed(self, verb: str) -> None:
+        with self._lock:
+            for name in (verb, _WHOLE):
+                circuit = self._circuits[name]
+                circuit.failures += name == verb or verb != "save"
+                circuit.next_trial = self._clock() + circuit.pause
+
+    def trip(self) -> None:
+        """Open at once, for a backend that could not even be opened."""
+        with self._lock:
+            circuit = self._circuits[_WHOLE]
+            circuit.failures, circuit.next_trial = _FAILURES_TO_OPEN, self._clock() + circuit.pause
+
+    def _open(self, verb: str) -> list[_Circuit]:
+        return [circuit for name in (verb, _WHOLE) if (circuit := self._circuits[name]).is_open]

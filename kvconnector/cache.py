@@ -1,0 +1,134 @@
+"""PagedCache: where an engine's blocks lie in memory."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvconnector.errors import whole_number
+from kvconnector.layout import Layout, Piece
+from kvconnector.tensors import dtype_name, is_tensor
+
+MAX_REGIONS = 1 << 20
+
+
+@dataclass(frozen=True, eq=False)
+class PagedCache:
+    """One cache group on one shard. Make one with `from_tensors` or `from_addresses`."""
+
+    layout: Layout
+    num_blocks: int
+    _regions: NDArray[np.int64] = field(repr=False)  # rows of (address in block 0, stride between blocks, size)
+    _owner: object = field(repr=False)  # keeps the memory alive
+
+    @classmethod
+    def from_tensors(
+        cls,
+        tensors: Iterable[Any],
+        block_size: int,
+        *,
+        variant: str = "",
+        group: str = "",
+        shard: str = "",
+        window: int | None = None,
+    ) -> PagedCache:
+        """Describe every K, V and scale tensor, of any dtype and strides. Axis 0 of each is the block id.
+
+        `variant` is whatever else changes the bytes, such as the attention kernel or the fp8 kind behind a uint8
+        tensor. `group` tells a model's cache groups apart, and `shard` says which layers and heads these are.
+        `window` is how many tokens before a cut the group needs, where it does not need them all: 1 for a
+        recurrent state.
+        """
+        if is_tensor(tensors) or not isinstance(tensors, Iterable):
+            raise ValueError("tensors must be a list of tensors; pass a single one as [tensor]")
+        listed = list(tensors)
+        if not listed:
+            raise ValueError("tensors is empty: pass every K, V and scale tensor")
+        pieces = tuple(_piece(tensor, number) for number, tensor in enumerate(listed))
+        layout = Layout(block_size, pieces, variant, group, shard, window)
+        counts = sorted({tensor.shape[0] for tensor in listed})
+        if len(counts) > 1:
+            raise ValueError(f"axis 0 is the block id, so it must be equally long in every tensor, not {counts}")
+        runs = [_runs(tensor, piece) for tensor, piece in zip(listed, pieces, strict=True)]
+        if sum(math.prod(length for length, _ in outer) for _, outer in runs) > MAX_REGIONS:
+            raise ValueError(f"a block may lie in at most {MAX_REGIONS:,} separate runs: pass denser views")
+        regions = np.concatenate([_regions(tensor, *run) for tensor, run in zip(listed, runs, strict=True)])
+        # detach() pins the storage itself, which assigning to `tensor.data` would otherwise free.
+        return cls(layout, counts[0], regions, [tensor.detach() for tensor in listed])
+
+    @classmethod
+    def from_addresses(
+        cls,
+        regions: Iterable[Sequence[int]],
+        block_size: int,
+        *,
+        num_blocks: int,
+        dtype: str,
+        variant: str = "",
+        group: str = "",
+        shard: str = "",
+        window: int | None = None,
+        owner: object = None,
+    ) -> PagedCache:
+        """Describe host memory by `(address, stride, size)`: block i has `size` bytes at `address + i * stride`.
+
+        The addresses cannot be checked. They must stay valid while a connector uses them; `owner` is kept alive for
+        that. Nothing but `dtype`, the sizes and `variant` describes the bytes, so put shapes and order in `variant`.
+        """
+        num_blocks = whole_number("num_blocks", num_blocks, 1)
+        if not isinstance(dtype, str) or not dtype:
+            raise ValueError(f"dtype must be a name such as 'bfloat16', not {dtype!r}")
+        rows: list[tuple[int, int, int]] = []
+        for region in regions:
+            if len(region) != 3 or len(rows) == MAX_REGIONS:
+                raise ValueError(f"regions must be at most {MAX_REGIONS:,} triples of (address, stride, size)")
+            address = whole_number("a region's address", region[0], 1)
+            size = whole_number("a region's size", region[2], 1)
+            stride = whole_number("a region's stride", region[1], size)
+            if address + num_blocks * stride >= 1 << 63:
+                raise ValueError(f"the region at {address:#x} reaches beyond the address space")
+            rows.append((address, stride, size))
+        pieces = tuple(Piece(dtype, 1, (size,), ()) for _, _, size in rows)
+        layout = Layout(block_size, pieces, variant, group, shard, window)
+        return cls(layout, num_blocks, np.array(rows, dtype=np.int64), owner)
+
+
+def _piece(tensor: Any, number: int) -> Piece:
+    if not is_tensor(tensor):
+        raise ValueError(f"tensor {number} is a {type(tensor).__name__}, not a torch tensor")
+    if tensor.device.type != "cpu":
+        raise ValueError(f"tensor {number} is on {tensor.device}, and only host memory is supported")
+    if str(tensor.layout) != "torch.strided" or tensor.is_quantized or tensor.is_conj() or tensor.is_neg():
+        raise ValueError(f"tensor {number} is sparse, quantized or a lazy view: pass the plain tensors beneath it")
+    if tensor.ndim == 0 or tensor.numel() == 0:
+        raise ValueError(f"tensor {number} has shape {tuple(tensor.shape)}, and so holds no block")
+    axes = sorted((axis for axis in range(tensor.ndim) if tensor.shape[axis] > 1), key=tensor.stride)
+    extent = 1
+    for axis in axes:
+        if tensor.stride(axis) < extent:
+            raise ValueError(f"tensor {number} overlaps itself, as an expanded view does, so it cannot be loaded into")
+        extent += (tensor.shape[axis] - 1) * tensor.stride(axis)
+    order = tuple(axis - 1 for axis in reversed(axes) if axis)
+    return Piece(dtype_name(tensor), tensor.element_size(), tuple(tensor.shape[1:]), order)
+
+
+def _runs(tensor: Any, piece: Piece) -> tuple[int, list[tuple[int, int]]]:
+    """Return the bytes in one contiguous run of a block, and the length and stride of each axis that repeats it."""
+    outer = [(piece.shape[axis], tensor.stride(axis + 1) * piece.item_bytes) for axis in piece.order]
+    size = piece.item_bytes
+    while outer and outer[-1][1] == size:
+        size *= outer.pop()[0]
+    return size, outer
+
+
+def _regions(tensor: Any, size: int, outer: list[tuple[int, int]]) -> NDArray[np.int64]:
+    addresses = np.array([tensor.data_ptr()], dtype=np.int64)
+    for length, stride in outer:
+        addresses = np.add.outer(addresses, np.arange(length) * stride).ravel()
+    stride = tensor.stride(0) * tensor.element_size()
+    return np.stack([addresses, np.full_like(addresses, stride), np.full_like(addresses, size)], axis=1)

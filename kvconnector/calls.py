@@ -1,0 +1,187 @@
+"""Calls in flight: each passes through the tiers on worker threads, and has its result by its deadline."""
+
+from __future__ import annotations
+
+import functools
+import threading
+import time
+from collections.abc import Callable, Generator, Sequence
+from concurrent.futures import Future, wait
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from kvconnector.part import Part
+from kvconnector.request import Verb
+from kvconnector.result import Reason
+from kvconnector.tier import Tier, give_up
+from kvconnector.transfer.gate import Gate
+from kvconnector.workers import Alarm, Lane, Task
+
+_T = TypeVar("_T")
+_GRACE = 0.25
+
+# Threads and queue length. Each tier and verb has a lane of its own, so that a tier which hangs holds up no other,
+# and no load waits behind a save.
+_LANES: dict[Verb, tuple[int, int]] = {"lookup": (4, 4096), "load": (4, 4096), "save": (2, 256), "prefetch": (1, 1024)}
+
+
+@dataclass(frozen=True)
+class Step:
+    """One visit to one tier."""
+
+    tier: Tier
+    verb: Verb
+    parts: Sequence[Part]
+
+
+Plan = Generator[Step, None, _T]
+"""Yields the visits to make, reading each one's outcome from its parts, and returns the call's result."""
+
+
+class Calls:
+    """Runs the plans of one connector."""
+
+    def __init__(self, tiers: Sequence[Tier], on_drop: Callable[[Verb], None]) -> None:
+        self.on_drop = on_drop
+        self.alarm = Alarm()
+        self.lanes = {(tier, verb): Lane(verb, *size) for tier in tiers for verb, size in _LANES.items()}
+        self.live: set[Call[Any]] = set()
+
+    def start(self, plan: Plan[_T], seconds: float) -> Call[_T]:
+        call = Call(self, plan, time.monotonic() + seconds)
+        self.live.add(call)
+        call.advance()
+        return call
+
+    def close(self) -> None:
+        """Wait for the calls in flight, none of which outlasts its deadline, and let the threads end."""
+        for call in list(self.live):
+            call.settle()
+        for lane in self.lanes.values():
+            lane.close()
+        self.alarm.close()
+
+
+@dataclass(eq=False)
+class _Visit:
+    step: Step
+    gate: Gate
+    lane: Lane
+    is_trial: bool
+    ticket: int = -1
+    seconds: float | None = None  # what was left when the backend got it
+    pending: int = 0
+
+    def count_pending(self) -> int:
+        return sum(int(part.pending().sum()) for part in self.step.parts)
+
+    def stalled(self) -> bool:
+        """Say whether running out of time was the backend's fault, and not a queue's, a lock's or the job's size."""
+        had_time = (self.seconds or 0) >= self.step.tier.time_limit(self.step.verb) / 2
+        return had_time and not self.gate.held_up and self.count_pending() == self.pending
+
+
+class Call(Generic[_T]):
+    """A plan under way. Its future is set only once the gate of its last step is shut."""
+
+    def __init__(self, calls: Calls, plan: Plan[_T], deadline: float) -> None:
+        self.future: Future[_T] = Future()
+        self._calls, self._plan, self._deadline = calls, plan, deadline
+        self._lock = threading.Lock()
+        self._visit: _Visit | None = None
+        self._task: Task = _nothing
+        self._begun = self._abandoned = self._over = False
+
+    def result(self) -> _T:
+        """Wait for the result. If the wait is interrupted, the call ends with it."""
+        self.settle()
+        return self.future.result()
+
+    def finishes_by(self, when: float) -> bool:
+        return bool(wait([self.future], max(0.0, when - time.monotonic())).done)
+
+    def settle(self) -> None:
+        """Return once the call is over, whether or not the alarm's thread is free to end it."""
+        try:
+            self.finishes_by(self._deadline + _GRACE)
+        finally:
+            self.abandon()
+
+    def abandon(self) -> None:
+        """End the call now. When this returns, nothing of it touches the engine's memory."""
+        with self._lock:
+            self._abandoned, visit = True, self._visit
+        if visit:
+            self._end(visit, "timeout")
+        self.advance()
+
+    def advance(self) -> None:
+        """Queue the plan's next step, or finish. A step that cannot be taken fails on the spot."""
+        with self._lock:
+            if self._over or self._visit:
+                return
+            try:
+                while not self._visit:
+                    step = next(self._plan)
+                    if any(part.pending().any() for part in step.parts) and (refusal := self._queue(step)):
+                        give_up(step.parts, refusal)
+                return
+            except StopIteration as end:
+                result, self._over, self._task = end.value, True, _nothing
+                self._begin()
+        self._calls.live.discard(self)
+        if not self.future.cancelled():
+            self.future.set_result(result)
+
+    def _begin(self) -> None:
+        """From here on the future cannot be cancelled, so a cancelled one never touched the engine's memory."""
+        if not self._begun:
+            self._begun = True
+            self._abandoned |= not self.future.set_running_or_notify_cancel()
+
+    def _queue(self, step: Step) -> Reason | None:
+        gate = Gate(min(self._deadline, time.monotonic() + step.tier.time_limit(step.verb)))
+        if self._abandoned or not gate.remaining:
+            return "timeout"
+        if not step.tier.admits(step.verb, gate):
+            return "unavailable"
+        visit = _Visit(step, gate, self._calls.lanes[step.tier, step.verb], step.tier.is_resting(step.verb))
+        self._task = functools.partial(self._run, visit)
+        if not visit.lane.submit(self._task):
+            self._calls.on_drop(step.verb)
+            return "full"
+        self._visit = visit
+        visit.ticket = self._calls.alarm.set(gate.deadline, lambda: self._end(visit, "timeout"))
+        return None
+
+    def _run(self, visit: _Visit) -> None:
+        step = visit.step
+        with self._lock:
+            if self._visit is not visit:
+                return
+            self._begin()
+            pointless = self._abandoned or (step.tier.is_resting(step.verb) and not visit.is_trial)
+            if not pointless:
+                visit.seconds, visit.pending = visit.gate.remaining, visit.count_pending()
+        if not pointless:
+            step.tier.call(step.verb, step.parts, visit.gate)
+        self._end(visit, "unavailable" if pointless else None if visit.gate.remaining else "timeout")
+
+    def _end(self, visit: _Visit, reason: Reason | None) -> None:
+        visit.gate.shut()
+        step = visit.step
+        with self._lock:
+            if self._visit is not visit:
+                return
+            self._visit = None
+            self._calls.alarm.cancel(visit.ticket)
+            if reason:
+                visit.lane.write_off(self._task)
+                give_up(step.parts, reason)
+            if reason == "timeout" and not self._abandoned and visit.stalled():
+                step.tier.blame(step.verb, reason, f"a {step.verb} had no answer within {visit.seconds:.2g} s")
+        self.advance()
+
+
+def _nothing() -> None:
+    """Stand in for a finished call's task, which would keep the call alive through a cycle."""

@@ -1,0 +1,120 @@
+"""Reads a model folder: its configuration, and a digest of each weight tensor."""
+
+import hashlib
+import json
+import os
+import pickle
+import re
+import zipfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from kvconnector import fingerprint
+from kvconnector.errors import ConfigError
+from kvconnector.logs import printable
+from kvconnector.settings import read_config_file
+
+_CONFIG_FILES = (
+    "adapter_config.json",
+    "config.json",
+    "hf_quant_config.json",
+    "params.json",
+    "quant_config.json",
+    "quantize_config.json",
+)
+_TORCH_FILES = ("pytorch_model*.bin", "adapter_model.bin", "consolidated*.pth", "model*.pt")
+_MAX_HEADER_BYTES = 100_000_000  # the safetensors format's own limit
+_READERS = 16  # sampling a cold checkpoint waits on seeks, which overlap
+
+
+def locate(name: str, revision: str | None) -> Path:
+    """Return the folder that `name` is, or the one that holds the Hub's copy of it."""
+    folder = Path(os.path.expanduser(name))
+    if name and folder.is_dir():
+        return folder
+    if folder.exists() or not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name):
+        raise ConfigError(f"{name!r} is neither a model folder nor a Hub id")
+    try:
+        from huggingface_hub import snapshot_download
+    except ImportError:
+        raise ConfigError(f"{name!r} is not a folder; to use a Hub id, run: pip install huggingface_hub") from None
+    # The Hub is asked even when a copy is cached, since an engine would load the newer revision.
+    try:
+        patterns = ["*.json", "*.py", "*.safetensors"]
+        folder = Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"))
+        if not any(folder.glob("*.safetensors")):
+            folder = Path(snapshot_download(name, revision=revision, allow_patterns=list(_TORCH_FILES)))
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"{name!r} is not a folder, and the Hub did not provide it: {printable(error)}") from None
+    return folder
+
+
+def configuration(folder: Path) -> dict[str, Any]:
+    """Return each configuration file by name, and a digest of any model code that the folder brings along."""
+    found: dict[str, Any] = {}
+    for path in filter(Path.exists, (folder / name for name in _CONFIG_FILES)):
+        try:
+            found[path.name] = json.loads(read_config_file(path, "the model folder"))
+        except json.JSONDecodeError as error:
+            raise ConfigError(f"{str(path)!r} is not JSON: {error}") from None
+    if isinstance(config := found.get("config.json"), dict) and "auto_map" in config:
+        found.update((path.name, hashlib.sha256(path.read_bytes()).hexdigest()) for path in folder.glob("*.py"))
+    return found
+
+
+def tensor_digests(folder: Path, full: bool) -> list[bytes]:
+    """Digest every tensor in the folder's safetensors files or, where it has none, in its PyTorch files."""
+    files, read = {*folder.glob("*.safetensors"), *_indexed_files(folder)}, _safetensors_digests
+    if not files:
+        files, read = {path for pattern in _TORCH_FILES for path in folder.glob(pattern)}, _torch_digests
+
+    def digests_of(path: Path) -> list[bytes]:
+        try:
+            return read(path, full)
+        except (AttributeError, KeyError, OSError, RuntimeError, TypeError, ValueError, pickle.PickleError) as error:
+            raise ConfigError(f"the weights in {str(path)!r} cannot be read: {printable(error)}") from None
+
+    with ThreadPoolExecutor(_READERS if read is _safetensors_digests else 1) as pool:
+        return [digest for digests in pool.map(digests_of, sorted(files)) for digest in digests]
+
+
+def _indexed_files(folder: Path) -> set[Path]:
+    """Return the shards that the index lists, so that a missing one is an error and not another model."""
+    index = folder / "model.safetensors.index.json"
+    if not index.exists() or (folder / "model.safetensors").exists():
+        return set()
+    try:
+        files = {folder / name for name in json.loads(index.read_bytes())["weight_map"].values()}
+    except (AttributeError, KeyError, OSError, TypeError, ValueError) as error:
+        raise ConfigError(f"{str(index)!r} is not an index of weights: {printable(error)}") from None
+    # An index with none of its files is what a streamed or dummy load leaves.
+    return files if any(map(Path.exists, files)) else set()
+
+
+def _safetensors_digests(path: Path, full: bool) -> list[bytes]:
+    # The safetensors library reads whole elements through a framework; samples are bytes, of any dtype.
+    with path.open("rb") as file:
+        descriptor, file_size = file.fileno(), os.fstat(file.fileno()).st_size
+        header_size = int.from_bytes(file.read(8), "little")
+        if header_size > min(_MAX_HEADER_BYTES, file_size - 8):
+            raise ValueError("it is not a safetensors file")
+        header = json.loads(file.read(header_size))
+        header.pop("__metadata__", None)
+        if not full:
+            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
+        digests = []
+        for name, entry in header.items():
+            begin, end = (8 + header_size + offset for offset in entry["data_offsets"])
+            if not 0 <= begin <= end <= file_size:
+                raise ValueError(f"it ends before the tensor {name!r} does")
+            parts = (os.pread(descriptor, size, begin + at) for at, size in fingerprint.spans(end - begin, full))
+            digests.append(fingerprint.of_tensor(name, entry["dtype"], entry["shape"], parts))
+        return digests
+
+
+def _torch_digests(path: Path, full: bool) -> list[bytes]:
+    import torch
+
+    tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    return fingerprint.of_tensors(tensors, full)

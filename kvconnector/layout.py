@@ -1,0 +1,76 @@
+"""Layout: everything that gives the bytes of one stored block their meaning."""
+
+from __future__ import annotations
+
+import json
+import math
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from kvconnector.encoding import canonical_json
+from kvconnector.errors import whole_number
+
+MAX_BLOCK_BYTES = 1 << 30
+
+
+class Piece(NamedTuple):
+    """What one tensor adds to a block."""
+
+    dtype: str
+    item_bytes: int
+    shape: tuple[int, ...]
+    order: tuple[int, ...]  # the axes longer than 1, outermost in memory first
+
+
+@dataclass(frozen=True, repr=False)
+class Layout:
+    """The form of one cache group on one shard. Take it from `PagedCache.layout`; send it as JSON or by pickle.
+
+    Blocks are shared only between equal layouts. `PagedCache.from_tensors` describes the fields.
+    """
+
+    block_size: int
+    _pieces: tuple[Piece, ...]
+    variant: str = ""
+    group: str = ""
+    shard: str = ""
+    window: int | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "block_size", whole_number("block_size", self.block_size, 1))
+        if self.window is not None:
+            object.__setattr__(self, "window", whole_number("window", self.window, 1))
+        for name in ("variant", "group", "shard"):
+            if not isinstance(getattr(self, name), str):
+                raise ValueError(f"{name} must be a string, not {getattr(self, name)!r}")
+        if not 0 < self.block_bytes <= MAX_BLOCK_BYTES:
+            raise ValueError(f"a block must hold between 1 byte and 1 GiB, not {self.block_bytes:,} bytes")
+
+    @cached_property
+    def block_bytes(self) -> int:
+        """The size of one block: every tensor's part of it, end to end."""
+        return sum(piece.item_bytes * math.prod(piece.shape) for piece in self._pieces)
+
+    def to_json(self) -> str:
+        """Return the canonical text that keys are derived from."""
+        fields = asdict(self)
+        fields["pieces"] = fields.pop("_pieces")
+        return canonical_json(fields)
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> Layout:
+        """Rebuild a layout from `to_json`."""
+        try:
+            fields = json.loads(text)
+            listed = fields.pop("pieces")
+            pieces = tuple(Piece(dtype, size, tuple(shape), tuple(order)) for dtype, size, shape, order in listed)
+            return cls(_pieces=pieces, **fields)
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise ValueError(f"this text is not a layout from Layout.to_json: {error}") from None
+
+    def __repr__(self) -> str:
+        dtypes = "+".join(dict.fromkeys(piece.dtype for piece in self._pieces))
+        named = {name: getattr(self, name) for name in ("variant", "group", "shard", "window")}
+        details = "".join(f", {name}={value!r}" for name, value in named.items() if value)
+        return f"Layout({self.block_size} tokens in {self.block_bytes} bytes of {dtypes}{details})"

@@ -1,0 +1,208 @@
+"""The `local` backend: serves each request from DRAM and disk together."""
+
+from collections.abc import Sequence
+
+from kvconnector.backend import Backend, Request, Status
+from kvconnector.errors import ConfigError
+from kvconnector.local import capacity, staging
+from kvconnector.local.blocks import Blocks, Clock, Entry, Sink, within
+from kvconnector.local.disk import Disk
+from kvconnector.local.dram import Dram, Use, Written
+from kvconnector.local.eviction import Evict
+from kvconnector.local.folder import Folder
+from kvconnector.local.handle import Handle
+from kvconnector.local.writeback import BRIEF, Writeback
+from kvconnector.settings import Settings
+
+_READ_BYTES = 256 << 20
+_WRITE_BYTES = 64 << 20
+_OPEN_SECONDS = 4.0
+
+
+class LocalBackend(Backend):
+    """A fault in one tier is counted, and the other goes on serving."""
+
+    can_remove = True
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        if settings.dram_size == 0 and settings.disk_size == 0:
+            raise ConfigError("KVC_DRAM_SIZE and KVC_DISK_SIZE are both 0, which leaves the local backend no tier")
+        dram = Folder(settings.dram_dir or capacity.default_dram_dir(), "dram", "KVC_DRAM_DIR")
+        disk = Folder(settings.disk_dir or capacity.default_disk_dir(), "disk", "KVC_DISK_DIR")
+        self._dram = Handle(Dram, dram, settings.dram_size, self.count_fault)
+        self._disk = Handle(Disk, disk, settings.disk_size, self.count_fault)
+        self._dram.open(within(_OPEN_SECONDS))
+        self._disk.open(within(_OPEN_SECONDS))
+        self._raise_if_all_down()
+        self._writeback = Writeback(self._dram, self._disk)
+
+    def lookup(self, request: Request) -> None:
+        for tier, entries in zip(("dram", "disk"), self._locate(request, Blocks.of(request)), strict=True):
+            request.report(list(entries), Status.OK, tier)
+
+    def load(self, request: Request) -> None:
+        blocks = Blocks.of(request)
+        in_dram, on_disk = self._locate(request, blocks)
+        if not (present := sorted([*in_dram, *on_disk])):
+            return
+        use = Use(blocks, present[-1] + 1)
+        damaged = False
+        # Damage does not end the load: only a block that was read can be found corrupt, and so be stored afresh.
+        for batch in blocks.batches(present, _READ_BYTES):
+            good, bad = self._read_dram(request, blocks, {place: in_dram[place] for place in batch if place in in_dram})
+            request.report(good, Status.OK, "dram")
+            corrupt = set(bad)
+            for rest in blocks.batches(sorted(set(batch) - set(good)), staging.BATCH_BYTES):
+                good, bad_on_disk = self._read_disk(request, use, rest, request.scatter)
+                request.report(good, Status.OK, "disk")
+                corrupt = (corrupt | set(bad_on_disk)) - set(good)
+            request.report(sorted(corrupt), Status.CORRUPT)
+            if bad and not corrupt:
+                self.count_fault("corrupt", "a block in DRAM was damaged, and was read from the disk instead")
+            damaged = damaged or bool(bad or corrupt)
+        if damaged:
+            self._writeback.settle(within(BRIEF, _clock(request)))
+        if not request.transient:
+            self._writeback.used(use)
+
+    def save(self, request: Request) -> None:
+        blocks, remaining = Blocks.of(request), _clock(request)
+        use = Use(blocks, request.wanted[-1] + 1)
+        known = self._dram.find(blocks, request.wanted, remaining)
+        request.report(list(known), Status.OK, "dram")
+        waiting = [place for place in request.wanted if place not in known]
+        done = 0
+        for batch in blocks.batches(waiting, _WRITE_BYTES):
+            written = self._write_dram(request, use, batch)
+            done += written
+            if written < len(batch):
+                break
+        if done < len(waiting):
+            done += self._write_disk(request, blocks, waiting[done:])
+        if done < len(waiting):
+            self._raise_if_all_down()
+            request.report(waiting[done:], Status.FULL)
+        if not request.transient:
+            self._writeback.used(use)
+
+    def remove(self, request: Request) -> None:
+        blocks, remaining = Blocks.of(request), _clock(request)
+
+        def remove_from(store: Dram | Disk) -> None:
+            store.condemn(list(store.find(blocks, request.wanted, remaining).values()))
+            store.settle(remaining)
+
+        self._dram.attempt(remove_from, remaining)
+        self._disk.attempt(remove_from, remaining)
+        request.report(request.wanted, Status.OK)
+
+    def prefetch(self, request: Request) -> None:
+        blocks = Blocks.of(request)
+        in_dram, on_disk = self._locate(request, blocks)
+        if not self._dram.enabled or not (in_dram or on_disk):
+            return
+        use = Use(blocks, max([*in_dram, *on_disk]) + 1)
+        for batch in blocks.batches(sorted(on_disk), staging.BATCH_BYTES):
+            if request.remaining and not use.overflowed:
+                self._read_disk(request, use, batch, None)
+        self._writeback.used(use)
+
+    def drain(self, seconds: float) -> bool:
+        return self._writeback.drain(seconds)
+
+    def close(self) -> None:
+        self._writeback.stop()
+        self._dram.close()
+        self._disk.close()
+
+    def _locate(self, request: Request, blocks: Blocks) -> tuple[dict[int, Entry], dict[int, Entry]]:
+        """Return the wanted blocks in DRAM and the others on disk, up to the first gap where that ends a run."""
+        remaining = _clock(request)
+        in_dram: dict[int, Entry] = {}
+        on_disk: dict[int, Entry] = {}
+        for batch in blocks.batches(request.wanted):
+            in_dram |= self._dram.find(blocks, batch, remaining)
+            on_disk |= self._disk.find(blocks, [place for place in batch if place not in in_dram], remaining)
+            gaps = [place for place in batch if place not in in_dram and place not in on_disk]
+            if gaps and not blocks.windowed:
+                for place in batch[batch.index(gaps[0]) :]:
+                    in_dram.pop(place, None)
+                    on_disk.pop(place, None)
+                break
+        self._raise_if_all_down()
+        return in_dram, on_disk
+
+    def _read_dram(self, request: Request, blocks: Blocks, entries: dict[int, Entry]) -> tuple[list[int], list[int]]:
+        remaining = _clock(request)
+        if not entries:
+            return [], []
+        outcome = self._dram.attempt(lambda dram: dram.read(blocks, entries, request.scatter, remaining), remaining)
+        return outcome or ([], [])
+
+    def _read_disk(
+        self, request: Request, use: Use, places: Sequence[int], sink: Sink | None
+    ) -> tuple[list[int], list[int]]:
+        """Pass one batch to `sink`, if there is one, and promote it. Returns the good places and the corrupt ones."""
+        remaining = _clock(request)
+
+        def read(disk: Disk) -> tuple[list[int], list[int]]:
+            entries = disk.find(use.blocks, places, remaining)
+            with staging.staged(use.blocks, list(entries)) as staged:
+                whole = disk.read(entries, staged)
+                crcs = [entries[place].crc for place in whole]
+                verdicts = sink(whole, staged.addresses(whole), crcs) if sink else [True] * len(whole)
+                good = {place: entries[place] for place, verified in zip(whole, verdicts, strict=True) if verified}
+                self._writeback.promote(use, good, staged, within(BRIEF, remaining))
+            corrupt = [place for place in whole if place not in good]
+            disk.condemn([entries[place] for place in corrupt])
+            return list(good), corrupt
+
+        return self._disk.attempt(read, remaining) or ([], [])
+
+    def _write_dram(self, request: Request, use: Use, places: Sequence[int]) -> int:
+        """Store leading `places`, first writing to the disk any block in the way. Returns how many were stored."""
+        remaining, done = _clock(request), 0
+        dirty = self._disk.enabled and not request.transient
+
+        def write(dram: Dram) -> Written:
+            evict = Evict.NONE if request.transient else Evict.CLEAN if self._writeback.is_keeping_up() else Evict.ANY
+            return dram.write(use, places[done:], request.gather, remaining, dirty=dirty, evict=evict)
+
+        while done < len(places) and (written := self._dram.attempt(write, remaining)):
+            request.report(written.places, Status.OK, "dram")
+            done += len(written.places)
+            if written.met_dirty:
+                self._writeback.make_way(remaining)
+            elif not written.places:
+                break
+        return done
+
+    def _write_disk(self, request: Request, blocks: Blocks, places: Sequence[int]) -> int:
+        """Store leading `places` straight on the disk, but not so many that they evict their own chain's head."""
+        remaining = _clock(request)
+
+        def write(disk: Disk) -> int:
+            done = 0
+            for batch in blocks.batches(places[: disk.usable_bytes() // blocks.slot], staging.BATCH_BYTES):
+                stored = disk.safe(blocks, batch, remaining)
+                if waiting := [place for place in batch if place not in stored]:
+                    with staging.staged(blocks, waiting) as staged:
+                        crcs = dict(zip(waiting, request.gather(waiting, staged.addresses(waiting)), strict=True))
+                        stored.update(disk.append(blocks, crcs, staged, remaining, evict=not request.transient))
+                request.report(sorted(stored), Status.OK, "disk")
+                if len(stored) < len(batch):
+                    break
+                done += len(batch)
+            return done
+
+        return self._disk.attempt(write, remaining) or 0
+
+    def _raise_if_all_down(self) -> None:
+        outages = [handle.outage for handle in (self._dram, self._disk) if handle.enabled]
+        if all(outages):
+            raise OSError("; ".join(filter(None, outages)) or "the store is closed")
+
+
+def _clock(request: Request) -> Clock:
+    return lambda: request.remaining

@@ -1,0 +1,204 @@
+"""SQLite in WAL mode, with waits bounded by a deadline and with damage told apart from other faults."""
+
+import errno
+import json
+import os
+import random
+import shutil
+import sqlite3
+import time
+import weakref
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from kvconnector.local.blocks import Clock
+from kvconnector.local.folder import open_private
+
+_WAL_BYTES = 1 << 20
+_MAX_WAL_BYTES = 32 << 20
+_BUSY = ("locked", "locking protocol", "busy")
+_PASSING = ("unable to open", "readonly", "out of memory", "interrupted")
+_databases: "weakref.WeakSet[Database]" = weakref.WeakSet()
+
+
+class Damaged(OSError):
+    """The store's index or files cannot be trusted, so it has to be replaced."""
+
+
+class Session:
+    """One connection, on loan for one call.
+
+    sqlite3 gives up the GIL for every row, and beside a busy engine thread gets it back only milliseconds later.
+    So batches go in as one JSON list and come out as one, and each statement is a single step.
+    """
+
+    def __init__(self, connection: sqlite3.Connection, remaining: Clock) -> None:
+        self._connection, self._remaining = connection, remaining
+
+    def run(self, sql: str, **parameters: Any) -> Any:
+        """Execute one statement, sending lists as JSON, and return the first value of its result."""
+        bound = {name: json.dumps(value) if isinstance(value, list) else value for name, value in parameters.items()}
+        while True:
+            try:
+                rows = self._connection.execute(sql, bound).fetchall()
+                return rows[0][0] if rows else None
+            except sqlite3.OperationalError as error:
+                # SQLite's own wait backs off to 100 ms, which starves a writer beside others and knows no deadline.
+                if not any(word in str(error) for word in _BUSY):
+                    raise
+                if not self._remaining():
+                    raise TimeoutError("another process holds the index's lock") from None
+                time.sleep(random.uniform(0.0002, 0.002))
+
+    def rows(self, columns: str, source: str, **parameters: Any) -> list[list[Any]]:
+        """Return `columns` of each row of the query `source`, in no set order."""
+        text = self.run(f"SELECT json_group_array(json_array({columns})) FROM ({source})", **parameters)
+        return list(json.loads(text))
+
+    def mapping(self, columns: str, source: str, **parameters: Any) -> dict[int, int]:
+        """Return the second of two `numbers` by the first."""
+        return {row[0]: row[1] for row in self.numbers(columns, source, **parameters)}
+
+    def numbers(self, columns: str, source: str, **parameters: Any) -> list[list[int]]:
+        """Return `rows` that must hold nothing but integers, sorted."""
+        rows = self.rows(columns, source, **parameters)
+        if not all(type(value) is int for row in rows for value in row):
+            raise Damaged("the index holds something else where a number belongs")
+        return sorted(rows)
+
+
+class Database:
+    """A pool of connections to one file."""
+
+    @staticmethod
+    def create(path: Path, schema: str) -> None:
+        os.close(open_private(path, os.O_CREAT | os.O_WRONLY))
+        with _translated(path), closing(sqlite3.connect(path, isolation_level=None)) as connection:
+            connection.executescript(f"PRAGMA synchronous = NORMAL; BEGIN; {schema} COMMIT; PRAGMA journal_mode = WAL;")
+
+    def __init__(self, path: Path, remaining: Clock) -> None:
+        # SQLite would take the locks of a parent process for its own while any inherited connection is open.
+        for other in list(_databases):
+            if other._pid != os.getpid():
+                _close_all(other._idle)
+        self._path = path
+        self._pid: int = os.getpid()
+        self._files = [path, Path(f"{path}-wal"), Path(f"{path}-shm")]
+        self._idle: list[sqlite3.Connection] = []
+        self._shared = _SharedIndex()
+        weakref.finalize(self, _release, self._pid, self._idle, self._shared).atexit = False
+        _databases.add(self)
+        if not path.exists():
+            raise Damaged("the index is gone")
+        with self.reading(remaining) as session:
+            session.run("SELECT count(*) FROM sqlite_master")
+        try:
+            self._shared.watch(self._files[2])
+            self._inodes = [file.stat().st_ino for file in self._files]
+        except FileNotFoundError:
+            raise Damaged("the index is gone") from None
+
+    def intact(self) -> bool:
+        """Say whether the files are still the ones that were opened. SQLite removes none while it is connected."""
+        try:
+            return self._shared.intact() and [file.stat().st_ino for file in self._files] == self._inodes
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+
+    def disk_bytes(self) -> int:
+        """Return the space that the index takes, counting the log at its usual peak."""
+        return self._path.stat().st_size + _WAL_BYTES
+
+    @contextmanager
+    def reading(self, remaining: Clock) -> Iterator[Session]:
+        """Lend a session, each of whose statements sees one consistent state."""
+        with _translated(self._path):
+            try:
+                connection = self._idle.pop()
+            except IndexError:
+                connection = self._connect(remaining)
+            try:
+                yield Session(connection, remaining)
+            finally:
+                try:
+                    if connection.in_transaction:
+                        connection.rollback()
+                finally:
+                    self._idle.append(connection)
+                    self._shared.intact()
+
+    @contextmanager
+    def writing(self, remaining: Clock) -> Iterator[Session]:
+        """Lend a session inside the store's one write transaction."""
+        with self.reading(remaining) as session:
+            # A reader that is paused inside a query keeps the log from being reused, and it would grow for ever.
+            if os.path.getsize(self._files[1]) > _MAX_WAL_BYTES and session.run("PRAGMA wal_checkpoint(TRUNCATE)"):
+                raise BlockingIOError(errno.EAGAIN, "a stopped process keeps the index's log from being emptied")
+            session.run("BEGIN IMMEDIATE")
+            yield session
+            session.run("COMMIT")
+
+    def _connect(self, remaining: Clock) -> sqlite3.Connection:
+        uri = f"{self._path.as_uri()}?mode=rw"
+        connection = sqlite3.connect(uri, uri=True, timeout=0, isolation_level=None, check_same_thread=False)
+        session = Session(connection, remaining)
+        pragmas = ("synchronous = NORMAL", "temp_store = MEMORY", "cell_size_check = ON", "wal_autocheckpoint = 200")
+        for pragma in (*pragmas, f"journal_size_limit = {_WAL_BYTES}"):
+            session.run(f"PRAGMA {pragma}")
+        return connection
+
+
+class _SharedIndex:
+    """SQLite maps its `-shm` file, so one that was cut would end the process with SIGBUS, even on close."""
+
+    def __init__(self) -> None:
+        self.descriptor: int | None = None
+        self._size, self._cut = 0, False
+
+    def watch(self, path: Path) -> None:
+        # Closing any other kind of descriptor would drop the POSIX locks that SQLite holds on the file.
+        self.descriptor = os.open(path, os.O_PATH)
+        self.intact()
+
+    def intact(self) -> bool:
+        """Say whether the file never shrank, growing it back if it did."""
+        if self.descriptor is not None:
+            known = self._size
+            size = os.fstat(self.descriptor).st_size
+            if size < known:
+                self._cut = True
+                os.truncate(f"/proc/self/fd/{self.descriptor}", known)
+            self._size = max(self._size, size)
+        return not self._cut
+
+
+def _close_all(connections: list[sqlite3.Connection]) -> None:
+    while connections:
+        with suppress(sqlite3.Error):
+            connections.pop().close()
+
+
+def _release(pid: int, connections: list[sqlite3.Connection], shared: _SharedIndex) -> None:
+    if pid == os.getpid():
+        with suppress(OSError):
+            shared.intact()
+        _close_all(connections)
+    if shared.descriptor is not None:
+        os.close(shared.descriptor)
+
+
+@contextmanager
+def _translated(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (sqlite3.DatabaseError, UnicodeError, json.JSONDecodeError) as error:
+        text = str(error)
+        if "is full" in text or ("I/O error" in text and shutil.disk_usage(path.parent).free < _WAL_BYTES):
+            raise OSError(errno.ENOSPC, f"no space is left for the index in {str(path.parent)!r}") from None
+        if "readonly" in text and os.access(path, os.W_OK):
+            raise Damaged(f"the index's header is damaged: {text}") from None
+        if any(word in text for word in (*_PASSING, *_BUSY)):
+            raise OSError(f"the index {str(path)!r} cannot be used now: {text}") from None
+        raise Damaged(f"the index is damaged: {text}") from None

@@ -1,0 +1,208 @@
+"""The disk tier: a log of segment files, whose oldest segment is deleted to make room."""
+
+import errno
+import os
+import shutil
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from kvconnector.local import capacity, index
+from kvconnector.local.blocks import Blocks, Clock, Entry
+from kvconnector.local.database import Damaged, Database, Session
+from kvconnector.local.folder import open_private
+from kvconnector.local.staging import Staged
+
+_SCHEMA = "CREATE TABLE segments (id INTEGER PRIMARY KEY, size INTEGER NOT NULL);"
+_SPAN = 1 << 36  # a block's position is its segment's id times this, plus its offset in the file
+_MOST_SEGMENTS = 4096
+_HEADROOM = 8 << 20
+
+
+class Disk:
+    """One disk store. Appends happen inside the index's write transaction, so one process appends at a time."""
+
+    @staticmethod
+    def create(store: Path) -> None:
+        Database.create(store / "index.db", index.SCHEMA + _SCHEMA)
+
+    def __init__(self, store: Path, size: int | None, remaining: Clock) -> None:
+        self.store = store
+        self._database = Database(store / "index.db", remaining)
+        with self._database.reading(remaining) as session:
+            stored = index.counter(session, "capacity")
+        self.capacity = size or stored or capacity.default_disk_size(store)
+        self._unsettled = self.capacity != stored
+        self._condemned: deque[Entry] = deque()
+
+    def intact(self) -> bool:
+        return self._database.intact()
+
+    def find(self, blocks: Blocks, places: Sequence[int], remaining: Clock) -> dict[int, Entry]:
+        """Return the entries of `places`, less those known to be damaged or whose file is cut or gone."""
+        with self._database.reading(remaining) as session:
+            return self._find(session, blocks, places)
+
+    def safe(self, blocks: Blocks, places: Sequence[int], remaining: Clock) -> set[int]:
+        """Return the places that are stored and not near eviction. Appending the others again makes the log an LRU."""
+        with self._database.reading(remaining) as session:
+            return self._safe(session, blocks, places)
+
+    def read(self, entries: dict[int, Entry], staged: Staged) -> list[int]:
+        """Read blocks into `staged`, unverified, and return the places that were there in full."""
+        whole = []
+        for segment in {entry.position // _SPAN for entry in entries.values()}:
+            offsets = {place: at % _SPAN for place, (at, _, _) in entries.items() if at // _SPAN == segment}
+            with suppress(FileNotFoundError), self._opened(segment, os.O_RDONLY) as descriptor:
+                whole += staged.read(descriptor, offsets)
+        return sorted(whole)
+
+    def append(
+        self, blocks: Blocks, crcs: dict[int, int], staged: Staged, remaining: Clock, *, evict: bool = True
+    ) -> list[int]:
+        """Store the staged blocks that `crcs` lists, as far as they fit, and return the places that are now stored."""
+        with self._writing(remaining) as (session, segments):
+            stored = self._safe(session, blocks, list(crcs))
+            waiting = [place for place in crcs if place not in stored]
+            if not evict and sum(segments.values()) + len(waiting) * blocks.slot > self._budget():
+                waiting = []
+            generation = index.next_tick(session)
+            while waiting and (room := self._make_room(session, segments, blocks.slot, len(waiting))):
+                segment, start = max(segments.items())
+                offsets = {place: start + at * blocks.slot for at, place in enumerate(waiting[:room])}
+                with self._opened(segment, os.O_WRONLY | os.O_CREAT) as descriptor:
+                    staged.write(descriptor, offsets)
+                self._resize(session, segments, segment, start + room * blocks.slot)
+                index.delete(session, [old.position for old in index.find(session, blocks, list(offsets)).values()])
+                entries = {place: Entry(segment * _SPAN + at, crcs[place], generation) for place, at in offsets.items()}
+                index.insert(session, blocks, entries, [0] * room)
+                waiting = waiting[room:]
+            return list(self._find(session, blocks, list(crcs)))
+
+    def usable_bytes(self) -> int:
+        """Return how much can be appended before the first of it may be evicted."""
+        budget = self._budget()
+        return budget - self._segment_bytes(budget)
+
+    def condemn(self, entries: Sequence[Entry]) -> None:
+        """Note blocks for the next write transaction to remove."""
+        self._condemned.extend(entries)
+
+    def settle(self, remaining: Clock) -> None:
+        """Write what has been put off, if anything has."""
+        if self._condemned or self._unsettled:
+            with self._writing(remaining):
+                pass
+
+    def _find(self, session: Session, blocks: Blocks, places: Sequence[int]) -> dict[int, Entry]:
+        found, condemned = index.find(session, blocks, places), set(self._condemned.copy())
+        segments = {entry.position // _SPAN for entry in found.values()}
+        ends = {segment: segment * _SPAN + self._file_size(segment) for segment in segments}
+        return {
+            place: entry
+            for place, entry in found.items()
+            if entry.position + blocks.slot <= ends[entry.position // _SPAN] and entry not in condemned
+        }
+
+    def _safe(self, session: Session, blocks: Blocks, places: Sequence[int]) -> set[int]:
+        budget = self._budget()
+        newest = session.run("SELECT max(id) FROM segments") or 0
+        oldest_safe = newest - max(1, budget // max(self._segment_bytes(budget), blocks.slot) * 3 // 4)
+        found = self._find(session, blocks, places)
+        return {place for place, entry in found.items() if entry.position // _SPAN >= oldest_safe}
+
+    def _budget(self) -> int:
+        """Return the capacity left for segments. The index counts too, though a tiny store keeps half for blocks."""
+        return max(self.capacity - self._database.disk_bytes(), self.capacity // 2)
+
+    def _segment_bytes(self, budget: int) -> int:
+        reach = min(budget, shutil.disk_usage(self.store).total or budget)
+        return min(max(min(reach // 16, 1 << 30), reach // _MOST_SEGMENTS), _SPAN // 2)
+
+    def _make_room(self, session: Session, segments: dict[int, int], slot: int, wanted: int) -> int:
+        """Get the newest segment ready for up to `wanted` blocks, and return for how many."""
+        budget = self._budget()
+        if slot > budget:
+            return 0
+        fit = max(1, self._segment_bytes(budget) // slot)
+        if not segments or segments[max(segments)] + slot > fit * slot:
+            self._begin_segment(session, segments)
+        count = min(wanted, (fit * slot - segments[max(segments)]) // slot)
+        self._evict(session, segments, budget - count * slot)
+        lacking = count * slot + _HEADROOM - shutil.disk_usage(self.store).free
+        if lacking > 0:
+            # The log still turns over on a full disk, but is not eaten away for space that others then take.
+            if len(segments) < 3 or segments[min(segments)] < lacking:
+                raise OSError(errno.ENOSPC, f"no space is left in {str(self.store.parent)!r}")
+            self._evict(session, segments, sum(segments.values()) - lacking)
+        return count
+
+    def _evict(self, session: Session, segments: dict[int, int], most_bytes: int) -> None:
+        while sum(segments.values()) > most_bytes or len(segments) > 2 * _MOST_SEGMENTS:
+            oldest = min(segments)
+            self._path(oldest).unlink(missing_ok=True)
+            session.run("DELETE FROM blocks WHERE position < :end", end=(oldest + 1) * _SPAN)
+            session.run("DELETE FROM segments WHERE id = :id", id=oldest)
+            del segments[oldest]
+            if not segments:
+                self._begin_segment(session, segments)
+
+    @contextmanager
+    def _writing(self, remaining: Clock) -> Iterator[tuple[Session, dict[int, int]]]:
+        with self._database.writing(remaining) as session:
+            if self._unsettled:
+                index.set_counter(session, "capacity", self.capacity)
+            self.capacity = index.counter(session, "capacity")
+            condemned = list(self._condemned.copy())
+            index.delete(session, list(index.still_there(session, condemned)) if condemned else [])
+            segments = session.mapping("id, size", "SELECT * FROM segments")
+            newest = index.counter(session, "end")
+            if newest >= (1 << 62) // _SPAN or max(segments, default=0) != newest:
+                raise Damaged("the index has lost track of the segments")
+            if not all(segment > 0 and 0 <= size < _SPAN for segment, size in segments.items()):
+                raise Damaged("the index holds an impossible segment")
+            self._mend(session, segments, newest)
+            self._evict(session, segments, self._budget())
+            yield session, segments
+        self._unsettled = False
+        for entry in condemned:
+            with suppress(ValueError):  # another thread got there first
+                self._condemned.remove(entry)
+
+    def _mend(self, session: Session, segments: dict[int, int], newest: int) -> None:
+        """Remove what a killed append left behind, and append no more to a segment that was cut."""
+        unrecorded = newest + 1
+        while self._path(unrecorded).exists():
+            unrecorded += 1
+        for segment in range(unrecorded - 1, newest, -1):
+            self._path(segment).unlink(missing_ok=True)
+        size, recorded = self._file_size(newest), segments.get(newest, 0)
+        if size > recorded:
+            os.truncate(self._path(newest), recorded)
+        elif size < recorded:
+            self._begin_segment(session, segments)
+
+    def _begin_segment(self, session: Session, segments: dict[int, int]) -> None:
+        self._resize(session, segments, index.set_counter(session, "end", index.counter(session, "end") + 1), 0)
+
+    def _resize(self, session: Session, segments: dict[int, int], segment: int, size: int) -> None:
+        session.run("INSERT OR REPLACE INTO segments VALUES (:id, :size)", id=segment, size=size)
+        segments[segment] = size
+
+    def _path(self, segment: int) -> Path:
+        return self.store / f"segment-{segment:08d}"
+
+    def _file_size(self, segment: int) -> int:
+        try:
+            return self._path(segment).stat().st_size
+        except FileNotFoundError:
+            return 0
+
+    @contextmanager
+    def _opened(self, segment: int, flags: int) -> Iterator[int]:
+        descriptor = open_private(self._path(segment), flags)
+        try:
+            yield descriptor
+        finally:
+            os.close(descriptor)

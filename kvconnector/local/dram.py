@@ -1,0 +1,249 @@
+"""The DRAM tier. A write reserves, copies and publishes; a read copies, verifies and looks at the index again."""
+
+import os
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from kvconnector.local import capacity, eviction, index, policy, space
+from kvconnector.local.arena import Arena
+from kvconnector.local.blocks import PAGE, Blocks, Clock, Entry, Sink, Source
+from kvconnector.local.database import Damaged, Database, Session
+from kvconnector.local.folder import open_private
+from kvconnector.local.owners import Owner
+from kvconnector.logs import logger, printable
+
+_T = TypeVar("_T")
+_MOST_DEFERRED_KEYS = 1 << 17
+
+
+@dataclass(eq=False)
+class Use:
+    """One call's use of a chain. It gets its tick when it first reaches the index."""
+
+    blocks: Blocks
+    end: int
+    tick: int = 0
+    ticked_in: Path | None = None  # the store whose clock gave the tick
+    overflowed: bool = False  # DRAM had no room for part of it
+
+
+def remember(uses: deque[Use], use: Use) -> None:
+    """Append to a queue, forgetting the oldest uses while it holds too many keys."""
+    uses.append(use)
+    excess = sum(len(other.blocks.keys) for other in uses.copy()) - _MOST_DEFERRED_KEYS
+    with suppress(IndexError):  # another thread emptied it
+        while excess > 0 and len(uses) > 1:
+            excess -= len(uses.popleft().blocks.keys)
+
+
+@dataclass(frozen=True)
+class Written:
+    places: Sequence[int]
+    met_dirty: bool
+
+
+class Dram:
+    """One DRAM store. Reads take no lock: what they learn waits for the next write transaction."""
+
+    @staticmethod
+    def create(store: Path) -> None:
+        os.close(open_private(store / "arena", os.O_CREAT | os.O_WRONLY))
+        Database.create(store / "index.db", index.SCHEMA + space.SCHEMA + eviction.SCHEMA)
+
+    def __init__(self, store: Path, size: int | None, remaining: Clock) -> None:
+        self.store = store
+        self._database = Database(store / "index.db", remaining)
+        with self._database.reading(remaining) as session:
+            stored = index.counter(session, "capacity")
+        self._capacity = size or stored or capacity.default_dram_size(store)
+        self._unsettled = self._capacity != stored
+        self._arena = Arena(store / "arena", self._capacity)
+        self._owner: Owner | None = None
+        self._uses: deque[Use] = deque(maxlen=1024)
+        self._condemned: deque[Entry] = deque()
+        self._abandoned: deque[int] = deque()  # slots reserved for a write that failed
+        self._warned = False
+
+    def intact(self) -> bool:
+        return self._database.intact() and self._arena.intact()
+
+    def find(self, blocks: Blocks, places: Sequence[int], remaining: Clock) -> dict[int, Entry]:
+        """Return the entries of `places`, less those known to be damaged or beyond the end of a cut file."""
+        with self._database.reading(remaining) as session:
+            found = index.find(session, blocks, places)
+        last, condemned = self._arena.size - blocks.slot, set(self._condemned.copy())
+        return {place: entry for place, entry in found.items() if entry.position <= last and entry not in condemned}
+
+    def read(
+        self, blocks: Blocks, entries: dict[int, Entry], sink: Sink, remaining: Clock
+    ) -> tuple[list[int], list[int]]:
+        """Return the places that `sink` verified, and the corrupt ones. The rest were evicted meanwhile."""
+        verified = set(self._arena.read(blocks, entries, sink))
+        with self._database.reading(remaining) as session:
+            unchanged = index.still_there(session, list(entries.values()))
+        kept = [place for place, entry in entries.items() if entry.position in unchanged]
+        corrupt = [place for place in kept if place not in verified]
+        self._condemned.extend(entries[place] for place in corrupt)
+        return [place for place in kept if place in verified], corrupt
+
+    def write(
+        self, use: Use, places: Sequence[int], source: Source, remaining: Clock, *, dirty: bool, evict: eviction.Evict
+    ) -> Written:
+        """Store as many leading `places` as there is room for."""
+        blocks = use.blocks
+        with self._writing(remaining, use) as (session, owner):
+            search = eviction.Search(
+                session, self._arena, blocks.slot, len(places), policy.lowest_rank(use.tick), evict
+            )
+            positions = dict(zip(places, sorted(search.run()), strict=False))
+            if any(not 0 <= position <= self._arena.size - blocks.slot for position in positions.values()):
+                raise Damaged("the index offers space beyond the arena")
+            space.reserve(session, list(positions.values()), blocks.slot, owner.id)
+        if search.out_of_room and not self._warned:
+            self._warned = True
+            logger.warning(
+                "the file system of %s is full, so the DRAM tier stays at %d MiB: enlarge it (with Docker, "
+                "--shm-size), or set KVC_DRAM_DIR to a larger tmpfs",
+                printable(self.store.parent),
+                self._arena.size >> 20,
+            )
+        if not positions:
+            return Written([], search.met_dirty)
+        published = None
+        try:
+            crcs = self._arena.write(blocks, positions, source)
+            published = self._publish(use, positions, crcs, dirty, remaining)
+        finally:
+            if published is None:
+                self._abandoned.extend(positions.values())
+        return Written(published, search.met_dirty)
+
+    def touch(self, use: Use) -> None:
+        """Note a use, for the next write transaction."""
+        if use.ticked_in != self.store:
+            remember(self._uses, use)
+
+    def condemn(self, entries: Sequence[Entry]) -> None:
+        """Note blocks for the next write transaction to remove."""
+        self._condemned.extend(entries)
+
+    def settle(self, remaining: Clock) -> None:
+        """Write what has been put off, if anything has."""
+        if self._uses or self._condemned or self._abandoned or self._unsettled:
+            with self._writing(remaining):
+                pass
+
+    def dirty_blocks(self, most_bytes: int, remaining: Clock) -> tuple[Blocks, dict[int, Entry]] | None:
+        """Return blocks of one scope that are not on disk yet, the next to be evicted first."""
+        query = "SELECT * FROM blocks WHERE dirty ORDER BY rank LIMIT :count"
+        with self._database.reading(remaining) as session:
+            if not (first := index.describe(session, query, count=1)):
+                return None
+            return index.describe(session, query, count=max(1, min(1024, most_bytes // first[0].slot)))
+
+    def count_dirty(self, remaining: Clock) -> int:
+        with self._database.reading(remaining) as session:
+            return int(session.run("SELECT count(*) FROM blocks WHERE dirty"))
+
+    def make_dirty(self, blocks: Blocks, places: Sequence[int], remaining: Clock) -> None:
+        """Have those of `places` that are stored here written to the disk."""
+        these = f"NOT dirty AND key IN (SELECT {index.KEY} FROM json_each(:places) AS item)"
+        keys = {"places": list(places), "keys": b"".join(blocks.keys_at(places))}
+        with self._database.reading(remaining) as session:
+            if not session.run(f"SELECT 1 FROM blocks WHERE {these} LIMIT 1", **keys):
+                return
+        with self._writing(remaining) as (session, _):
+            session.run(f"UPDATE blocks SET dirty = 1 WHERE {these}", **keys)
+
+    def make_clean(self, entries: Sequence[Entry], remaining: Clock) -> None:
+        with self._writing(remaining) as (session, _):
+            at = list(index.still_there(session, entries))
+            session.run("UPDATE blocks SET dirty = 0 WHERE position IN (SELECT value FROM json_each(:at))", at=at)
+
+    def _publish(
+        self, use: Use, positions: dict[int, int], crcs: list[int], dirty: bool, remaining: Clock
+    ) -> list[int]:
+        blocks = use.blocks
+        with self._writing(remaining) as (session, owner):
+            mine = space.unreserve(session, owner.id, list(positions.values()))
+            rivals = index.find(session, blocks, list(positions))  # another writer was quicker
+            generation = index.next_tick(session)
+            entries = {
+                place: Entry(position, crc, generation)
+                for (place, position), crc in zip(positions.items(), crcs, strict=True)
+                if position in mine and place not in rivals
+            }
+            ranks = [policy.rank(use.tick, blocks.depths[place], blocks.windowed) for place in entries]
+            index.insert(session, blocks, entries, ranks, dirty=dirty)
+            space.free(session, [(positions[place], blocks.slot) for place in rivals if positions[place] in mine])
+        return [place for place in positions if place in entries or place in rivals]
+
+    @contextmanager
+    def _writing(self, remaining: Clock, use: Use | None = None) -> Iterator[tuple[Session, Owner]]:
+        """Open the write transaction, and catch up on everything that was waiting for one."""
+        condemned: list[Entry] = []
+        abandoned: list[int] = []
+        try:
+            with self._database.writing(remaining) as session:
+                owner = self._owner if self._owner and self._owner.is_alive(self._owner.id) else Owner(self.store)
+                self._owner = owner
+                if self._unsettled:
+                    index.set_counter(session, "capacity", self._capacity)
+                condemned, abandoned = drained(self._condemned), drained(self._abandoned)
+                self._reclaim(session, owner, condemned, abandoned)
+                self._fit(session)
+                for waiting in [*drained(self._uses), *([use] if use else [])]:
+                    self._rank(session, waiting)
+                yield session, owner
+            self._unsettled, condemned, abandoned = False, [], []
+        finally:
+            self._condemned.extend(condemned)
+            self._abandoned.extend(abandoned)
+
+    def _reclaim(self, session: Session, owner: Owner, condemned: list[Entry], abandoned: list[int]) -> None:
+        freed = index.still_there(session, condemned) if condemned else {}
+        index.delete(session, list(freed))
+        if abandoned:
+            freed |= space.unreserve(session, owner.id, abandoned)
+        for (other,) in session.numbers("owner", "SELECT DISTINCT owner FROM reservations"):
+            if other != owner.id and not owner.is_alive(other):
+                freed |= space.unreserve(session, other)
+        space.free(session, freed.items())
+
+    def _fit(self, session: Session) -> None:
+        """Give up the end of the arena when the capacity was lowered, or when somebody cut the file."""
+        end, size = index.counter(session, "end"), self._arena.size
+        limit = min(end, size, index.counter(session, "capacity")) // PAGE * PAGE
+        if limit < end:
+            query = f"{space.overlapping('blocks')} ORDER BY position DESC LIMIT 65536"
+            beyond = session.numbers("position, slot", query, start=limit, end=end)
+            index.delete(session, [position for position, _ in beyond])
+            space.free(session, beyond)
+            # Space that a live writer has reserved stays until that writer is done, and so does what is left above.
+            busy = session.run("SELECT max(position + slot) FROM reservations") or 0
+            last = session.run("SELECT position + slot FROM blocks ORDER BY position DESC LIMIT 1") or 0
+            end = index.set_counter(session, "end", min(end, max(limit, busy, last)))
+            space.cut(session, end)
+        if size > end:
+            self._arena.cut(end)
+        elif size < end:
+            self._arena.grow(size, end - size)
+
+    def _rank(self, session: Session, use: Use) -> None:
+        if use.ticked_in == self.store:
+            return
+        use.tick, use.ticked_in, blocks = index.next_tick(session), self.store, use.blocks
+        ranks = [policy.rank(use.tick, depth, blocks.windowed) for depth in blocks.depths[: use.end]]
+        index.set_ranks(session, blocks.keys[: use.end], ranks)
+
+
+def drained(waiting: deque[_T]) -> list[_T]:
+    taken = []
+    with suppress(IndexError):
+        for _ in range(len(waiting)):
+            taken.append(waiting.popleft())
+    return taken

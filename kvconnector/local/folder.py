@@ -1,0 +1,105 @@
+"""A tier's private folder, and the one versioned store inside it."""
+
+import fcntl
+import os
+import re
+import secrets
+import shutil
+import stat
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from kvconnector.errors import ConfigError
+from kvconnector.local.blocks import Clock
+from kvconnector.transfer.engine_lock import try_lock
+
+FORMAT = 1
+_STORE = re.compile(r"v([0-9]+)-[0-9a-f]+")
+_SCRAP = re.compile(r"scrap-[0-9a-f]+")
+
+
+def open_private(path: Path, flags: int) -> int:
+    """Open a file that only its owner may read, should this create it."""
+    return os.open(path, flags | os.O_NOFOLLOW, 0o600)
+
+
+@dataclass(frozen=True)
+class Folder:
+    """`root` is the value of `variable`, which may hold other things. Only its subfolder `tier` is ours.
+
+    A store is a subfolder `v<format>-<random>`. A damaged one is replaced under a new name and never mended in
+    place, so that a process which still has the old files open cannot harm the new ones.
+    """
+
+    root: Path
+    tier: str
+    variable: str
+
+    @property
+    def path(self) -> Path:
+        return self.root / self.tier
+
+    def store(self, create: Callable[[Path], None], remaining: Clock) -> Path:
+        """Return the store, having `create` fill a new one if there is none."""
+        self._prepare()
+        stores = self._stores()
+        if len(stores) == 1:
+            return stores[0]
+        with self._locked(remaining):
+            stores = self._stores()
+            for leftover in [*stores[1:], *(path for path in self.path.iterdir() if _SCRAP.fullmatch(path.name))]:
+                shutil.rmtree(leftover, ignore_errors=True)
+            if stores:
+                return stores[0]
+            name = secrets.token_hex(8)
+            draft = self.path / f"scrap-{name}"
+            draft.mkdir(0o700)
+            create(draft)
+            return draft.rename(self.path / f"v{FORMAT}-{name}")
+
+    def discard(self, store: Path) -> None:
+        """Delete a damaged store. The rename comes first, so that no process finds half of it."""
+        with suppress(FileNotFoundError):
+            shutil.rmtree(store.rename(self.path / f"scrap-{secrets.token_hex(8)}"), ignore_errors=True)
+
+    def _prepare(self) -> None:
+        for folder in (self.root, self.path):
+            try:
+                folder.mkdir(0o700, parents=True, exist_ok=True)
+            except (FileExistsError, NotADirectoryError, PermissionError) as error:
+                raise ConfigError(
+                    f"{str(folder)!r} cannot be made a folder ({error.strerror}): set {self.variable} to another path"
+                ) from None
+            if {folder.lstat().st_uid, folder.stat().st_uid} != {os.geteuid()}:
+                raise ConfigError(
+                    f"{str(folder)!r} belongs to another user, and KV gives away prompts: "
+                    f"set {self.variable} to a folder of your own, or to one that does not exist yet"
+                )
+        if stat.S_IMODE(self.path.stat().st_mode) != 0o700:
+            self.path.chmod(0o700)
+
+    def _stores(self) -> list[Path]:
+        found = [(int(match[1]), path) for path in self.path.iterdir() if (match := _STORE.fullmatch(path.name))]
+        for version, path in found:
+            if version > FORMAT:
+                raise ConfigError(
+                    f"the store {str(path)!r} has format {version}, which is newer than format {FORMAT}: "
+                    f"upgrade kvconnector, or set {self.variable} to another folder"
+                )
+        return sorted(path for _, path in found)
+
+    @contextmanager
+    def _locked(self, remaining: Clock) -> Iterator[None]:
+        descriptor = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            while not try_lock(descriptor):
+                if not remaining():
+                    raise TimeoutError(f"another process is still making the store in {str(self.path)!r}")
+                time.sleep(0.002)
+            yield
+        finally:
+            fcntl.flock(descriptor, fcntl.LOCK_UN)
+            os.close(descriptor)

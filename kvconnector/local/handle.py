@@ -1,0 +1,107 @@
+"""Handle: keeps one tier usable while its folder is wiped, its files are damaged or its store is replaced."""
+
+import errno
+import threading
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Generic, TypeVar
+
+from kvconnector.errors import ConfigError
+from kvconnector.local.blocks import Blocks, Clock, Entry
+from kvconnector.local.database import Damaged
+from kvconnector.local.disk import Disk
+from kvconnector.local.dram import Dram
+from kvconnector.local.folder import Folder
+from kvconnector.transfer.gate import Expired
+
+_S = TypeVar("_S", Dram, Disk)
+_T = TypeVar("_T")
+_NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+class Handle(Generic[_S]):
+    """A store's files close when the last call that uses them returns, so replacing it waits for nobody."""
+
+    def __init__(self, kind: type[_S], folder: Folder, size: int | None, on_fault: Callable[[str, str], None]) -> None:
+        self.enabled = size != 0
+        self.outage: str | None = None  # why the last attempt failed, unless it was for lack of space or time
+        self._kind: type[_S] = kind
+        self._folder, self._size, self._on_fault = folder, size, on_fault
+        self._store: _S | None = None
+        self._lock = threading.Lock()
+
+    def open(self, remaining: Clock) -> None:
+        """Open the store and record its capacity. Only a `ConfigError` is raised."""
+        if self.enabled:
+            self._tolerantly(lambda store: store.settle(remaining), remaining)
+
+    def attempt(self, work: Callable[[_S], _T], remaining: Clock) -> _T | None:
+        """Return what `work` makes of the store, or None if the tier is off or has a fault, which is counted."""
+        try:
+            return self._tolerantly(work, remaining) if self.enabled else None
+        except ConfigError as error:
+            self.outage = str(error)
+            self._on_fault("unavailable", self.outage)
+            return None
+
+    def find(self, blocks: Blocks, places: Sequence[int], remaining: Clock) -> dict[int, Entry]:
+        return (places and self.attempt(lambda store: store.find(blocks, places, remaining), remaining)) or {}
+
+    def close(self) -> None:
+        self.enabled, self._store = False, None
+
+    def _tolerantly(self, work: Callable[[_S], _T], remaining: Clock) -> _T | None:
+        try:
+            try:
+                result = self._run(work, remaining)
+            except Damaged:
+                result = self._run(work, remaining)  # on the empty store that takes its place
+        except Expired:
+            raise
+        except OSError as error:
+            kind = "full" if error.errno in _NO_SPACE else "timeout" if isinstance(error, TimeoutError) else ""
+            message = f"the {self._folder.tier} tier in {str(self._folder.root)!r} failed: {error}"
+            self.outage = None if kind else message
+            self._on_fault(kind or "unavailable", message)
+            return None
+        self.outage = None
+        return result
+
+    def _run(self, work: Callable[[_S], _T], remaining: Clock) -> _T:
+        store = self._current(remaining)
+        try:
+            return work(store)
+        except OSError as error:
+            if not isinstance(error, Damaged) and store.intact():
+                raise
+            self._discard(store, str(error))
+            raise Damaged(str(error)) from None
+
+    def _current(self, remaining: Clock) -> _S:
+        if store := self._store:
+            if store.intact():
+                return store
+            self._discard(store, "one of its files was deleted or cut")
+        path = self._folder.store(self._kind.create, remaining)
+        try:
+            opened = self._kind(path, self._size, remaining)
+        except OSError as error:
+            if not isinstance(error, Damaged | FileNotFoundError) and path.exists():
+                raise
+            self._restart(path, str(error))
+            raise Damaged(str(error)) from None
+        with self._lock:
+            store = self._store or opened
+            self._store = store if self.enabled else None
+        return store
+
+    def _discard(self, store: _S, cause: str) -> None:
+        with self._lock:
+            if self._store is not store:
+                return
+            self._store = None
+        self._restart(store.store, cause)
+
+    def _restart(self, path: Path, cause: str) -> None:
+        self._folder.discard(path)
+        self._on_fault("damaged", f"the store in {str(self._folder.path)!r} starts again empty: {cause}")

@@ -1,0 +1,152 @@
+"""The tables that both tiers share: which block lies where, and to which scope it belongs."""
+
+import json
+from collections.abc import Sequence
+
+from kvconnector.local.blocks import Blocks, Entry
+from kvconnector.local.database import Damaged, Session
+
+SCHEMA = """
+CREATE TABLE counters (name TEXT PRIMARY KEY, value INTEGER NOT NULL) WITHOUT ROWID;
+INSERT INTO counters VALUES ('capacity', 0), ('tick', 0), ('end', 0);
+CREATE TABLE scopes (id INTEGER PRIMARY KEY, size INTEGER NOT NULL, windowed INTEGER NOT NULL, description TEXT);
+CREATE TABLE blocks (
+    position INTEGER PRIMARY KEY,
+    key BLOB NOT NULL UNIQUE,
+    slot INTEGER NOT NULL,
+    crc INTEGER NOT NULL,
+    generation INTEGER NOT NULL,
+    scope INTEGER NOT NULL,
+    parent BLOB,
+    depth INTEGER NOT NULL,
+    rank INTEGER NOT NULL,
+    dirty INTEGER NOT NULL
+);
+"""
+
+KEY = "substr(:keys, 32 * item.key + 1, 32)"
+"""In a query over `json_each(...) AS item`, the key at the item's index in the joined bytes `:keys`."""
+
+_NO_PARENT = bytes(32)
+
+
+def column(number: int) -> str:
+    """In a query over `json_each(...) AS item` whose items are lists, one of an item's values."""
+    return f"json_extract(item.value, '$[{number}]')"
+
+
+def counter(session: Session, name: str) -> int:
+    value = session.run("SELECT value FROM counters WHERE name = :name", name=name)
+    if type(value) is not int or not 0 <= value < 1 << 60:
+        raise Damaged(f"the index's {name} is {value!r}")
+    return value
+
+
+def set_counter(session: Session, name: str, value: int) -> int:
+    session.run("UPDATE counters SET value = :value WHERE name = :name", name=name, value=value)
+    return value
+
+
+def next_tick(session: Session) -> int:
+    """Advance the store's clock, which orders uses and numbers generations."""
+    tick = counter(session, "tick") + 1
+    if tick >= 1 << 38:
+        raise Damaged("the index's clock has run out")
+    return set_counter(session, "tick", tick)
+
+
+def find(session: Session, blocks: Blocks, places: Sequence[int]) -> dict[int, Entry]:
+    """Return the entry of each of `places` that has one."""
+    found = {}
+    for some in blocks.batches(places):
+        rows = session.numbers(
+            "place, position, crc, generation, slot",
+            f"SELECT item.value AS place, * FROM json_each(:places) AS item CROSS JOIN blocks ON blocks.key = {KEY}",
+            places=list(some),
+            keys=b"".join(blocks.keys_at(some)),
+        )
+        for place, position, crc, generation, slot in rows:
+            if position < 0 or slot != blocks.slot or not 0 <= crc < 1 << 32:
+                raise Damaged("the index holds an impossible block")
+            found[place] = Entry(position, crc, generation)
+    return found
+
+
+def insert(
+    session: Session, blocks: Blocks, entries: dict[int, Entry], ranks: Sequence[int], *, dirty: bool = False
+) -> None:
+    """Add blocks whose keys and positions are both free."""
+    session.run(
+        "INSERT OR IGNORE INTO scopes VALUES (:id, :size, :windowed, :description)",
+        id=blocks.scope,
+        size=blocks.size,
+        windowed=blocks.windowed,
+        description=blocks.description,
+    )
+    position, crc, generation, depth, rank = map(column, range(5))
+    session.run(
+        f"INSERT INTO blocks SELECT {position}, {KEY}, :slot, {crc}, {generation}, :scope, "
+        f"nullif(substr(:parents, 32 * item.key + 1, 32), :none), {depth}, {rank}, :dirty "
+        "FROM json_each(:rows) AS item",
+        rows=[
+            (*entry, blocks.depths[place], rank) for (place, entry), rank in zip(entries.items(), ranks, strict=True)
+        ],
+        keys=b"".join(blocks.keys[place] for place in entries),
+        parents=b"".join(blocks.parents[place] or _NO_PARENT for place in entries),
+        none=_NO_PARENT,
+        slot=blocks.slot,
+        scope=blocks.scope,
+        dirty=dirty,
+    )
+
+
+def set_ranks(session: Session, keys: Sequence[bytes], ranks: list[int]) -> None:
+    """Rank those of `keys` that are stored."""
+    # An upsert that always conflicts is an UPDATE ... FROM, which SQLite before 3.33 lacks.
+    session.run(
+        "INSERT INTO blocks SELECT position, blocks.key, 0, 0, 0, 0, NULL, 0, item.value, 0 "
+        f"FROM json_each(:ranks) AS item CROSS JOIN blocks ON blocks.key = {KEY} WHERE true "
+        "ON CONFLICT (position) DO UPDATE SET rank = excluded.rank",
+        ranks=ranks,
+        keys=b"".join(keys),
+    )
+
+
+def delete(session: Session, positions: Sequence[int]) -> None:
+    if positions:
+        session.run("DELETE FROM blocks WHERE position IN (SELECT value FROM json_each(:at))", at=list(positions))
+
+
+def still_there(session: Session, entries: Sequence[Entry]) -> dict[int, int]:
+    """Return the position and slot size of each of `entries` that nothing has replaced."""
+    return session.mapping(
+        "position, slot",
+        "SELECT position, slot FROM json_each(:entries) AS item CROSS JOIN blocks "
+        f"ON position = {column(0)} AND generation = {column(2)}",
+        entries=list(entries),
+    )
+
+
+def describe(session: Session, query: str, **parameters: object) -> tuple[Blocks, dict[int, Entry]] | None:
+    """Return the blocks that `query` selects by rising rank, as far as they share the first one's scope."""
+    rows = session.rows(
+        "rank, scope, hex(key), hex(parent), depth, position, crc, generation, slot", query, **parameters
+    )
+    if not rows:
+        return None
+    try:
+        scope = min(rows)[1]
+        rows = sorted(row for row in rows if row[1] == scope)
+        ((size, windowed, description),) = session.rows(
+            "size, windowed, description", "SELECT * FROM scopes WHERE id = :id", id=scope
+        )
+        keys, parents = ([bytes.fromhex(row[at]) for row in rows] for at in (2, 3))
+        blocks = Blocks(scope, description, size, bool(windowed), keys, parents, [row[4] for row in rows])
+        json.loads(description)
+        sound = size > 0 and all(len(key) == 32 for key in keys) and all(len(key) in (0, 32) for key in parents)
+        sound = sound and all(type(value) is int and value >= 0 for row in rows for value in row[4:])
+        if not sound or any(row[8] != blocks.slot or row[6] >> 32 for row in rows):
+            raise ValueError("an impossible block")
+    except (TypeError, ValueError) as error:
+        raise Damaged(f"the index is damaged: {error}") from None
+    return blocks, {place: Entry(*row[5:8]) for place, row in enumerate(rows)}

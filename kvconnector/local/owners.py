@@ -1,0 +1,63 @@
+"""Tells live writers from dead ones by a file lock. A pid can be reused, and a paused writer may yet resume."""
+
+import os
+import secrets
+import weakref
+from pathlib import Path
+
+from kvconnector.local.folder import open_private
+from kvconnector.transfer.engine_lock import try_lock
+
+_held: set[int] = set()
+
+
+def _let_go_in_child() -> None:
+    """Keep a forked child from holding its parent's locks after the parent has died."""
+    while _held:
+        os.close(_held.pop())
+
+
+os.register_at_fork(after_in_child=_let_go_in_child)
+
+
+class Owner:
+    """This writer's lock file. Make one, and call `is_alive`, only inside the index's write transaction."""
+
+    def __init__(self, store: Path) -> None:
+        self._store = store
+        for path in store.glob("owner-*"):
+            _is_locked(path)
+        self.id = secrets.randbits(62)
+        path = self._path(self.id)
+        descriptor = open_private(path, os.O_CREAT | os.O_RDONLY)
+        _held.add(descriptor)
+        try_lock(descriptor)
+        weakref.finalize(self, _release, os.getpid(), descriptor, path).atexit = False
+
+    def is_alive(self, owner: int) -> bool:
+        return _is_locked(self._path(owner))
+
+    def _path(self, owner: int) -> Path:
+        return self._store / f"owner-{owner:016x}"
+
+
+def _is_locked(path: Path) -> bool:
+    """Say whether a writer holds the file, and delete it if none does."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+    except FileNotFoundError:
+        return False
+    try:
+        if not try_lock(descriptor):
+            return True
+        path.unlink(missing_ok=True)
+        return False
+    finally:
+        os.close(descriptor)
+
+
+def _release(pid: int, descriptor: int, path: Path) -> None:
+    if pid == os.getpid():
+        _held.discard(descriptor)
+        os.close(descriptor)
+        path.unlink(missing_ok=True)

@@ -1,0 +1,144 @@
+"""The work between the two tiers and behind the calls: writing to the disk, promoting to DRAM, recording uses."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Sequence
+
+from kvconnector.local import staging
+from kvconnector.local.blocks import Blocks, Clock, Entry, within
+from kvconnector.local.disk import Disk
+from kvconnector.local.dram import Dram, Use, drained, remember
+from kvconnector.local.eviction import Evict
+from kvconnector.local.handle import Handle
+from kvconnector.local.staging import Staged
+from kvconnector.workers import start_thread
+
+BRIEF = 0.5
+"""Seconds to wait for a lock, for work that a call can do without."""
+
+_IDLE_SECONDS = 1.0
+_GATHER_SECONDS = 0.05  # lets a burst of calls share one transaction
+_CHORE_SECONDS = 2.0
+_REST_SECONDS = 2.0
+
+
+class Writeback:
+    """Which blocks are dirty is kept in the DRAM index, so any process finishes what a killed one left."""
+
+    def __init__(self, dram: Handle[Dram], disk: Handle[Disk]) -> None:
+        self._dram, self._disk = dram, disk
+        self._both = dram.enabled and disk.enabled
+        self._flushing = threading.Lock()  # two threads would pick the same blocks
+        self._used: deque[Use] = deque(maxlen=1024)
+        self._rest_until = 0.0
+        self._left_to_drain: int | None = None
+        self._wanted, self._stopped = threading.Event(), threading.Event()
+        self._working = threading.Lock()
+        start_thread("writeback", self._work)
+
+    def used(self, use: Use) -> None:
+        """Note that a call used a chain. This waits for no lock."""
+        self._dram.attempt(lambda dram: dram.touch(use), within(0))
+        if self._both:
+            remember(self._used, use)
+        self._wanted.set()
+
+    def is_keeping_up(self) -> bool:
+        """Say whether a dirty block is worth waiting for. It is not for a while after the disk has failed."""
+        return self._both and time.monotonic() >= self._rest_until
+
+    def make_way(self, remaining: Clock) -> None:
+        """Write the next blocks to be evicted to the disk, within half of the time left."""
+        self._flush(within(remaining() / 2))
+
+    def promote(self, use: Use, entries: dict[int, Entry], staged: Staged, remaining: Clock) -> None:
+        """Copy blocks that were read from the disk to DRAM, as far as there is room."""
+
+        def source(places: Sequence[int], addresses: Sequence[int]) -> list[int]:
+            staged.gather(places, addresses)
+            return [entries[place].crc for place in places]  # never a new checksum over bytes that may be bad
+
+        def write(dram: Dram) -> bool:
+            written = dram.write(use, list(entries), source, remaining, dirty=False, evict=Evict.CLEAN)
+            return len(written.places) == len(entries)
+
+        if entries and not use.overflowed:
+            use.overflowed = not self._dram.attempt(write, remaining)
+
+    def settle(self, remaining: Clock) -> None:
+        """Write to each index what has been put off."""
+        self._dram.attempt(lambda dram: dram.settle(remaining), remaining)
+        self._disk.attempt(lambda disk: disk.settle(remaining), remaining)
+
+    def drain(self, seconds: float) -> bool:
+        """Work off what was dirty at the first call, though others may keep adding. Says whether more is left."""
+        if self._left_to_drain is None:
+            self.stop()
+            self._catch_up()
+            counted = self._dram.attempt(lambda dram: dram.count_dirty(within(BRIEF)), within(BRIEF))
+            self._left_to_drain = (counted or 0) if self._both else 0
+        remaining = within(seconds)
+        while self._left_to_drain > 0 and remaining():
+            flushed = self._flush(within(seconds))
+            self._left_to_drain = self._left_to_drain - flushed if flushed else 0
+        return self._left_to_drain > 0
+
+    def stop(self) -> None:
+        """End the background thread's work."""
+        self._stopped.set()
+        self._wanted.set()
+        if self._working.acquire(timeout=_CHORE_SECONDS):
+            self._working.release()
+
+    def _work(self) -> None:
+        while not self._stopped.wait(_GATHER_SECONDS):
+            with self._working:
+                self._wanted.clear()
+                while not self._stopped.is_set():
+                    self._catch_up()
+                    if not (self.is_keeping_up() and self._flush(within(_CHORE_SECONDS))):
+                        break
+            if not self._stopped.is_set():
+                self._wanted.wait(_IDLE_SECONDS)
+
+    def _catch_up(self) -> None:
+        self.settle(within(BRIEF))
+        for use in drained(self._used):
+            self._refresh(use.blocks, use.end, within(BRIEF))
+
+    def _refresh(self, blocks: Blocks, end: int, remaining: Clock) -> None:
+        """Mark the blocks of a chain in use as dirty where the disk has lost them, or soon will."""
+
+        def at_risk(disk: Disk) -> list[int]:
+            # A chain that fills the log would push out its own blocks each time that it was written again.
+            places = range(min(end, disk.usable_bytes() // 2 // blocks.slot))
+            return sorted(set(places) - disk.safe(blocks, places, remaining))
+
+        if places := self._disk.attempt(at_risk, remaining):
+            self._dram.attempt(lambda dram: dram.make_dirty(blocks, places, remaining), remaining)
+
+    def _flush(self, remaining: Clock) -> int:
+        """Write one batch of dirty blocks to the disk, and return how many were dealt with."""
+        flushed = None
+        if self._flushing.acquire(timeout=remaining()):
+            try:
+                flushed = self._dram.attempt(lambda dram: self._flush_from(dram, remaining), remaining)
+            finally:
+                self._flushing.release()
+        if flushed is None:
+            self._rest_until = time.monotonic() + _REST_SECONDS
+        return flushed or 0
+
+    def _flush_from(self, dram: Dram, remaining: Clock) -> int | None:
+        if not (dirty := dram.dirty_blocks(staging.BATCH_BYTES, remaining)):
+            return 0
+        blocks, entries = dirty
+        readable = dram.find(blocks, list(entries), remaining)
+        with staging.staged(blocks, list(readable)) as staged:
+            good = dram.read(blocks, readable, staged.scatter, remaining)[0] if readable else []
+            crcs = {place: readable[place].crc for place in good}
+            if self._disk.attempt(lambda disk: disk.append(blocks, crcs, staged, remaining), remaining) is None:
+                return None
+        dram.make_clean(list(entries.values()), remaining)
+        return len(entries)

@@ -1,0 +1,71 @@
+"""Part: the blocks that one call wants of one cache group on one shard, and what became of each."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from kvconnector.cache import PagedCache
+from kvconnector.prefix import Prefix
+from kvconnector.result import Reason
+from kvconnector.scope import Scope
+from kvconnector.transfer.kernel import Int64s, Mask
+
+HOLE = -1
+
+
+@dataclass(eq=False)
+class Part:
+    """Places count this group's own blocks, each of which spans `ratio` blocks of the prefix."""
+
+    scope: Scope
+    prefix: Prefix
+    wanted: Mask
+    cache: PagedCache | None = None
+    table: Int64s | None = None  # the block id at each place, or HOLE
+    tiers: dict[str, Mask] = field(default_factory=dict)
+    failures: dict[int, Reason] = field(default_factory=dict)
+
+    @property
+    def ratio(self) -> int:
+        return self.scope.layout.block_size // self.prefix.block_size
+
+    @property
+    def window_blocks(self) -> int | None:
+        """How many blocks before a cut the group needs, or None for all of them."""
+        layout = self.scope.layout
+        return None if layout.window is None else -(-layout.window // layout.block_size)
+
+    @cached_property
+    def keys(self) -> list[bytes]:
+        """The stored key at each place."""
+        return self.scope.stored_keys(self.prefix.keys[self.ratio - 1 : len(self.wanted) * self.ratio : self.ratio])
+
+    def done(self) -> Mask:
+        """Say which places some tier has found, loaded or stored."""
+        done = np.zeros_like(self.wanted)
+        for mask in list(self.tiers.values()):
+            done |= mask
+        return done
+
+    def pending(self) -> Mask:
+        return self.wanted & ~self.done()
+
+    def succeed(self, places: list[int], tier: str) -> None:
+        self.tiers.setdefault(tier, np.zeros_like(self.wanted))[places] = True
+
+    def fail(self, places: Iterable[int], reason: Reason) -> None:
+        """Record a reason. A fault in one tier says more than a miss in another, so it stays."""
+        for place in places:
+            if self.failures.get(place, "miss") == "miss":
+                self.failures[place] = reason
+
+    def only(self, wanted: Mask) -> Part:
+        """Return a part over the same blocks with nothing recorded yet."""
+        other = Part(self.scope, self.prefix, wanted, self.cache, self.table)
+        if "keys" in self.__dict__:
+            other.keys = self.keys
+        return other

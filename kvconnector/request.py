@@ -1,0 +1,146 @@
+"""Request: what a backend is asked to do, its only way to the engine's memory, and where it answers."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+
+from kvconnector.cache import PagedCache
+from kvconnector.layout import Layout
+from kvconnector.part import Part
+from kvconnector.transfer import kernel
+from kvconnector.transfer.gate import Expired, Gate
+from kvconnector.transfer.kernel import Int64s
+from kvconnector.transfer.mover import Mover
+
+Verb = Literal["lookup", "load", "save", "remove", "prefetch"]
+
+
+class Status(enum.Enum):
+    """What became of one block."""
+
+    OK = "ok"
+    MISS = "miss"
+    CORRUPT = "corrupt"
+    FULL = "full"
+
+
+class Request:
+    """One call's work on one cache group of one shard. The core makes these; later versions may add attributes.
+
+    A place is an index into `keys`. `wanted` lists, rising, the places to look up, load or save. Where
+    `layout.window` is None a block is of no use without those before it, so the work may stop at the first failure.
+    """
+
+    def __init__(self, verb: Verb, part: Part, gate: Gate, mover: Mover, tier: str, transient: bool = False) -> None:
+        self.wanted: list[int] = np.flatnonzero(part.pending()).tolist()
+        self.transient = transient
+        """The block is the warm-up's and is removed at once: evict nothing for it."""
+        self._part, self._gate, self._mover, self._tier = part, gate, mover, tier
+        self._verb = verb
+        self._allowed = frozenset(self.wanted)
+        self._verified = np.zeros_like(part.wanted)
+
+    @property
+    def keys(self) -> Sequence[bytes]:
+        """The chain of 32-byte stored keys, each bound to the namespace, model, layout and all earlier tokens."""
+        return self._part.keys
+
+    @property
+    def layout(self) -> Layout:
+        return self._part.scope.layout
+
+    @property
+    def namespace(self) -> str:
+        return self._part.scope.namespace
+
+    @property
+    def scope(self) -> bytes:
+        """A digest of the namespace, model and layout."""
+        return self._part.scope.digest
+
+    @property
+    def description(self) -> str:
+        """The namespace, model and layout as JSON, for tools to show."""
+        return self._part.scope.description
+
+    @property
+    def first_block(self) -> int:
+        """How many blocks of the chain come before `keys[0]`."""
+        return self._part.prefix._first_block // self._part.ratio
+
+    @cached_property
+    def parent(self) -> bytes | None:
+        """The key before `keys[0]`, if there is one and it is known."""
+        parent = self._part.prefix._parent
+        return None if parent is None else self._part.scope.stored_keys([parent])[0]
+
+    @property
+    def token_ids(self) -> Sequence[int] | None:
+        """The tokens of `keys`, or None where they are unknown or a salt, an adapter or media also matter."""
+        prefix = self._part.prefix
+        return prefix.token_ids[: len(self._part.wanted) * self.layout.block_size] if prefix._plain else None
+
+    @property
+    def remaining(self) -> float:
+        """The seconds left. At 0 the caller has its answer: return, as `gather` and `scatter` now raise."""
+        return self._gate.remaining
+
+    def gather(self, places: Sequence[int], addresses: Sequence[int]) -> list[int]:
+        """Copy the engine's blocks to `layout.block_bytes` bytes at each address, and return their checksums."""
+        cache, blocks, objects = self._arguments("save", places, addresses)
+        crcs = kernel.seeds(self.keys[place] for place in places)
+        self._mover.gather(self._gate, cache, blocks, objects, crcs)
+        return list(crcs.tolist())
+
+    def scatter(self, places: Sequence[int], addresses: Sequence[int], checksums: Sequence[int]) -> list[bool]:
+        """Copy the bytes at each address to the engine's block, and say which matched what `gather` returned.
+
+        A block that did not match is zeroed. Only a block that did may be reported as loaded.
+        """
+        cache, blocks, objects = self._arguments("load", places, addresses)
+        if len(checksums) != len(places):
+            raise ValueError(f"{len(checksums)} checksums were given for {len(places)} blocks")
+        if self._part.done()[list(places)].any():
+            raise ValueError("a block that was reported as loaded may not be overwritten")
+        self._verified[list(places)] = False
+        crcs = kernel.seeds(self.keys[place] for place in places)
+        good = self._mover.scatter(self._gate, cache, blocks, objects, crcs, np.array(checksums, dtype=np.uint32))
+        self._verified[list(places)] = good
+        return list(good.tolist())
+
+    def report(self, places: Sequence[int], status: Status, tier: str | None = None) -> None:
+        """Answer for some blocks, as soon as their fate is known: what is reported by the deadline counts.
+
+        `tier` defaults to the backend's name. A block with no report counts as a miss, or as not saved.
+        """
+        if not (places := list(places)):
+            return
+        self._check_wanted(places)
+        with suppress(Expired), self._gate.passage():
+            if status is not Status.OK:
+                self._part.fail(places, status.value)
+            elif self._verb == "load" and not self._verified[places].all():
+                raise ValueError("a block was reported as loaded that `scatter` did not verify")
+            else:
+                self._part.succeed(places, tier or self._tier)
+
+    def _check_wanted(self, places: Sequence[int]) -> None:
+        if not self._allowed.issuperset(places):
+            raise ValueError("a backend may touch only the places in `request.wanted`")
+
+    def _arguments(
+        self, verb: Verb, places: Sequence[int], addresses: Sequence[int]
+    ) -> tuple[PagedCache, Int64s, Int64s]:
+        cache, table = self._part.cache, self._part.table
+        if cache is None or table is None or verb != self._verb:
+            raise ValueError("only a save may gather, and only a load may scatter")
+        if len(addresses) != len(places):
+            raise ValueError(f"{len(addresses)} addresses were given for {len(places)} blocks")
+        self._check_wanted(places)
+        return cache, table[list(places)], np.array(addresses, dtype=np.int64)

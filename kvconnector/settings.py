@@ -1,0 +1,195 @@
+"""Settings, from keyword arguments, the environment and the file named by KVC_ENV_FILE."""
+
+import difflib
+import functools
+import io
+import os
+import re
+from collections.abc import Iterable
+from fractions import Fraction
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+from dotenv.parser import parse_stream
+from pydantic import AliasChoices, BeforeValidator, Field, ValidationError, field_validator
+from pydantic_core import PydanticUseDefault
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from kvconnector.errors import ConfigError
+from kvconnector.logs import logger, printable
+
+__all__ = ["EnvSettings", "Flag", "Seconds", "Settings", "Size", "read_config_file"]
+
+_MAX_FILE_BYTES = 1 << 20
+_SIZE = re.compile(r"([0-9]{1,20}(?:\.[0-9]{0,20})?|\.[0-9]{1,20})\s*(?:([kmgt])i?)?b?")
+_FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+
+def _parse_size(value: object) -> int:
+    match = _SIZE.fullmatch(str(value).strip().lower())
+    size = Fraction(match[1]) * 1024 ** " kmgt".index(match[2] or " ") if match else None
+    if match is None or size is None or (not match[2] and size.denominator != 1) or size >= 1 << 60:
+        raise ValueError("use a number of bytes, or a size such as 512m, 4GB or 1.5 TiB")
+    return int(size)
+
+
+def _parse_flag(value: object) -> bool:
+    text = str(value).strip().lower()
+    if re.fullmatch(r"[+-]?[0-9]{1,20}", text):
+        return int(text) != 0
+    if text not in _FLAGS:
+        raise ValueError("use true, yes, on or 1, or false, no, off or 0")
+    return _FLAGS[text]
+
+
+def _parse_tiers(value: object) -> str:
+    listed = value if isinstance(value, list | tuple) else str(value).split(",")
+    names = [str(name).strip().lower() for name in listed]
+    if not names or not all(names) or len(set(names)) < len(names):
+        raise ValueError("use a backend's name, or several different ones from fast to slow, such as local,mooncake")
+    return ",".join(names)
+
+
+def _parse_path(value: object) -> Path:
+    if not isinstance(value, str | os.PathLike) or "\0" in str(value):
+        raise ValueError("use a path")
+    return Path(os.path.expanduser(value)).absolute()
+
+
+_Lower = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+_Path = Annotated[Path, BeforeValidator(_parse_path)]
+
+Size = Annotated[int, BeforeValidator(_parse_size)]
+"""Bytes, typed as `4096`, `512m`, `4GB` or `1.5 TiB`. Every unit is a power of 1024."""
+
+Flag = Annotated[bool, BeforeValidator(_parse_flag)]
+"""A switch, typed as true, yes, on or a non-zero integer, or as false, no, off or 0."""
+
+Seconds = Annotated[float, Field(gt=0, le=86400, allow_inf_nan=False)]
+"""A time limit of up to a day."""
+
+
+def read_config_file(path: Path, variable: str) -> str:
+    """Return the text of the configuration file that `variable` names: at most 1 MiB of UTF-8, BOM or not."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(_MAX_FILE_BYTES + 1)
+        if len(content) > _MAX_FILE_BYTES:
+            raise ConfigError(f"{variable} names {str(path)!r}, which is over the 1 MiB limit for configuration")
+        return content.decode("utf-8-sig")
+    except OSError as error:
+        raise ConfigError(f"{variable} names {str(path)!r}, which cannot be read: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise ConfigError(f"{variable} names {str(path)!r}, which is not UTF-8 text: save it as UTF-8") from None
+
+
+def _names_in_env_file(path: Path) -> list[str]:
+    """Check the file before pydantic-settings reads it, which would pass over a missing file or a bad line."""
+    bindings = list(parse_stream(io.StringIO(read_config_file(path, "KVC_ENV_FILE"))))
+    for binding in bindings:
+        if binding.error or (binding.key and binding.value is None):
+            text = binding.original.string
+            line = binding.original.line + text[: len(text) - len(text.lstrip())].count("\n")
+            raise ConfigError(f"KVC_ENV_FILE names {str(path)!r}, whose line {line} is not NAME=value")
+    return [binding.key for binding in bindings if binding.key]
+
+
+_S = TypeVar("_S", bound="EnvSettings")
+
+
+class EnvSettings(BaseSettings):
+    """The base of a plugin's settings: set `env_prefix` in `model_config`, declare fields, and call `load`."""
+
+    model_config = SettingsConfigDict(
+        frozen=True, extra="ignore", env_ignore_empty=True, enable_decoding=False, env_file_encoding="utf-8-sig"
+    )
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _blank_means_unset(cls, value: object) -> object:
+        if isinstance(value, str) and not (value := value.strip()):
+            raise PydanticUseDefault
+        return value
+
+    @classmethod
+    def load(cls: type[_S], env_file: str | os.PathLike[str] | None = None, **overrides: Any) -> _S:
+        """Read the settings. `overrides` beat the environment, which beats `env_file` (by default KVC_ENV_FILE).
+
+        A bad value raises a `ConfigError` that names the variable, the value and what is accepted.
+        """
+        for name in overrides.keys() - cls.model_fields.keys():
+            raise ConfigError(f"{name!r} is not a setting{_suggestion(name, cls.model_fields)}")
+        named = env_file or os.environ.get("KVC_ENV_FILE", "").strip()
+        path = _parse_path(named) if named else None
+        cls._check_names([*os.environ, *(_names_in_env_file(path) if path else [])])
+        given = {cls._argument(name): value for name, value in overrides.items() if value not in (None, "")}
+        if "env_file" in cls.model_fields:
+            given["env_file"] = path
+        given["_env_file"] = path
+        try:
+            return cls(**given)
+        except ValidationError as error:
+            raise ConfigError("; ".join(cls._describe(problem) for problem in error.errors())) from None
+
+    @classmethod
+    def _check_names(cls, names: Iterable[str]) -> None:
+        """Look over the variables that are set. A prefix shared with other programs needs no check."""
+
+    @classmethod
+    def _argument(cls, field: str) -> str:
+        alias = cls.model_fields[field].validation_alias
+        return str(alias.choices[0] if isinstance(alias, AliasChoices) else alias or field)
+
+    @classmethod
+    def _describe(cls, problem: Any) -> str:
+        accepted = problem["msg"].removeprefix("Value error, ")
+        if not problem["loc"]:
+            return printable(accepted)
+        name = str(problem["loc"][0])
+        prefixed = name in cls.model_fields and cls.model_fields[name].validation_alias is None
+        variable = (cls.model_config.get("env_prefix", "") + name if prefixed else name).upper()
+        if problem["type"] == "missing":
+            return f"{variable} must be set"
+        return printable(f"{variable}={problem['input']!r} is not valid: {accepted[:1].lower()}{accepted[1:]}")
+
+
+def _default_threads() -> int:
+    return max(1, min(8, len(os.sched_getaffinity(0)) // 2))
+
+
+class Settings(EnvSettings):
+    """The core's settings. Each field is the variable KVC_<FIELD>, and a keyword argument of `connect`."""
+
+    model_config = SettingsConfigDict(env_prefix="KVC_")
+
+    backend: Annotated[str, BeforeValidator(_parse_tiers)] = "local"
+    namespace: str = "default"
+    dram_size: Size | None = None
+    dram_dir: _Path | None = None
+    disk_size: Size | None = None
+    disk_dir: _Path | None = None
+    timeout: Seconds = 10.0
+    threads: int = Field(default_factory=_default_threads, ge=1, le=256)
+    role: Annotated[Literal["prefill", "decode", "mixed"], _Lower] = "mixed"
+    dp_id: int = Field(default=0, ge=0)
+    cache_output: Flag = True
+    lock_file: _Path | None = None
+    fingerprint: Annotated[Literal["sampled", "full"], _Lower] = "sampled"
+    weights_version: str | None = None
+    env_file: _Path | None = None
+
+    @classmethod
+    def _check_names(cls, names: Iterable[str]) -> None:
+        for name in map(str.upper, names):
+            if name.startswith("KVC_") and name[4:].lower() not in cls.model_fields:
+                _warn_unknown(name)
+
+
+@functools.cache
+def _warn_unknown(name: str) -> None:
+    hint = _suggestion(name[4:], map(str.upper, Settings.model_fields), prefix="KVC_")
+    logger.warning("%s is not a setting and is ignored%s", printable(name), hint)
+
+
+def _suggestion(name: str, known: Iterable[str], prefix: str = "") -> str:
+    return "".join(f"; the nearest is {prefix}{near}" for near in difflib.get_close_matches(name, list(known), 1, 0))

@@ -1,0 +1,203 @@
+"""Tier: one backend behind the boundary where its faults become statuses and counts."""
+
+import threading
+import time
+from collections.abc import Sequence
+from concurrent.futures import Future, wait
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+import tenacity
+
+from kvconnector import warmup
+from kvconnector.backend import Backend
+from kvconnector.breaker import Breaker
+from kvconnector.errors import BackendUnavailable, ConfigError
+from kvconnector.logs import Warnings, logger, printable
+from kvconnector.metrics import Metrics
+from kvconnector.part import Part
+from kvconnector.registry import backend_class
+from kvconnector.request import Request, Verb
+from kvconnector.result import Reason
+from kvconnector.settings import Settings
+from kvconnector.transfer.gate import Gate
+from kvconnector.transfer.mover import Mover
+from kvconnector.workers import in_background
+
+_TRANSIENT = (ConnectionError, InterruptedError, BlockingIOError)
+_ATTEMPTS = 3
+_LOOKUP_SHARE = 0.1  # of KVC_TIMEOUT
+_SHORTEST_LOOKUP = 0.25
+_LEAST_TO_SET_UP = 5.0  # warming up and closing get this long, however short KVC_TIMEOUT is
+
+
+class Tier:
+    """Adds retries, a circuit breaker and opening on demand to a backend."""
+
+    def __init__(self, name: str, settings: Settings, mover: Mover, metrics: Metrics) -> None:
+        self.name = name
+        self._class = backend_class(name)
+        self._settings, self._mover, self._metrics = settings, mover, metrics
+        self._backend: Backend | None = None
+        self._opening: Future[None] | None = None
+        self._closed = False
+        self._lock = threading.Lock()
+        self._breaker = Breaker()
+        self._warnings = Warnings()
+        metrics.breaker.labels(name).set_function(self._breaker.is_open)
+
+    def open(self) -> None:
+        """Open and warm up the backend. Raises `ConfigError` or `BackendUnavailable`, and later calls try again."""
+        try:
+            self._open()
+        except ConfigError:
+            raise
+        except Exception as error:
+            self._breaker.trip()
+            raise BackendUnavailable(f"the {self.name} backend is unavailable: {_explain(error)}") from error
+
+    def time_limit(self, verb: Verb) -> float:
+        """Return the seconds that this backend gets for a call."""
+        timeout = self._settings.timeout
+        if self._backend and (own := self._backend.time_limit(verb)):
+            return own
+        return max(timeout * _LOOKUP_SHARE, min(timeout, _SHORTEST_LOOKUP)) if verb == "lookup" else timeout
+
+    def is_resting(self, verb: Verb) -> bool:
+        """Say whether the breaker is open."""
+        return self._breaker.is_open(verb)
+
+    def admits(self, verb: Verb, gate: Gate) -> bool:
+        """Say whether to call the backend. One that never opened is tried again in the background."""
+        if (verb == "prefetch" and self.is_resting("load")) or not self._breaker.admits(verb, gate.remaining):
+            return False
+        with self._lock:
+            if self._backend is None and not self._closed and (self._opening is None or self._opening.done()):
+                self._opening = in_background("open", self.open)
+            return self._backend is not None
+
+    def call(self, verb: Verb, parts: Sequence[Part], gate: Gate) -> None:
+        """Have the backend work on what is pending of `parts`. Never raises."""
+        backend, corrupt_before = self._backend, sum(_corrupt(part) for part in parts)
+        try:
+            for part in parts if backend else ():
+                self._retrying(gate)(self._attempt, backend, verb, part, gate)
+        except Exception as error:  # noqa: BLE001 - the backend boundary
+            if gate.remaining:  # once time is up, whoever keeps the deadline has the word
+                reason: Reason = "timeout" if isinstance(error, TimeoutError) else "unavailable"
+                give_up(parts, reason)
+                self.blame(verb, reason, f"a {verb} failed: {_explain(error)}")
+            return
+        if sum(_corrupt(part) for part in parts) > corrupt_before:
+            self._count("corrupt", "a stored block was damaged, and will be recomputed")
+        if gate.remaining and verb != "prefetch":
+            if self.is_resting(verb):
+                logger.info("the %s backend is back", self.name)
+            self._breaker.succeeded(verb)
+
+    def blame(self, verb: Verb, reason: Reason, message: str) -> None:
+        """Count a failed call against the backend."""
+        if verb != "prefetch":
+            self._breaker.failed(verb)
+        self._count(reason, message)
+
+    def close(self) -> None:
+        """Drain and close the backend. Each step has a time limit, so one that hangs is left behind."""
+        with self._lock:
+            self._closed = True
+            backend, self._backend = self._backend, None
+        if backend is None:
+            return
+        limit = max(self._settings.timeout, _LEAST_TO_SET_UP)
+        while not self.is_resting("lookup") and self._finish(
+            in_background("drain", lambda: backend.drain(limit / 4)), limit
+        ):
+            pass
+        self._finish(in_background("close", backend.close), limit)
+
+    def _count(self, kind: str, message: str) -> None:
+        self._metrics.faults.labels(self.name, kind).inc()
+        self._warnings.warn(kind, f"{self.name}: {message}")
+
+    def _finish(self, future: Future[Any], limit: float) -> bool:
+        error = future.exception() if wait([future], limit).done else TimeoutError(f"no answer in {limit:g} s")
+        if error:
+            self._warnings.warn("close", f"{self.name}: closing failed: {_explain(error)}")
+        return not error and bool(future.result())
+
+    def _open(self) -> None:
+        began = time.monotonic()
+        backend = self._class.__new__(self._class)
+        backend._on_fault = self._count  # before __init__, which may meet faults too
+        backend.__init__(self._settings)  # type: ignore[misc]
+        limit = max(self._settings.timeout, _LEAST_TO_SET_UP)
+        gate = Gate(time.monotonic() + limit)
+
+        def ask(verb: Verb, part: Part) -> None:
+            self._retrying(gate)(self._attempt, backend, verb, part, gate, True)
+
+        adopted = False
+        try:
+            warming = in_background("warm-up", lambda: warmup.run(ask, self._settings.namespace, backend.can_remove))
+            if not wait([warming], limit).done:
+                raise TimeoutError(f"its warm-up did not finish in {limit:g} s")
+            warming.result()
+            with self._lock:
+                if adopted := not self._closed:
+                    self._backend = backend
+        finally:
+            gate.shut()
+            if not adopted:
+                self._finish(in_background("close", backend.close), 1.0)
+        self._breaker.succeeded()
+        logger.info("the %s backend opened and warmed up in %.0f ms", self.name, 1000 * (time.monotonic() - began))
+
+    def _attempt(self, backend: Backend, verb: Verb, part: Part, gate: Gate, transient: bool = False) -> None:
+        request = Request(verb, part, gate, self._mover, self.name, transient)
+        if request.wanted:
+            gate.check()
+            getattr(backend, verb)(request)
+
+    @staticmethod
+    def _retrying(gate: Gate) -> tenacity.Retrying:
+        return tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type(_TRANSIENT),
+            wait=tenacity.wait_random_exponential(multiplier=0.01, max=0.1),
+            stop=tenacity.stop_after_attempt(_ATTEMPTS) | tenacity.stop_before_delay(gate.remaining),
+            reraise=True,
+        )
+
+
+def open_tiers(settings: Settings, mover: Mover, metrics: Metrics) -> list[Tier]:
+    """Open the backends that KVC_BACKEND names. One that is up will do; the others are tried again later."""
+    tiers = [Tier(name, settings, mover, metrics) for name in settings.backend.split(",")]
+    down = []
+    with ExitStack() as undo:
+        for tier in tiers:
+            undo.callback(tier.close)
+            try:
+                tier.open()
+            except BackendUnavailable as error:
+                down.append(error)
+        if len(down) == len(tiers):
+            raise BackendUnavailable("; ".join(map(str, down))) from down[0].__cause__
+        undo.pop_all()
+    for problem in down:
+        logger.warning("%s; going on without it until it answers", problem)
+    return tiers
+
+
+def give_up(parts: Sequence[Part], reason: Reason) -> None:
+    """Give `reason` to every block that is still pending."""
+    for part in parts:
+        part.fail(np.flatnonzero(part.pending()).tolist(), reason)
+
+
+def _corrupt(part: Part) -> int:
+    return list(part.failures.values()).count("corrupt")
+
+
+def _explain(error: BaseException) -> str:
+    text = printable(error)
+    return text if text and isinstance(error, OSError) else f"{type(error).__name__}: {text}"

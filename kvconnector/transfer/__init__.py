@@ -1,0 +1,1 @@
+"""Moves blocks between engine memory and contiguous objects, checksumming them in the same pass."""

@@ -1,0 +1,128 @@
+/* Gathers or scatters a batch of blocks and checksums them, with the GIL released once. */
+#define Py_LIMITED_API 0x030A0000
+#include <Python.h>
+
+#include <setjmp.h>
+#include <signal.h>
+
+#include "copy_crc.h"
+
+struct region {
+    int64_t address, stride, size;
+};
+
+struct batch {
+    copy_crc_fn copy;
+    int scatter;
+    const struct region *regions;
+    Py_ssize_t region_count;
+};
+
+static struct method methods[3];
+static int method_count;
+
+/* Touching a mapped file that someone has cut raises SIGBUS. While a copy runs, that fails one block instead of
+ * ending the engine. The handler is installed only meanwhile, so it never fights with another library's. */
+static __thread sigjmp_buf *volatile escape __attribute__((tls_model("initial-exec")));
+static struct sigaction outer_action;
+static int running_copies; /* guarded by the GIL */
+
+static void on_bus_error(int number, siginfo_t *info, void *context) {
+    (void)context;
+    if (escape && info->si_code > 0) siglongjmp(*escape, 1);
+    sigaction(number, &outer_action, NULL);
+    if (info->si_code <= 0) raise(number); /* a real fault repeats by itself on return */
+}
+
+static void enter_guard(void) {
+    struct sigaction action = {.sa_sigaction = on_bus_error, .sa_flags = SA_SIGINFO | SA_NODEFER};
+    if (running_copies++ == 0) sigaction(SIGBUS, &action, &outer_action);
+}
+
+static void leave_guard(void) {
+    struct sigaction current;
+    if (--running_copies == 0 && sigaction(SIGBUS, NULL, &current) == 0 && current.sa_sigaction == on_bus_error)
+        sigaction(SIGBUS, &outer_action, NULL);
+}
+
+static inline uint8_t *piece_of(const struct region *region, int64_t block) {
+    return (uint8_t *)(uintptr_t)(region->address + block * region->stride);
+}
+
+__attribute__((noinline)) static uint32_t move_block(const struct batch *batch, int64_t block, uint8_t *object,
+                                                     uint32_t crc) {
+    const struct region *end = batch->regions + batch->region_count;
+    for (const struct region *region = batch->regions; region < end; object += region->size, region++) {
+        uint8_t *piece = piece_of(region, block);
+        if (batch->scatter)
+            crc = batch->copy(piece, object, region->size, crc, object + region->size);
+        else
+            crc = batch->copy(object, piece, region->size, crc, region + 1 < end ? piece_of(region + 1, block) : piece);
+    }
+    return crc;
+}
+
+/* Returns whether the block faulted. */
+static int move_guarded(const struct batch *batch, int64_t block, uint8_t *object, uint32_t *crc) {
+    sigjmp_buf here;
+    if (sigsetjmp(here, 0)) {
+        escape = NULL;
+        return 1;
+    }
+    escape = &here;
+    *crc = ~move_block(batch, block, object, ~*crc);
+    escape = NULL;
+    return 0;
+}
+
+static PyObject *move(PyObject *module, PyObject *arguments) {
+    (void)module;
+    int method;
+    struct batch batch;
+    unsigned long long regions, blocks, objects, crcs, faults;
+    Py_ssize_t count;
+    if (!PyArg_ParseTuple(arguments, "ipKnKKKKn", &method, &batch.scatter, &regions, &batch.region_count, &blocks,
+                          &objects, &crcs, &faults, &count))
+        return NULL;
+    if (method < 0 || method >= method_count) return PyErr_Format(PyExc_ValueError, "no method %d", method);
+    batch.copy = methods[method].copy;
+    batch.regions = (const struct region *)(uintptr_t)regions;
+
+    enter_guard();
+    Py_BEGIN_ALLOW_THREADS
+    for (Py_ssize_t at = 0; at < count; at++) {
+        int64_t block = ((const int64_t *)(uintptr_t)blocks)[at];
+        uint8_t *object = (uint8_t *)(uintptr_t)((const int64_t *)(uintptr_t)objects)[at];
+        ((uint8_t *)(uintptr_t)faults)[at] = move_guarded(&batch, block, object, (uint32_t *)(uintptr_t)crcs + at);
+    }
+    finish_stores();
+    Py_END_ALLOW_THREADS
+    leave_guard();
+    Py_RETURN_NONE;
+}
+
+static PyObject *method_names(PyObject *module, PyObject *unused) {
+    (void)module, (void)unused;
+    PyObject *names = PyTuple_New(method_count);
+    for (int at = 0; names && at < method_count; at++) {
+        PyObject *name = PyUnicode_FromString(methods[at].name);
+        if (!name || PyTuple_SetItem(names, at, name)) Py_CLEAR(names);
+    }
+    return names;
+}
+
+static PyMethodDef functions[] = {
+    {"move", move, METH_VARARGS, "Move a batch of blocks, given the addresses of its arrays."},
+    {"methods", method_names, METH_NOARGS, "Name the methods that this CPU can run, fastest first."},
+    {NULL, NULL, 0, NULL},
+};
+
+static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_kernel", .m_size = -1, .m_methods = functions};
+
+PyMODINIT_FUNC PyInit__kernel(void) {
+    if (!method_count) {
+        make_tables();
+        method_count = usable_methods(methods);
+    }
+    return PyModule_Create(&definition);
+}

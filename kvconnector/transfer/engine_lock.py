@@ -1,0 +1,53 @@
+"""The `flock` file that keeps copies and an engine's model steps apart."""
+
+import fcntl
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from kvconnector.errors import ConfigError
+from kvconnector.transfer.gate import Gate
+
+_POLL_SECONDS = 0.0005
+
+
+def _open(path: Path) -> int:
+    return os.open(path, os.O_RDONLY | os.O_CREAT | os.O_NONBLOCK, 0o600)
+
+
+def check(path: Path) -> None:
+    """Raise `ConfigError` unless the file can be opened or made."""
+    try:
+        os.close(_open(path))
+    except OSError as error:
+        raise ConfigError(f"KVC_LOCK_FILE names {str(path)!r}, which cannot be opened: {error.strerror}") from None
+
+
+@contextmanager
+def held(path: Path | None, gate: Gate) -> Iterator[None]:
+    """Hold the lock, if there is one, waiting for it only while `gate` is open."""
+    if path is None:
+        yield
+        return
+    # A lock belongs to its descriptor: on a shared one, one thread's unlock would free another's hold.
+    descriptor = _open(path)
+    try:
+        while not try_lock(descriptor):
+            gate.held_up = True
+            gate.check()
+            time.sleep(_POLL_SECONDS)
+        yield
+    finally:
+        fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing is not enough once a fork has copied the descriptor
+        os.close(descriptor)
+
+
+def try_lock(descriptor: int) -> bool:
+    """Take an exclusive `flock` if it is free."""
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

@@ -1,0 +1,44 @@
+"""Warm-up: a 1 MiB block written, read back, compared and removed, before any request depends on the store."""
+
+import secrets
+from collections.abc import Callable
+
+import numpy as np
+
+from kvconnector.cache import PagedCache
+from kvconnector.identity import ModelIdentity
+from kvconnector.part import Part
+from kvconnector.prefix import Prefix
+from kvconnector.request import Verb
+from kvconnector.scope import Scope
+
+_BYTES = 1 << 20
+_BLOCK_SIZE = 16
+_TRIES = 3  # a busy store may evict the block before it is read
+
+
+def run(ask: Callable[[Verb, Part], None], namespace: str, can_remove: bool) -> None:
+    """Raise unless the store gives back what it was given. One that says it is full has answered, which will do."""
+    salt = secrets.token_hex(16) if can_remove else None
+    prefix = Prefix.from_tokens(range(_BLOCK_SIZE), _BLOCK_SIZE, salt=salt)
+    memory = np.zeros((2, _BYTES), dtype=np.uint8)
+    memory[0] = np.resize(np.frombuffer(prefix.keys[0][:31], dtype=np.uint8), _BYTES)
+    regions = [(memory.ctypes.data, _BYTES, _BYTES)]
+    cache = PagedCache.from_addresses(regions, _BLOCK_SIZE, num_blocks=2, dtype="uint8", owner=memory)
+    scope = Scope(namespace, ModelIdentity("warm-up"), None, cache.layout)
+
+    def attempt(verb: Verb, block: int) -> str | None:
+        part = Part(scope, prefix, np.array([True]), cache, np.array([block], dtype=np.int64))
+        ask(verb, part)
+        return None if part.done()[0] else part.failures.get(0, "miss")
+
+    try:
+        for _ in range(_TRIES):
+            if (problem := attempt("save", 0)) == "full":
+                return
+            if not (problem := problem or attempt("load", 1)) and np.array_equal(memory[0], memory[1]):
+                return
+    finally:
+        if can_remove:
+            attempt("remove", 0)
+    raise OSError(f"it did not give back the block that warm-up wrote ({problem or 'other bytes'})")

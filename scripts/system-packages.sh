@@ -1,0 +1,2 @@
+#!/usr/bin/env bash
+# Installs the system packages that the tests need.
