@@ -1,0 +1,5 @@
+"""The smaller base for a backend whose store keeps plain values under names."""
+
+from kvconnector.keyvalue.backend import KeyValueBackend
+
+__all__ = ["KeyValueBackend"]

@@ -1,0 +1,221 @@
+"""KeyValueBackend: lookups, loads and saves in terms of exists, get and put."""
+
+import functools
+import mmap
+from abc import abstractmethod
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import wait
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from kvconnector.backend import Backend
+from kvconnector.keyvalue import objects
+from kvconnector.keyvalue.staging import Batch, Staging
+from kvconnector.request import Request, Status
+from kvconnector.settings import Settings
+from kvconnector.workers import in_background
+
+_LOAD_STAGING = 160 << 20
+_SAVE_STAGING = 80 << 20
+_FIRST_PROBE, _LARGEST_PROBE = 32, 1024
+_MAX_REMEMBERED = 4096
+
+_Move = Callable[[Sequence[str], Sequence[memoryview], float], Iterable[Status]]
+
+# Never unmapped: a client that kept only the address would crash, or write into whatever was mapped there next.
+_quarantined: list[mmap.mmap] = []
+
+
+class KeyValueBackend(Backend):
+    """A backend over a store of named values. Write `exists`, `get`, `put` and, if the store can, `delete`.
+
+    Each gets a batch of different names and the seconds left, may be called from several threads at once, and
+    raises when the store fails. `get` and `put` may be generators: what they yield before raising counts.
+    """
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "can_remove" not in vars(cls) and cls.delete is not KeyValueBackend.delete:
+            cls.can_remove = True
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self.name_prefix = objects.name_prefix(settings.namespace)
+        """How the names of this namespace begin, and no others. Names hold only a-z, 0-9 and hyphens."""
+        self.__loading = Staging(_LOAD_STAGING, self.allocate, self.quarantine)
+        self.__saving = Staging(_SAVE_STAGING, self.allocate, self.quarantine)
+        self.__undeleted: deque[str] = deque(maxlen=_MAX_REMEMBERED)  # damaged, and the store failed to delete them
+
+    @abstractmethod
+    def exists(self, names: Sequence[str], seconds: float) -> Iterable[bool]:
+        """Say which names have a value."""
+
+    @abstractmethod
+    def get(self, names: Sequence[str], buffers: Sequence[memoryview], seconds: float) -> Iterable[Status]:
+        """Fill each buffer with its name's value, and give OK, MISS, or CORRUPT for a value of another size."""
+
+    @abstractmethod
+    def put(self, names: Sequence[str], buffers: Sequence[memoryview], seconds: float) -> Iterable[Status]:
+        """Store each buffer, and give OK once any client can read it, or FULL.
+
+        A value that is there already may be kept only if the backend has `delete`.
+        """
+
+    def delete(self, names: Sequence[str], seconds: float) -> None:
+        """Remove those of `names` that exist. Without this, every save writes all its blocks, damaged or not."""
+        raise NotImplementedError
+
+    def allocate(self, size: int) -> mmap.mmap:
+        """Return new staging memory, which is the `obj` of the buffers. Override it to share or register that."""
+        return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+
+    def quarantine(self, memory: mmap.mmap) -> None:
+        """Take staging memory that will not be used again, but that a failed call may still write to."""
+        _quarantined.append(memory)
+        for recent in _quarantined[-64:]:  # the earlier ones again, as late writes bring pages back
+            with suppress(OSError):  # locked pages have to stay
+                recent.madvise(mmap.MADV_DONTNEED)
+
+    def lookup(self, request: Request) -> None:
+        # Asking may renew a lease that blocks eviction, so little is asked beyond the first miss.
+        first, step = 0, _FIRST_PROBE
+        while places := request.wanted[first : first + step]:
+            found = self.__stored(request, places)
+            request.report(found, Status.OK)
+            if len(found) < len(places) and request.layout.window is None:
+                return
+            first, step = first + step, min(2 * step, _LARGEST_PROBE)
+
+    def load(self, request: Request) -> None:
+        damaged: list[int] = []
+        unpack = functools.partial(self.__unpack, request, damaged)
+        arrived: Batch | None = None
+        with self.__loading.batches(request, request.wanted) as batches:
+            try:
+                for batch in batches:
+                    previous, arrived = arrived, batch
+                    with _meanwhile(unpack, previous):
+                        self.__move(self.get, request, batch)
+                    if Status.MISS in batch.statuses and request.layout.window is None:
+                        arrived = None
+                        unpack(batch)
+                        # After damage the rest is read too, or each save would mend just one block of the chain.
+                        if not damaged:
+                            return
+            finally:
+                if arrived:
+                    unpack(arrived)
+
+    def save(self, request: Request) -> None:
+        if not (places := self.__lacking(request) if self.can_remove else request.wanted):
+            return
+        pack = functools.partial(_pack, request)
+        with self.__saving.batches(request, places) as batches:
+            if batch := next(batches, None):
+                pack(batch)
+            while batch:
+                with _meanwhile(pack, following := next(batches, None)):
+                    try:
+                        self.__move(self.put, request, batch)
+                    finally:
+                        for status in (Status.OK, Status.FULL):
+                            request.report(batch.having(status), status)
+                if Status.FULL in batch.statuses and request.layout.window is None:
+                    return
+                batch = following
+
+    def remove(self, request: Request) -> None:
+        for places in _slices(request.wanted):
+            self.delete(self.__names(request, places), _seconds(request))
+            request.report(places, Status.OK)
+
+    def close(self) -> None:
+        self.__loading.close()
+        self.__saving.close()
+
+    def __names(self, request: Request, places: Sequence[int]) -> list[str]:
+        keys = request.keys
+        return [self.name_prefix + keys[place].hex() for place in places]
+
+    def __stored(self, request: Request, places: Sequence[int]) -> list[int]:
+        answers = list(self.exists(self.__names(request, places), _seconds(request)))
+        if len(answers) != len(places):
+            raise ValueError(f"`exists` gave {len(answers)} answers for {len(places)} names")
+        return [place for place, found in zip(places, answers, strict=True) if found]
+
+    def __lacking(self, request: Request) -> list[int]:
+        """Report the blocks that need no writing, and return the others."""
+        lacking = []
+        for places in _slices(request.wanted):
+            if self.__undeleted and (names := set(self.__undeleted.copy()).intersection(self.__names(request, places))):
+                self.delete(sorted(names), _seconds(request))
+                for name in names:
+                    with suppress(ValueError):  # another save was quicker
+                        self.__undeleted.remove(name)
+            found = self.__stored(request, places)
+            request.report(found, Status.OK)
+            lacking += sorted(set(places).difference(found))
+        return lacking
+
+    def __move(self, method: _Move, request: Request, batch: Batch) -> None:
+        names, seconds = self.__names(request, batch.places), _seconds(request)
+        batch.buffer.exposed = True
+        for status in method(names, batch.values, seconds):
+            if not isinstance(status, Status) or len(batch.statuses) == len(names):
+                raise ValueError("`get` and `put` must give one Status for each name")
+            batch.statuses.append(status)
+        if len(batch.statuses) < len(names):
+            raise ValueError(f"the store gave {len(batch.statuses)} statuses for {len(names)} names")
+        batch.buffer.exposed = False
+
+    def __unpack(self, request: Request, damaged: list[int], batch: Batch) -> None:
+        """Verify what arrived into the engine's memory, and delete what is damaged, so that any save replaces it."""
+        places, addresses, checksums = [], [], []
+        for at, status in enumerate(batch.statuses):
+            if status is Status.OK and (checksum := objects.checksum_of(batch.values[at])) is not None:
+                places.append(batch.places[at])
+                addresses.append(batch.addresses[at])
+                checksums.append(checksum)
+        verdicts = request.scatter(places, addresses, checksums) if places else []
+        good = [place for place, intact in zip(places, verdicts, strict=True) if intact]
+        bad = sorted(set(batch.having(Status.OK) + batch.having(Status.CORRUPT)).difference(good))
+        request.report(good, Status.OK)
+        request.report(bad, Status.CORRUPT)
+        damaged += bad
+        if bad and self.can_remove:
+            names = self.__names(request, bad)
+            try:
+                self.delete(names, _seconds(request))
+            except Exception as error:  # noqa: BLE001 - the store's client; the load itself can go on
+                self.__undeleted.extend(set(names).difference(self.__undeleted.copy()))
+                self.count_fault("delete", f"a damaged block could not be deleted: {error}")
+
+
+def _pack(request: Request, batch: Batch) -> None:
+    for value, checksum in zip(batch.values, request.gather(batch.places, batch.addresses), strict=True):
+        objects.seal(value, checksum)
+
+
+@contextmanager
+def _meanwhile(copy: Callable[[Batch], None], batch: Batch | None) -> Iterator[None]:
+    """Copy `batch` on another thread. The store is called on this one, as the core bounds how many of those hang."""
+    if batch is None:
+        yield
+        return
+    copying = in_background("staging", lambda: copy(batch))
+    try:
+        yield
+    finally:
+        wait([copying])
+    copying.result()
+
+
+def _slices(places: Sequence[int]) -> Iterator[Sequence[int]]:
+    return (places[first : first + _LARGEST_PROBE] for first in range(0, len(places), _LARGEST_PROBE))
+
+
+def _seconds(request: Request) -> float:
+    if not (seconds := request.remaining):
+        raise TimeoutError("the deadline has passed")
+    return seconds

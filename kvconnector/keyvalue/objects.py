@@ -1,0 +1,30 @@
+"""The stored format: what a block's object is called, and the trailer that follows its bytes."""
+
+import struct
+
+from kvconnector import encoding
+
+# The version is in every name, so releases with different formats share a store without meeting.
+_VERSION = 1
+_MAGIC = b"KVC%d" % _VERSION
+_TRAILER = struct.Struct("<4sIQ")  # after the block, which thus stays aligned: magic, checksum, block bytes
+
+TRAILER_BYTES = _TRAILER.size
+
+
+def name_prefix(namespace: str) -> str:
+    """Return how the names of a namespace begin. A digest stands for its text, so no pattern can misread it."""
+    return f"kvc{_VERSION}-{encoding.digest('namespace', name=namespace)[:16].hex()}-"
+
+
+def seal(value: memoryview, checksum: int) -> None:
+    """Write the trailer at the end of `value`."""
+    block_bytes = len(value) - TRAILER_BYTES
+    _TRAILER.pack_into(value, block_bytes, _MAGIC, checksum, block_bytes)
+
+
+def checksum_of(value: memoryview) -> int | None:
+    """Return the checksum in the trailer, or None where that is damaged."""
+    block_bytes = len(value) - TRAILER_BYTES
+    magic, checksum, size = _TRAILER.unpack_from(value, block_bytes)
+    return checksum if (magic, size) == (_MAGIC, block_bytes) else None

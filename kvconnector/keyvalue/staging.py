@@ -1,0 +1,102 @@
+"""Staging: the bounded memory that batches pass through, so that no client sees the engine's."""
+
+import ctypes
+import mmap
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from kvconnector.keyvalue.objects import TRAILER_BYTES
+from kvconnector.request import Request, Status
+
+BATCH_BYTES = 8 << 20
+BATCH_OBJECTS = 256
+_ALIGNMENT = 64
+_SPARE_BYTES = BATCH_OBJECTS * 2 * _ALIGNMENT  # for trailers and padding, so that 8 MiB of blocks make one batch
+
+
+@dataclass(eq=False)
+class Buffer:
+    """Room for one batch."""
+
+    memory: mmap.mmap
+    exposed: bool = False  # a client has it, or had it in a call that failed and may still go on
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Some blocks of a request, each with its object's place in one buffer and, once known, its status."""
+
+    places: Sequence[int]
+    buffer: Buffer
+    values: Sequence[memoryview]
+    addresses: Sequence[int]
+    statuses: list[Status] = field(default_factory=list)
+
+    def having(self, status: Status) -> list[int]:
+        """Return the places that got `status`."""
+        return [place for place, given in zip(self.places, self.statuses, strict=False) if given is status]
+
+
+class Staging:
+    """Lends out up to `budget` bytes at a time, or as much as one call needs if that is more."""
+
+    def __init__(
+        self, budget: int, allocate: Callable[[int], mmap.mmap], quarantine: Callable[[mmap.mmap], None]
+    ) -> None:
+        self._budget, self._allocate, self._quarantine = budget, allocate, quarantine
+        self._changed = threading.Condition()
+        self._idle: list[Buffer] = []
+        self._size = BATCH_BYTES + _SPARE_BYTES  # only grows, so that groups of different block sizes share buffers
+        self._lent = 0
+
+    @contextmanager
+    def batches(self, request: Request, places: Sequence[int]) -> Iterator[Iterator[Batch]]:
+        """Split `places` into batches that take turns in two buffers: finish each before taking the next but one."""
+        size = request.layout.block_bytes + TRAILER_BYTES
+        stride = -(-size // _ALIGNMENT) * _ALIGNMENT
+        step = max(1, min(BATCH_OBJECTS, BATCH_BYTES // request.layout.block_bytes))
+
+        def split(buffers: Sequence[Buffer]) -> Iterator[Batch]:
+            for number, first in enumerate(range(0, len(places), step)):
+                buffer, some = buffers[number % 2], places[first : first + step]
+                view, base = memoryview(buffer.memory), ctypes.addressof(ctypes.c_char.from_buffer(buffer.memory))
+                offsets = range(0, len(some) * stride, stride)
+                yield Batch(some, buffer, [view[at : at + size] for at in offsets], [base + at for at in offsets])
+
+        with self._lend(request, 1 if len(places) <= step else 2, stride) as buffers:
+            yield split(buffers)
+
+    def close(self) -> None:
+        """Let go of the buffers that are not in use."""
+        with self._changed:
+            self._idle.clear()
+
+    @contextmanager
+    def _lend(self, request: Request, count: int, least: int) -> Iterator[list[Buffer]]:
+        with self._changed:
+            self._size = max(self._size, least)
+            size = self._size
+            if not self._changed.wait_for(
+                lambda: not self._lent or self._lent + count * size <= self._budget, request.remaining
+            ):
+                raise TimeoutError("all staging memory was in use")
+            self._lent += count * size
+            outgrown = [buffer for buffer in self._idle if len(buffer.memory) < size]
+            fitting = [buffer for buffer in self._idle if len(buffer.memory) >= size]
+            buffers, self._idle = fitting[-count:], fitting[:-count]
+        try:
+            for buffer in outgrown:
+                self._quarantine(buffer.memory)  # a client may have it registered
+            while len(buffers) < count:
+                buffers.append(Buffer(self._allocate(size)))
+            yield buffers
+        finally:
+            spoiled = [buffer for buffer in buffers if buffer.exposed]
+            with self._changed:
+                self._idle += [buffer for buffer in buffers if not buffer.exposed]
+                self._lent -= count * size
+                self._changed.notify_all()
+            for buffer in spoiled:
+                self._quarantine(buffer.memory)
