@@ -1,0 +1,115 @@
+"""MooncakeBackend: Mooncake's calls and result codes in the terms of a key-value backend."""
+
+import mmap
+import secrets
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, suppress
+from typing import Any, cast
+
+from kvconnector.backend import Status
+from kvconnector.keyvalue import KeyValueBackend
+from kvconnector.settings import Settings
+from kvconnector_mooncake import child
+from kvconnector_mooncake.client import Client
+from kvconnector_mooncake.process import logger, mooncake_folder
+from kvconnector_mooncake.settings import MooncakeSettings
+from kvconnector_mooncake.staging import SharedStaging
+
+_DEFAULT_SEGMENT = 1 << 30
+_LEAST_TO_JOIN = 4.0
+_TO_JOIN_PER_GIB = 2.0  # RDMA pins a segment as it is mounted
+_TO_CLEAR = 300.0
+_ABSENT = (child.MISSING, child.NOT_READY, child.LEASE_EXPIRED)
+_MEANINGS = {
+    -800: "the transfer failed; the process that holds the memory is down, or uses another protocol",
+    -900: "the master cannot be reached",
+    -901: "the master did not answer",
+}
+
+
+class MooncakeBackend(KeyValueBackend):
+    """Blocks in a Mooncake Store. Memory given to the pool has a process of its own, and outlives a replaced client."""
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self._options = MooncakeSettings.read(settings)
+        mooncake_folder()
+        with ExitStack() as undo:
+            self._client = self._join(0, undo)
+            if segment_bytes := self._contribution():
+                self._join(segment_bytes, undo)
+            self._processes = undo.pop_all()
+
+    def exists(self, names: Sequence[str], seconds: float) -> list[bool]:
+        return [_checked("lookup", code) == 1 for code in self._client.call("exists", seconds, names=names)]
+
+    def get(self, names: Sequence[str], buffers: Sequence[memoryview], seconds: float) -> Iterator[Status]:
+        for code in self._transfer("get", names, buffers, seconds):
+            if code in _ABSENT:
+                yield Status.MISS
+            elif code == child.BAD_PARAMETER or _checked("get", code) != len(buffers[0]):
+                yield Status.CORRUPT
+            else:
+                yield Status.OK
+
+    def put(self, names: Sequence[str], buffers: Sequence[memoryview], seconds: float) -> Iterator[Status]:
+        for code in self._transfer("put", names, buffers, seconds, patience=seconds / 4):
+            if code != child.NO_SPACE:
+                _checked("put", code)
+            yield Status.FULL if code else Status.OK
+
+    def delete(self, names: Sequence[str], seconds: float) -> None:
+        for code in self._client.call("delete", seconds, names=names):
+            if code not in _ABSENT:
+                _checked("remove", code)
+
+    def clear(self) -> bool:
+        _checked("clear", self._client.call("clear", _TO_CLEAR, prefix=self.name_prefix))
+        return True
+
+    def allocate(self, size: int) -> mmap.mmap:
+        return SharedStaging.of_size(size)
+
+    def quarantine(self, memory: mmap.mmap) -> None:
+        # Late writes go through the client's own mapping, so ours can go.
+        with suppress(OSError):  # locked pages have to stay
+            memory.madvise(mmap.MADV_REMOVE)
+        self._client.quarantine(cast(SharedStaging, memory))
+
+    def close(self) -> None:
+        self._processes.close()
+        super().close()
+
+    def _join(self, segment_bytes: int, undo: ExitStack) -> Client:
+        seconds = max(self.settings.timeout, _LEAST_TO_JOIN) + _TO_JOIN_PER_GIB * segment_bytes / (1 << 30)
+        client = Client(self._options, segment_bytes, seconds, self.count_fault)
+        undo.callback(client.close)
+        return client
+
+    def _contribution(self) -> int:
+        """Return the bytes to give to the pool. Blocks in them go with this process, so by default only in need."""
+        if getattr(self, "lookup_only", False):
+            return 0
+        if (given := self._options.global_segment_size) is not None:
+            return given
+        seconds, name = max(self.settings.timeout, _LEAST_TO_JOIN), self.name_prefix + secrets.token_hex(32)
+        if self._client.call("reserve", seconds, name=name) != child.NO_SPACE:
+            return 0
+        logger.warning(
+            "the Mooncake pool has no memory, so this process gives it 1 GiB, whose blocks go when it ends; "
+            "set MOONCAKE_GLOBAL_SEGMENT_SIZE to choose, or run mooncake_client to hold memory for good"
+        )
+        return _DEFAULT_SEGMENT
+
+    def _transfer(
+        self, verb: str, names: Sequence[str], buffers: Sequence[memoryview], seconds: float, **more: Any
+    ) -> list[int]:
+        staging = cast(SharedStaging, buffers[0].obj)
+        where = {"offsets": [staging.offset_of(buffer) for buffer in buffers], "size": len(buffers[0])}
+        return list(self._client.call(verb, seconds, staging, names=names, **where, **more))
+
+
+def _checked(verb: str, code: int) -> int:
+    if code < 0:
+        raise OSError(f"Mooncake's {verb} gave {code}" + (f": {_MEANINGS[code]}" if code in _MEANINGS else ""))
+    return code

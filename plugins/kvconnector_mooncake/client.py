@@ -1,0 +1,157 @@
+"""Client: calls with a deadline to a Mooncake client in a child process, which is replaced when it dies or hangs."""
+
+import socket
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from kvconnector import ConfigError
+from kvconnector_mooncake import addresses, child
+from kvconnector_mooncake.process import Process, logger
+from kvconnector_mooncake.settings import MooncakeSettings
+from kvconnector_mooncake.staging import SharedStaging
+
+_OVERDUE = 2.0  # a call still running this long after its deadline is hung, and spins a core until it is killed
+_TO_LEAVE = 2.0
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 1.0
+_MAX_QUARANTINED = 3
+
+
+@dataclass(eq=False)
+class _Run:
+    """One process, and what ends with it."""
+
+    process: Process
+    idle_links: list[socket.socket] = field(default_factory=list)
+    staging: set[int] = field(default_factory=set)
+    quarantined: int = 0
+
+
+class Client:
+    """Gives `segment_bytes` to the pool for as long as its process lives. Safe to share between threads."""
+
+    def __init__(
+        self, settings: MooncakeSettings, segment_bytes: int, to_join: float, on_fault: Callable[[str, str], None]
+    ) -> None:
+        self._settings, self._segment_bytes, self._to_join, self._on_fault = settings, segment_bytes, to_join, on_fault
+        self._changed = threading.Condition()
+        self._closed = threading.Event()
+        self._run: _Run | None = None
+        self._joining: Process | None = None
+        self._outage: str | None = None  # why the last start failed
+        first = self._start()
+        threading.Thread(target=self._keep_alive, args=(first,), name="kvconnector-mooncake", daemon=True).start()
+
+    def call(self, verb: str, seconds: float, staging: SharedStaging | None = None, /, **arguments: Any) -> Any:
+        """Return the result of a method of `child.Calls`, or raise by the time `seconds` have passed."""
+        deadline = time.monotonic() + seconds
+        run, link = self._take_link(deadline)
+        try:
+            if staging is not None:
+                run.staging.add(staging.serial)
+                arguments["serial"] = staging.serial
+            link.settimeout(max(0.001, deadline - time.monotonic()))
+            child.send(link, [verb, arguments], [] if staging is None else [staging.descriptor])
+            answer, _ = child.receive(link)
+        except TimeoutError:
+            threading.Thread(target=self._await_late_answer, args=(run, link), daemon=True).start()
+            raise TimeoutError(f"Mooncake did not answer within {seconds:.2g} s") from None
+        except OSError:
+            link.close()
+            run.process.stop()
+            raise ConnectionResetError("Mooncake's client ended in the middle of a call") from None
+        with self._changed:
+            if self._run is run:
+                run.idle_links.append(link)
+            else:
+                link.close()
+        if "error" in answer:
+            raise OSError(answer["error"])
+        return answer["result"]
+
+    def quarantine(self, staging: SharedStaging) -> None:
+        """Count staging that the client may still write to. Only its end frees that, and cures it if it is wedged."""
+        with self._changed:
+            if (run := self._run) is None or staging.serial not in run.staging:
+                return
+            run.quarantined += 1
+        if run.quarantined >= _MAX_QUARANTINED:
+            run.process.stop()
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed.set()
+            run, joining = self._run, self._joining
+            self._changed.notify_all()
+        # A segment that just vanishes stays listed for 10 s, and a metadata server keeps a killed client's entry.
+        is_known = self._segment_bytes or self._settings.metadata_server not in (None, addresses.PEER_TO_PEER)
+        if run:
+            run.process.stop(_TO_LEAVE if is_known else 0.0)
+        if joining:
+            joining.stop()
+
+    def _take_link(self, deadline: float) -> tuple[_Run, socket.socket]:
+        def alive() -> _Run | None:
+            return self._run if self._run and not self._run.process.ended.is_set() else None
+
+        with self._changed:
+            self._changed.wait_for(
+                lambda: alive() or self._outage or self._closed.is_set(), deadline - time.monotonic()
+            )
+            if self._closed.is_set():
+                raise OSError("the backend is closed")
+            if not (run := alive()):
+                raise OSError(self._outage) if self._outage else TimeoutError("Mooncake's client is being replaced")
+            return run, run.idle_links.pop() if run.idle_links else run.process.new_link()
+
+    @staticmethod
+    def _await_late_answer(run: _Run, link: socket.socket) -> None:
+        with link:
+            try:
+                link.settimeout(_OVERDUE)
+                child.receive(link)
+            except (OSError, ValueError):
+                run.process.stop()
+
+    def _start(self) -> _Run:
+        setup = self._settings.setup(self._segment_bytes)
+        with self._changed:
+            if self._closed.is_set():
+                raise OSError("the backend is closed")
+            process = self._joining = Process(setup.variables)
+        try:
+            process.set_up(setup, self._to_join)
+        except BaseException:
+            process.stop()
+            raise
+        logger.info("process %d joined Mooncake with %r", process.popen.pid, setup)
+        with self._changed:
+            self._run, self._joining, self._outage = _Run(process), None, None
+            self._changed.notify_all()
+            return self._run
+
+    def _keep_alive(self, run: _Run | None) -> None:
+        while run:
+            run.process.ended.wait()
+            with self._changed:
+                self._run = None
+                for link in run.idle_links:
+                    link.close()
+            if not self._closed.is_set():
+                what = "holder of this worker's segment" if self._segment_bytes else "client"
+                self._on_fault("restart", f"the {what} hung, failed or was killed, and is being replaced")
+            run = self._restart()
+
+    def _restart(self) -> _Run | None:
+        pause = _FIRST_PAUSE
+        while not self._closed.wait(pause):
+            try:
+                return self._start()
+            except (ConfigError, OSError, RuntimeError) as error:  # the last: no thread could start
+                with self._changed:
+                    self._outage = str(error)
+                    self._changed.notify_all()
+            pause = min(2 * pause, _LONGEST_PAUSE)
+        return None

@@ -1,0 +1,143 @@
+"""Process: one run of child.py, which dies with this process however that ends."""
+
+from __future__ import annotations
+
+import importlib.util
+import logging
+import os
+import socket
+import subprocess
+import sys
+import threading
+from collections import deque
+from collections.abc import Mapping
+from concurrent.futures import Future
+from contextlib import suppress
+from pathlib import Path
+
+from kvconnector import ConfigError
+from kvconnector.backend import printable
+from kvconnector_mooncake import child
+from kvconnector_mooncake.settings import Setup
+
+logger = logging.getLogger("kvconnector.mooncake")
+
+_TO_IMPORT = 60.0
+_INSTALL_CPU = "pip install 'mooncake-transfer-engine-non-cuda>=0.3.13'"
+
+
+def mooncake_folder() -> Path:
+    """Return where Mooncake is installed, without importing it: that would start threads and take over signals."""
+    spec = importlib.util.find_spec("mooncake")
+    if spec is None or not spec.submodule_search_locations:
+        raise ConfigError(
+            "the mooncake backend needs Mooncake's client: run `pip install 'mooncake-transfer-engine>=0.3.13'`, "
+            f"or without CUDA `{_INSTALL_CPU}`"
+        )
+    return Path(spec.submodule_search_locations[0])
+
+
+def import_failure(error: str) -> ConfigError:
+    """Say what to install for Mooncake to import."""
+    if "libcuda" in error:
+        remedy = f"without CUDA 12, run `pip uninstall -y mooncake-transfer-engine && {_INSTALL_CPU}`"
+    elif ".so." in error:
+        remedy = (
+            "run `apt-get install -y libibverbs1 libnuma1 libcurl4`, "
+            "or `dnf install -y libibverbs numactl-libs libcurl`"
+        )
+    else:
+        remedy = (
+            "run `pip install --force-reinstall --no-deps 'mooncake-transfer-engine>=0.3.13'`, "
+            "with mooncake-transfer-engine-non-cuda in its place where there is no CUDA"
+        )
+    return ConfigError(f"Mooncake's client cannot be imported ({printable(error)}): {remedy}")
+
+
+class Process:
+    """Started by `subprocess`: a client does not survive a fork, and a daemonic worker may not use multiprocessing."""
+
+    def __init__(self, variables: Mapping[str, str]) -> None:
+        self.ended = threading.Event()
+        self._last_lines: deque[str] = deque(maxlen=1)
+        self._control, theirs = socket.socketpair()
+        self._control.settimeout(_TO_IMPORT)
+        started: Future[subprocess.Popen[bytes]] = Future()
+        with theirs:
+            arguments = (started, theirs.fileno(), variables)
+            threading.Thread(target=self._run, args=arguments, name="kvconnector-mooncake", daemon=True).start()
+            self.popen = started.result()
+
+    @property
+    def last_words(self) -> str:
+        """The last line that the process printed."""
+        return "".join(self._last_lines.copy()) or "it printed nothing"
+
+    def become(self, command: list[str]) -> None:
+        """Turn the process into another program."""
+        child.send(self._control, {"command": command})
+
+    def set_up(self, setup: Setup, seconds: float) -> None:
+        """Have the process join the cluster within `seconds`, not counting its own start."""
+        orders = {"path": list(map(str, sys.path)), "setup": setup.arguments, "piece_bytes": setup.piece_bytes}
+        try:
+            child.send(self._control, orders)
+            if error := child.receive(self._control)[0].get("import_error"):
+                raise import_failure(error)
+            self._control.settimeout(seconds)
+            child.send(self._control, {})
+            code = child.receive(self._control)[0]["code"]
+        except TimeoutError:
+            raise TimeoutError(f"the Mooncake master at {setup.master} did not answer in {seconds:g} s") from None
+        except OSError:
+            code = "a crash"
+        if code:
+            self.ended.wait(1.0)
+            raise OSError(f"joining the Mooncake master at {setup.master} failed with {code}: {self.last_words}")
+        self._control.setblocking(False)
+
+    def new_link(self) -> socket.socket:
+        """Return a socket with a thread of its own at the other end."""
+        ours, theirs = socket.socketpair()
+        with theirs:
+            try:
+                child.send_descriptor(self._control, theirs.fileno())
+            except OSError:
+                ours.close()
+                raise
+        return ours
+
+    def stop(self, grace: float = 0.0) -> None:
+        """Give the process `grace` seconds to leave the cluster in good order, and kill it."""
+        if grace:
+            with suppress(OSError):
+                self._control.shutdown(socket.SHUT_RDWR)  # unlike `close`, felt even if a fork holds a copy
+            self.ended.wait(grace)
+        self.popen.kill()
+        self.ended.wait(5.0)
+
+    def _run(self, started: Future[subprocess.Popen[bytes]], descriptor: int, variables: Mapping[str, str]) -> None:
+        """The kernel kills the child when the thread that started it ends, so this one stays, and reads its log."""
+        try:
+            with self._control, self._spawn(descriptor, variables) as popen:
+                started.set_result(popen)
+                for line in popen.stdout or ():
+                    self._last_lines.append(text := printable(line.decode(errors="replace").strip()))
+                    logger.debug("%s", text)
+        except (OSError, ValueError) as error:
+            if not started.done():
+                started.set_exception(error)
+        finally:
+            self.ended.set()
+
+    @staticmethod
+    def _spawn(descriptor: int, variables: Mapping[str, str]) -> subprocess.Popen[bytes]:
+        return subprocess.Popen(
+            [sys.executable, child.__file__, str(os.getpid()), str(descriptor)],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            pass_fds=[descriptor],
+            env={**os.environ, **variables},
+            start_new_session=True,  # Ctrl-C is for the parent, which may still have saves to finish
+        )

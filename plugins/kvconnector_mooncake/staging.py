@@ -1,0 +1,34 @@
+"""SharedStaging: staging memory that the client's process can map."""
+
+import ctypes
+import itertools
+import mmap
+import os
+import weakref
+
+_serials = itertools.count()
+
+
+class SharedStaging(mmap.mmap):
+    """A memfd, which is not held to the size of /dev/shm and leaves nothing behind after kill -9."""
+
+    descriptor: int
+    serial: int
+
+    @classmethod
+    def of_size(cls, size: int) -> "SharedStaging":
+        descriptor = os.memfd_create("kvconnector-staging")
+        try:
+            os.ftruncate(descriptor, size)
+            staging = cls(descriptor, size)
+        except OSError:
+            os.close(descriptor)
+            raise
+        staging.descriptor, staging.serial = descriptor, next(_serials)
+        # Not at exit, when a connector's own exit hook may still be finishing saves.
+        weakref.finalize(staging, os.close, descriptor).atexit = False
+        return staging
+
+    def offset_of(self, view: memoryview) -> int:
+        """Return where a view of this memory begins."""
+        return ctypes.addressof(ctypes.c_char.from_buffer(view)) - ctypes.addressof(ctypes.c_char.from_buffer(self))

@@ -1,0 +1,88 @@
+"""A Mooncake Store on loopback, for tests, examples and a first try."""
+
+import socket
+import subprocess
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+from kvconnector import BackendUnavailable
+from kvconnector.settings import parse_size
+from kvconnector_mooncake import addresses
+from kvconnector_mooncake.process import Process, import_failure, mooncake_folder
+from kvconnector_mooncake.settings import MooncakeSettings
+
+_HOST = "127.0.0.1"
+_TO_START = 60.0
+
+
+class Cluster:
+    """`master` and `holder` are the two processes, and `environment` the variables that point a connector at them."""
+
+    master: "subprocess.Popen[bytes]"
+    holder: "subprocess.Popen[bytes]"
+
+    def __init__(self, segment_bytes: int, master_flags: Sequence[str]) -> None:
+        self._segment_bytes, self._flags = segment_bytes, master_flags
+        self._processes: dict[str, Process] = {}
+        with socket.create_server((_HOST, 0)) as first, socket.create_server((_HOST, 0)) as second:
+            self._port, self._metrics_port = first.getsockname()[1], second.getsockname()[1]
+        self.environment = {
+            "MOONCAKE_MASTER": addresses.join(_HOST, self._port),
+            "MOONCAKE_METADATA_SERVER": addresses.PEER_TO_PEER,
+            "MOONCAKE_PROTOCOL": "tcp",
+            "MOONCAKE_LOCAL_HOSTNAME": _HOST,
+            "MOONCAKE_GLOBAL_SEGMENT_SIZE": "0",
+        }
+
+    def restart_master(self) -> None:
+        """Kill the master if it is running, and start a new one, which knows no block, at the same address."""
+        flags = {
+            "rpc_address": _HOST,
+            "rpc_port": self._port,
+            "metrics_host": _HOST,
+            "metrics_port": self._metrics_port,
+        }
+        command = [str(mooncake_folder() / "mooncake_master"), "--rpc_thread_num=2"]
+        process = self._replace("master", {})
+        process.become([*command, *(f"--{name}={value}" for name, value in flags.items()), *self._flags])
+        self.master, deadline = process.popen, time.monotonic() + _TO_START
+        while not process.ended.wait(0.02) and time.monotonic() < deadline:
+            with suppress(OSError), socket.create_connection((_HOST, self._port), 1.0):
+                return
+        if "shared libraries" in process.last_words:
+            raise import_failure(process.last_words)
+        raise BackendUnavailable(f"mooncake_master did not start: {process.last_words}")
+
+    def restart_holder(self) -> None:
+        """Kill the holder if it is running, and start a new one with an empty segment."""
+        master = self.environment["MOONCAKE_MASTER"]
+        setup = MooncakeSettings.model_construct(master=master, protocol="tcp").setup(self._segment_bytes)
+        process = self._replace("holder", setup.variables | {"MC_TCP_BIND_ADDRESS": _HOST})
+        self.holder = process.popen
+        process.set_up(setup, _TO_START)
+
+    def _replace(self, role: str, variables: dict[str, str]) -> Process:
+        if role in self._processes:
+            self._processes[role].stop()
+        self._processes[role] = Process(variables)
+        return self._processes[role]
+
+    def _stop(self) -> None:
+        for process in self._processes.values():
+            process.stop()
+
+
+@contextmanager
+def throwaway_cluster(segment_size: int | str = "2GB", *, master_flags: Sequence[str] = ()) -> Iterator[Cluster]:
+    """Run `mooncake_master` and a process that holds `segment_size` of memory, used only as it fills.
+
+    Both end with the block, or with this process.
+    """
+    cluster = Cluster(parse_size(segment_size), master_flags)
+    try:
+        cluster.restart_master()
+        cluster.restart_holder()
+        yield cluster
+    finally:
+        cluster._stop()
