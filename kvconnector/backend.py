@@ -21,6 +21,9 @@ class Backend(ABC):
     can_remove = False
     """Whether `remove` works. Without it, warm-up reuses one fixed block, so as not to leave a new one each time."""
 
+    lookup_only = False
+    """Set by the core before `__init__` when `connect` got layouts alone. Warm-up still saves and loads a block."""
+
     def __init__(self, settings: Settings) -> None:
         """Open the store. Raise `ConfigError` for a wrong setting, and `BackendUnavailable` if it is not there."""
         self.settings = settings
@@ -48,6 +51,10 @@ class Backend(ABC):
 
     def prefetch(self, request: Request) -> None:  # noqa: B027
         """Get ready to load the wanted blocks. `request.remaining` drops to 0 when the hint is withdrawn."""
+
+    def clear(self) -> bool:
+        """Delete every block in `settings.namespace` and no other, or return False if the store cannot."""
+        return False
 
     def time_limit(self, operation: str) -> float | None:
         """Return the seconds to allow for a `lookup`, a `load` or a `save`, where KVC_TIMEOUT should not govern."""

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +14,9 @@ from numpy.typing import NDArray
 from kvconnector.errors import whole_number
 from kvconnector.layout import Layout, Piece
 from kvconnector.tensors import dtype_name, is_tensor
+
+if TYPE_CHECKING:
+    from kvconnector.transfer.device import DeviceMemory
 
 MAX_REGIONS = 1 << 20
 
@@ -25,6 +29,7 @@ class PagedCache:
     num_blocks: int
     _regions: NDArray[np.int64] = field(repr=False)  # rows of (address in block 0, stride between blocks, size)
     _owner: object = field(repr=False)  # keeps the memory alive
+    _device: DeviceMemory | None = field(default=None, repr=False)
 
     @classmethod
     def from_tensors(
@@ -37,12 +42,12 @@ class PagedCache:
         shard: str = "",
         window: int | None = None,
     ) -> PagedCache:
-        """Describe every K, V and scale tensor, of any dtype and strides. Axis 0 of each is the block id.
+        """Describe every K, V and scale tensor, of any dtype and strides, on the CPU or one GPU.
 
-        `variant` is whatever else changes the bytes, such as the attention kernel or the fp8 kind behind a uint8
-        tensor. `group` tells a model's cache groups apart, and `shard` says which layers and heads these are.
-        `window` is how many tokens before a cut the group needs, where it does not need them all: 1 for a
-        recurrent state.
+        Axis 0 of each is the block id. `variant` is whatever else changes the bytes, such as the attention kernel or
+        the fp8 kind behind a uint8 tensor. `group` tells a model's cache groups apart, and `shard` says which layers
+        and heads these are. `window` is how many tokens before a cut the group needs, where it does not need them
+        all: 1 for a recurrent state.
         """
         if is_tensor(tensors) or not isinstance(tensors, Iterable):
             raise ValueError("tensors must be a list of tensors; pass a single one as [tensor]")
@@ -58,8 +63,15 @@ class PagedCache:
         if sum(math.prod(length for length, _ in outer) for _, outer in runs) > MAX_REGIONS:
             raise ValueError(f"a block may lie in at most {MAX_REGIONS:,} separate runs: pass denser views")
         regions = np.concatenate([_regions(tensor, *run) for tensor, run in zip(listed, runs, strict=True)])
+        if len(devices := {str(tensor.device) for tensor in listed}) > 1:
+            raise ValueError(f"the tensors of one cache must be on one device, not on {' and '.join(sorted(devices))}")
         # detach() pins the storage itself, which assigning to `tensor.data` would otherwise free.
-        return cls(layout, counts[0], regions, [tensor.detach() for tensor in listed])
+        owner = [tensor.detach() for tensor in listed]
+        if devices == {"cpu"}:
+            return cls(layout, counts[0], regions, owner)
+        from kvconnector.transfer import cuda
+
+        return cls(layout, counts[0], regions, owner, cuda.of_tensors(owner, regions, counts[0]))
 
     @classmethod
     def from_addresses(
@@ -69,13 +81,14 @@ class PagedCache:
         *,
         num_blocks: int,
         dtype: str,
+        device: str = "cpu",
         variant: str = "",
         group: str = "",
         shard: str = "",
         window: int | None = None,
         owner: object = None,
     ) -> PagedCache:
-        """Describe host memory by `(address, stride, size)`: block i has `size` bytes at `address + i * stride`.
+        """Describe memory by `(address, stride, size)`: block i has `size` bytes at `address + i * stride`.
 
         The addresses cannot be checked. They must stay valid while a connector uses them; `owner` is kept alive for
         that. Nothing but `dtype`, the sizes and `variant` describes the bytes, so put shapes and order in `variant`.
@@ -83,6 +96,8 @@ class PagedCache:
         num_blocks = whole_number("num_blocks", num_blocks, 1)
         if not isinstance(dtype, str) or not dtype:
             raise ValueError(f"dtype must be a name such as 'bfloat16', not {dtype!r}")
+        if not isinstance(device, str) or not re.fullmatch(r"cpu|cuda:[0-9]{1,2}", device):
+            raise ValueError(f"device must be 'cpu' or a GPU such as 'cuda:0', not {device!r}")
         rows: list[tuple[int, int, int]] = []
         for region in regions:
             if len(region) != 3 or len(rows) == MAX_REGIONS:
@@ -95,14 +110,19 @@ class PagedCache:
             rows.append((address, stride, size))
         pieces = tuple(Piece(dtype, 1, (size,), ()) for _, _, size in rows)
         layout = Layout(block_size, pieces, variant, group, shard, window)
-        return cls(layout, num_blocks, np.array(rows, dtype=np.int64), owner)
+        table = np.array(rows, dtype=np.int64)
+        if device == "cpu":
+            return cls(layout, num_blocks, table, owner)
+        from kvconnector.transfer import cuda
+
+        return cls(layout, num_blocks, table, owner, cuda.of_addresses(device, table, num_blocks))
 
 
 def _piece(tensor: Any, number: int) -> Piece:
     if not is_tensor(tensor):
         raise ValueError(f"tensor {number} is a {type(tensor).__name__}, not a torch tensor")
-    if tensor.device.type != "cpu":
-        raise ValueError(f"tensor {number} is on {tensor.device}, and only host memory is supported")
+    if tensor.device.type not in ("cpu", "cuda"):
+        raise ValueError(f"tensor {number} is on {tensor.device}, and only the CPU and CUDA are supported")
     if str(tensor.layout) != "torch.strided" or tensor.is_quantized or tensor.is_conj() or tensor.is_neg():
         raise ValueError(f"tensor {number} is sparse, quantized or a lazy view: pass the plain tensors beneath it")
     if tensor.ndim == 0 or tensor.numel() == 0:

@@ -19,6 +19,7 @@ from kvconnector.workers import Alarm, Lane, Task
 
 _T = TypeVar("_T")
 _GRACE = 0.25
+_AMPLE = 1.0  # seconds in which a working backend makes some progress
 
 # Threads and queue length. Each tier and verb has a lane of its own, so that a tier which hangs holds up no other,
 # and no load waits behind a save.
@@ -47,8 +48,9 @@ class Calls:
         self.lanes = {(tier, verb): Lane(verb, *size) for tier in tiers for verb, size in _LANES.items()}
         self.live: set[Call[Any]] = set()
 
-    def start(self, plan: Plan[_T], seconds: float) -> Call[_T]:
-        call = Call(self, plan, time.monotonic() + seconds)
+    def start(self, plan: Plan[_T], seconds: float, timeout: float | None) -> Call[_T]:
+        """Give `plan` `seconds` in all, and each of its steps `timeout` or else its tier's own limit."""
+        call = Call(self, plan, time.monotonic() + seconds, timeout)
         self.live.add(call)
         call.advance()
         return call
@@ -77,16 +79,16 @@ class _Visit:
 
     def stalled(self) -> bool:
         """Say whether running out of time was the backend's fault, and not a queue's, a lock's or the job's size."""
-        had_time = (self.seconds or 0) >= self.step.tier.time_limit(self.step.verb) / 2
+        had_time = (self.seconds or 0) >= min(self.step.tier.time_limit(self.step.verb) / 2, _AMPLE)
         return had_time and not self.gate.held_up and self.count_pending() == self.pending
 
 
 class Call(Generic[_T]):
     """A plan under way. Its future is set only once the gate of its last step is shut."""
 
-    def __init__(self, calls: Calls, plan: Plan[_T], deadline: float) -> None:
+    def __init__(self, calls: Calls, plan: Plan[_T], deadline: float, timeout: float | None) -> None:
         self.future: Future[_T] = Future()
-        self._calls, self._plan, self._deadline = calls, plan, deadline
+        self._calls, self._plan, self._deadline, self._timeout = calls, plan, deadline, timeout
         self._lock = threading.Lock()
         self._visit: _Visit | None = None
         self._task: Task = _nothing
@@ -140,7 +142,7 @@ class Call(Generic[_T]):
             self._abandoned |= not self.future.set_running_or_notify_cancel()
 
     def _queue(self, step: Step) -> Reason | None:
-        gate = Gate(min(self._deadline, time.monotonic() + step.tier.time_limit(step.verb)))
+        gate = Gate(min(self._deadline, time.monotonic() + (self._timeout or step.tier.time_limit(step.verb))))
         if self._abandoned or not gate.remaining:
             return "timeout"
         if not step.tier.admits(step.verb, gate):

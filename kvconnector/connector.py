@@ -2,49 +2,52 @@
 
 from __future__ import annotations
 
-import atexit
-import os
 import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from prometheus_client import CollectorRegistry
 
 from kvconnector import groups
 from kvconnector.cache import PagedCache
-from kvconnector.calls import Call, Calls, Plan
+from kvconnector.calls import Call
 from kvconnector.errors import whole_number
 from kvconnector.identity import ModelIdentity
 from kvconnector.layout import Layout
-from kvconnector.logs import Warnings
-from kvconnector.metrics import Metrics
+from kvconnector.link import Link
 from kvconnector.part import HOLE, Part
-from kvconnector.plans import Plans, Span
+from kvconnector.plans import Span
 from kvconnector.prefix import Prefix
-from kvconnector.request import Verb
 from kvconnector.result import Transfer
 from kvconnector.scope import Scope
 from kvconnector.settings import Settings
-from kvconnector.tier import open_tiers
-from kvconnector.transfer import engine_lock
-from kvconnector.transfer.mover import Mover
 
-_T = TypeVar("_T")
+Caches = PagedCache | Layout | Sequence[PagedCache | Layout]
 _LONGEST_POLL = 0.05
 
 
-def connect(
-    model: ModelIdentity, cache: PagedCache | Layout | Sequence[PagedCache | Layout], **settings: Any
-) -> Connector:
+def connect(model: ModelIdentity, cache: Caches, **settings: Any) -> Connector:
     """Read the settings, open the backend and warm it up.
 
     `cache` is this process's `PagedCache`, or a list with one for each cache group. A `Layout` in its place, or in
     the list, stands for a shard held elsewhere, which a lookup must find too. `settings` are the KVC_* variables
     in lower case without the prefix, and beat them. Raises `ConfigError` or `BackendUnavailable`.
     """
+    caches, layouts = _split(cache)
+    _check_model(model)
+    return Connector(Link(Settings.load(**settings), lookup_only=not caches), model, caches, layouts, owns_link=True)
+
+
+def _check_model(model: ModelIdentity) -> None:
+    if not isinstance(model, ModelIdentity):
+        raise ValueError(f"model must be a ModelIdentity, such as from ModelIdentity.from_pretrained, not {model!r}")
+
+
+def _split(cache: Caches) -> tuple[list[PagedCache], list[Layout]]:
+    """Return the caches held here, and every layout with theirs first."""
     given = list(cache) if isinstance(cache, list | tuple) else [cache]
     if not given or not all(isinstance(item, PagedCache | Layout) for item in given):
         raise ValueError("cache must be a PagedCache or a Layout, or a list of them: see PagedCache.from_tensors")
@@ -52,7 +55,7 @@ def connect(
     if len({item.layout for item in caches}) < len(caches):
         raise ValueError("two caches have the same layout and would share keys: give each its own group or shard")
     layouts = [item.layout for item in caches] + [item for item in given if isinstance(item, Layout)]
-    return Connector(model, caches, list(dict.fromkeys(layouts)), Settings.load(**settings))
+    return caches, list(dict.fromkeys(layouts))
 
 
 class Prefetch:
@@ -70,75 +73,87 @@ class Connector:
     """Made by `connect`, and safe to share between threads.
 
     Counts are in blocks of the prefix. `block_ids` is the request's block table from block 0 or, with several
-    caches, a list with one table for each. A caller's mistake raises `ValueError` before anything moves; the store's
+    caches, a list with one table for each. `timeout` replaces KVC_TIMEOUT for one call.
+
+    A caller's mistake raises `ValueError` before anything moves; the store's
     faults never raise. Once a call has returned or its future is done, nothing touches the engine's memory.
+    On a GPU, a load or a save comes after the work already queued on the calling thread's current stream.
     """
 
     def __init__(
-        self, model: ModelIdentity, caches: Sequence[PagedCache], layouts: Sequence[Layout], settings: Settings
+        self, link: Link, model: ModelIdentity, caches: list[PagedCache], layouts: list[Layout], *, owns_link: bool
     ) -> None:
-        self._settings, self._caches, self._layouts = settings, caches, layouts
+        self._link, self._caches, self._layouts, self._owns_link = link, caches, layouts, owns_link
         self.switch_model(model)
-        if settings.lock_file:
-            engine_lock.check(settings.lock_file)
-        self._pid, self._closed, self._lock = os.getpid(), False, threading.Lock()
-        self._warnings = Warnings()
-        self._metrics = Metrics()
-        self._mover = Mover(settings.threads, settings.lock_file)
-        self._tiers = open_tiers(settings, self._mover, self._metrics)
-        self._plans = Plans(self._tiers, self._metrics)
-        self._calls = Calls(self._tiers, self._on_drop)
-        atexit.register(self.close)
 
     @property
     def settings(self) -> Settings:
         """The settings in force."""
-        return self._settings
+        return self._link.settings
 
     @property
     def metrics(self) -> CollectorRegistry:
         """This connector's Prometheus metrics. Serve the registry, or register it in another."""
-        return self._metrics.registry
+        return self._link.metrics.registry
 
     def switch_model(self, model: ModelIdentity) -> None:
         """Use new weights for every later call. Calls in flight stay with the old ones."""
-        if not isinstance(model, ModelIdentity):
-            raise ValueError(f"model must be a ModelIdentity, such as from ModelIdentity.from_pretrained: {model!r}")
-        namespace, version = self._settings.namespace, self._settings.weights_version
+        _check_model(model)
+        namespace, version = self._link.settings.namespace, self._link.settings.weights_version
         self._scopes = [Scope(namespace, model, version, layout) for layout in self._layouts]
 
-    def lookup(self, prefix: Prefix, *, start: int = 0, limit: int | None = None) -> int:
+    def with_cache(self, cache: Caches, model: ModelIdentity | None = None) -> Connector:
+        """Return a connector for other memory, or another model, over this one's backends, threads and metrics.
+
+        Nothing is opened, so this is cheap. The new connector ends with this one; closing it does nothing.
+        """
+        return Connector(self._link, model or self._scopes[0].model, *_split(cache), owns_link=False)
+
+    def lookup(self, prefix: Prefix, *, start: int = 0, limit: int | None = None, timeout: float | None = None) -> int:
         """Return how many blocks from `start` on every group on every shard can restore. The load decides, though.
 
         The cut goes no further than block `limit`. Pass that rather than shortening the answer: with a window
         group, five blocks can be restorable when four are not.
         """
-        return self._lookup(prefix, start, limit).result()
+        return self._lookup(prefix, start, limit, timeout).result()
 
-    def lookup_async(self, prefix: Prefix, *, start: int = 0, limit: int | None = None) -> Future[int]:
+    def lookup_async(
+        self, prefix: Prefix, *, start: int = 0, limit: int | None = None, timeout: float | None = None
+    ) -> Future[int]:
         """Start a `lookup`, waiting for nothing."""
-        return self._lookup(prefix, start, limit).future
+        return self._lookup(prefix, start, limit, timeout).future
 
-    def load(self, prefix: Prefix, block_ids: Any, start: int = 0) -> Transfer:
+    def stored(self, prefix: Prefix, *, timeout: float | None = None) -> list[bool]:
+        """Say for each block whether every shard has it. Only a group with a window is searched past a gap."""
+        span = self._span(prefix, 0, None, aligned=True)
+        self._link.start("lookup", self._link.plans.lookup(span, counted=False), timeout).result()
+        found = np.all([np.repeat(part.done(), part.ratio) for part in span.parts], axis=0).tolist()
+        return [*found, *[False] * (len(prefix.keys) - len(found))]
+
+    def load(self, prefix: Prefix, block_ids: Any, start: int = 0, *, timeout: float | None = None) -> Transfer:
         """Fill the blocks from `start` on, verifying every byte. Those past the run hold nothing usable."""
-        return self._load(prefix, block_ids, start).result()
+        return self._load(prefix, block_ids, start, timeout).result()
 
-    def load_async(self, prefix: Prefix, block_ids: Any, start: int = 0) -> Future[Transfer]:
+    def load_async(
+        self, prefix: Prefix, block_ids: Any, start: int = 0, *, timeout: float | None = None
+    ) -> Future[Transfer]:
         """Start a `load`. Leave the blocks alone until the future is done, and do not block in its callbacks."""
-        return self._load(prefix, block_ids, start).future
+        return self._load(prefix, block_ids, start, timeout).future
 
-    def save(self, prefix: Prefix, block_ids: Any, start: int = 0) -> Transfer:
+    def save(self, prefix: Prefix, block_ids: Any, start: int = 0, *, timeout: float | None = None) -> Transfer:
         """Store the blocks from `start` on. Those in the result can be read by every other client."""
-        return self._save(prefix, block_ids, start).result()
+        return self._save(prefix, block_ids, start, timeout).result()
 
-    def save_async(self, prefix: Prefix, block_ids: Any, start: int = 0) -> Future[Transfer]:
+    def save_async(
+        self, prefix: Prefix, block_ids: Any, start: int = 0, *, timeout: float | None = None
+    ) -> Future[Transfer]:
         """Start a `save`. The blocks must not change until the future is done."""
-        return self._save(prefix, block_ids, start).future
+        return self._save(prefix, block_ids, start, timeout).future
 
     def prefetch(self, prefix: Prefix) -> Prefetch:
         """Say that a request is queued, so that the store can bring its blocks closer. Waits for nothing."""
         span = self._span(prefix, 0, None, aligned=False)
-        return Prefetch(self._start("prefetch", self._plans.prefetch(span)).abandon)
+        return Prefetch(self._link.start("prefetch", self._link.plans.prefetch(span)).abandon)
 
     def wait_for(self, prefix: Prefix, timeout: float) -> int:
         """Wait up to `timeout` seconds for another instance to save all of `prefix`, and return the blocks stored."""
@@ -148,7 +163,7 @@ class Connector:
         found: int | None = None
         while True:
             span = self._span(prefix, 0, None, aligned=False)
-            call = self._start("lookup", self._plans.lookup(span, counted=False))
+            call = self._link.start("lookup", self._link.plans.lookup(span, counted=False))
             if found is not None and not call.finishes_by(deadline):
                 call.abandon()
                 return found
@@ -158,21 +173,14 @@ class Connector:
             time.sleep(min(pause, left))
             pause = min(2 * pause, _LONGEST_POLL)
 
+    def clear(self) -> bool:
+        """Remove all that is stored in this namespace, for every model. Says whether every tier could."""
+        return self._link.clear()
+
     def close(self) -> None:
         """Finish the calls in flight, write out what waits for the disk, and release the backend."""
-        if os.getpid() != self._pid:
-            return
-        with self._lock:
-            if self._closed:
-                return
-            self._closed = True
-        atexit.unregister(self.close)
-        try:
-            self._calls.close()
-        finally:
-            for tier in self._tiers:
-                tier.close()
-            self._mover.close()
+        if self._owns_link:
+            self._link.close()
 
     def __enter__(self) -> Connector:
         return self
@@ -180,19 +188,19 @@ class Connector:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _lookup(self, prefix: Prefix, start: int, limit: int | None) -> Call[int]:
+    def _lookup(self, prefix: Prefix, start: int, limit: int | None, timeout: float | None) -> Call[int]:
         span = self._span(prefix, start, limit, aligned=True)
-        return self._start("lookup", self._plans.lookup(span))
+        return self._link.start("lookup", self._link.plans.lookup(span), timeout)
 
-    def _load(self, prefix: Prefix, block_ids: Any, start: int) -> Call[Transfer]:
+    def _load(self, prefix: Prefix, block_ids: Any, start: int, timeout: float | None) -> Call[Transfer]:
         span = self._span(prefix, start, None, aligned=True, tables=self._tables(block_ids))
-        return self._start("load", self._plans.load(span))
+        return self._link.start("load", self._link.plans.load(span), timeout)
 
-    def _save(self, prefix: Prefix, block_ids: Any, start: int) -> Call[Transfer]:
-        if isinstance(prefix, Prefix) and not self._settings.cache_output:
+    def _save(self, prefix: Prefix, block_ids: Any, start: int, timeout: float | None) -> Call[Transfer]:
+        if isinstance(prefix, Prefix) and not self._link.settings.cache_output:
             prefix = prefix._without_output()
         span = self._span(prefix, start, None, aligned=False, tables=self._tables(block_ids))
-        return self._start("save", self._plans.save(span))
+        return self._link.start("save", self._link.plans.save(span), timeout)
 
     def _tables(self, block_ids: Any) -> Sequence[Any]:
         if not self._caches:
@@ -222,19 +230,6 @@ class Connector:
                 part.cache = self._caches[number]
                 part.table = groups.block_table(tables[number], part.cache, start // ratio, last // ratio)
                 part.wanted &= part.table != HOLE
+                part.ready = part.cache._device.runtime.mark() if part.cache._device else None
             parts.append(part)
         return Span(parts, start, max(start, last // step * step), step)
-
-    def _start(self, verb: Verb, plan: Plan[_T]) -> Call[_T]:
-        if os.getpid() != self._pid:
-            raise ValueError("a connector does not survive a fork: call connect again in the child process")
-        seconds = max(tier.time_limit(verb) for tier in self._tiers)
-        with self._lock:
-            if self._closed:
-                raise ValueError("this connector is closed")
-            return self._calls.start(plan, seconds)
-
-    def _on_drop(self, verb: Verb) -> None:
-        if verb == "save":
-            self._metrics.dropped.inc()
-        self._warnings.warn(verb, f"the store is not keeping up, so a {verb} was dropped")

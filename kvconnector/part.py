@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,6 +14,9 @@ from kvconnector.prefix import Prefix
 from kvconnector.result import Reason
 from kvconnector.scope import Scope
 from kvconnector.transfer.kernel import Int64s, Mask
+
+if TYPE_CHECKING:
+    from kvconnector.transfer.device import Event
 
 HOLE = -1
 
@@ -26,6 +30,7 @@ class Part:
     wanted: Mask
     cache: PagedCache | None = None
     table: Int64s | None = None  # the block id at each place, or HOLE
+    ready: Event | None = None  # passes once the device has done what was queued before the call
     tiers: dict[str, Mask] = field(default_factory=dict)
     failures: dict[int, Reason] = field(default_factory=dict)
 
@@ -65,7 +70,7 @@ class Part:
 
     def only(self, wanted: Mask) -> Part:
         """Return a part over the same blocks with nothing recorded yet."""
-        other = Part(self.scope, self.prefix, wanted, self.cache, self.table)
+        other = Part(self.scope, self.prefix, wanted, self.cache, self.table, self.ready)
         if "keys" in self.__dict__:
             other.keys = self.keys
         return other

@@ -15,6 +15,7 @@ from kvconnector.layout import Layout
 from kvconnector.part import Part
 from kvconnector.transfer import kernel
 from kvconnector.transfer.gate import Expired, Gate
+from kvconnector.transfer.host import Batch
 from kvconnector.transfer.kernel import Int64s
 from kvconnector.transfer.mover import Mover
 
@@ -95,7 +96,8 @@ class Request:
         """Copy the engine's blocks to `layout.block_bytes` bytes at each address, and return their checksums."""
         cache, blocks, objects = self._arguments("save", places, addresses)
         crcs = kernel.seeds(self.keys[place] for place in places)
-        self._mover.gather(self._gate, cache, blocks, objects, crcs)
+        if not self._mover.move(self._gate, cache, self._part.ready, blocks, Batch(objects, crcs)).all():
+            raise OSError("a mapped file was cut while a block was being written to it")
         return list(crcs.tolist())
 
     def scatter(self, places: Sequence[int], addresses: Sequence[int], checksums: Sequence[int]) -> list[bool]:
@@ -110,7 +112,8 @@ class Request:
             raise ValueError("a block that was reported as loaded may not be overwritten")
         self._verified[list(places)] = False
         crcs = kernel.seeds(self.keys[place] for place in places)
-        good = self._mover.scatter(self._gate, cache, blocks, objects, crcs, np.array(checksums, dtype=np.uint32))
+        batch = Batch(objects, crcs, np.array(checksums, dtype=np.uint32))
+        good = self._mover.move(self._gate, cache, self._part.ready, blocks, batch)
         self._verified[list(places)] = good
         return list(good.tolist())
 

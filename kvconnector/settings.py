@@ -25,7 +25,8 @@ _SIZE = re.compile(r"([0-9]{1,20}(?:\.[0-9]{0,20})?|\.[0-9]{1,20})\s*(?:([kmgt])
 _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
-def _parse_size(value: object) -> int:
+def parse_size(value: object) -> int:
+    """Return the bytes in a `Size`, or raise a `ValueError` that says what is accepted."""
     match = _SIZE.fullmatch(str(value).strip().lower())
     size = Fraction(match[1]) * 1024 ** " kmgt".index(match[2] or " ") if match else None
     if match is None or size is None or (not match[2] and size.denominator != 1) or size >= 1 << 60:
@@ -59,7 +60,7 @@ def _parse_path(value: object) -> Path:
 _Lower = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 _Path = Annotated[Path, BeforeValidator(_parse_path)]
 
-Size = Annotated[int, BeforeValidator(_parse_size)]
+Size = Annotated[int, BeforeValidator(parse_size)]
 """Bytes, typed as `4096`, `512m`, `4GB` or `1.5 TiB`. Every unit is a power of 1024."""
 
 Flag = Annotated[bool, BeforeValidator(_parse_flag)]
@@ -172,6 +173,7 @@ class Settings(EnvSettings):
     threads: int = Field(default_factory=_default_threads, ge=1, le=256)
     role: Annotated[Literal["prefill", "decode", "mixed"], _Lower] = "mixed"
     dp_id: int = Field(default=0, ge=0)
+    rank: int | None = Field(default=None, ge=0)
     cache_output: Flag = True
     lock_file: _Path | None = None
     fingerprint: Annotated[Literal["sampled", "full"], _Lower] = "sampled"

@@ -2,10 +2,9 @@
 
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from contextlib import ExitStack
-from typing import Any
 
 import numpy as np
 import tenacity
@@ -29,16 +28,17 @@ _TRANSIENT = (ConnectionError, InterruptedError, BlockingIOError)
 _ATTEMPTS = 3
 _LOOKUP_SHARE = 0.1  # of KVC_TIMEOUT
 _SHORTEST_LOOKUP = 0.25
+_TO_CLEAR = 300.0
 _LEAST_TO_SET_UP = 5.0  # warming up and closing get this long, however short KVC_TIMEOUT is
 
 
 class Tier:
     """Adds retries, a circuit breaker and opening on demand to a backend."""
 
-    def __init__(self, name: str, settings: Settings, mover: Mover, metrics: Metrics) -> None:
+    def __init__(self, name: str, settings: Settings, mover: Mover, metrics: Metrics, lookup_only: bool) -> None:
         self.name = name
         self._class = backend_class(name)
-        self._settings, self._mover, self._metrics = settings, mover, metrics
+        self._settings, self._mover, self._metrics, self._lookup_only = settings, mover, metrics, lookup_only
         self._backend: Backend | None = None
         self._opening: Future[None] | None = None
         self._closed = False
@@ -102,6 +102,11 @@ class Tier:
             self._breaker.failed(verb)
         self._count(reason, message)
 
+    def clear(self) -> bool:
+        """Empty the namespace, and say whether that worked."""
+        backend = self._backend
+        return backend is not None and self._finish("clear", backend.clear, max(self._settings.timeout, _TO_CLEAR))
+
     def close(self) -> None:
         """Drain and close the backend. Each step has a time limit, so one that hangs is left behind."""
         with self._lock:
@@ -110,26 +115,26 @@ class Tier:
         if backend is None:
             return
         limit = max(self._settings.timeout, _LEAST_TO_SET_UP)
-        while not self.is_resting("lookup") and self._finish(
-            in_background("drain", lambda: backend.drain(limit / 4)), limit
-        ):
+        while not self.is_resting("lookup") and self._finish("drain", lambda: backend.drain(limit / 4), limit):
             pass
-        self._finish(in_background("close", backend.close), limit)
+        self._finish("close", backend.close, limit)
 
     def _count(self, kind: str, message: str) -> None:
         self._metrics.faults.labels(self.name, kind).inc()
         self._warnings.warn(kind, f"{self.name}: {message}")
 
-    def _finish(self, future: Future[Any], limit: float) -> bool:
+    def _finish(self, name: str, work: Callable[[], bool | None], limit: float) -> bool:
+        """Give `work` up to `limit` seconds, and say whether it returned True."""
+        future = in_background(name, work)
         error = future.exception() if wait([future], limit).done else TimeoutError(f"no answer in {limit:g} s")
         if error:
-            self._warnings.warn("close", f"{self.name}: closing failed: {_explain(error)}")
+            self._count("unavailable", f"a {name} failed: {_explain(error)}")
         return not error and bool(future.result())
 
     def _open(self) -> None:
         began = time.monotonic()
         backend = self._class.__new__(self._class)
-        backend._on_fault = self._count  # before __init__, which may meet faults too
+        backend._on_fault, backend.lookup_only = self._count, self._lookup_only  # __init__ may need both
         backend.__init__(self._settings)  # type: ignore[misc]
         limit = max(self._settings.timeout, _LEAST_TO_SET_UP)
         gate = Gate(time.monotonic() + limit)
@@ -149,7 +154,7 @@ class Tier:
         finally:
             gate.shut()
             if not adopted:
-                self._finish(in_background("close", backend.close), 1.0)
+                self._finish("close", backend.close, 1.0)
         self._breaker.succeeded()
         logger.info("the %s backend opened and warmed up in %.0f ms", self.name, 1000 * (time.monotonic() - began))
 
@@ -169,9 +174,9 @@ class Tier:
         )
 
 
-def open_tiers(settings: Settings, mover: Mover, metrics: Metrics) -> list[Tier]:
+def open_tiers(settings: Settings, mover: Mover, metrics: Metrics, lookup_only: bool) -> list[Tier]:
     """Open the backends that KVC_BACKEND names. One that is up will do; the others are tried again later."""
-    tiers = [Tier(name, settings, mover, metrics) for name in settings.backend.split(",")]
+    tiers = [Tier(name, settings, mover, metrics, lookup_only) for name in settings.backend.split(",")]
     down = []
     with ExitStack() as undo:
         for tier in tiers:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from kvconnector.backend import Backend, Request, Status
 from kvconnector.errors import ConfigError
-from kvconnector.local import capacity, staging
+from kvconnector.local import capacity, index, staging
 from kvconnector.local.blocks import Blocks, Clock, Entry, Sink, within
 from kvconnector.local.disk import Disk
 from kvconnector.local.dram import Dram, Use, Written
@@ -17,6 +17,7 @@ from kvconnector.settings import Settings
 _READ_BYTES = 256 << 20
 _WRITE_BYTES = 64 << 20
 _OPEN_SECONDS = 4.0
+_CLEAR_SECONDS = 280.0
 
 
 class LocalBackend(Backend):
@@ -107,6 +108,24 @@ class LocalBackend(Backend):
             if request.remaining and not use.overflowed:
                 self._read_disk(request, use, batch, None)
         self._writeback.used(use)
+
+    def clear(self) -> bool:
+        remaining = within(_CLEAR_SECONDS)
+
+        def clear(store: Dram | Disk) -> bool:
+            after = -1
+            while True:  # in batches, so that running engines get their turn at the lock
+                with store.database.reading(remaining) as session:
+                    entries = index.in_namespace(session, self.settings.namespace, after)
+                if not entries:
+                    return True
+                store.condemn(entries)
+                store.settle(remaining)
+                after = entries[-1].position
+
+        with self._writeback.paused():  # or a block on its way to the disk would outlive the clearing
+            outcomes = [self._dram.attempt(clear, remaining), self._disk.attempt(clear, remaining)]
+        return outcomes.count(True) == self._dram.enabled + self._disk.enabled
 
     def drain(self, seconds: float) -> bool:
         return self._writeback.drain(seconds)

@@ -18,13 +18,18 @@ def default_disk_dir() -> Path:
     return (cache if cache.is_absolute() else Path(os.path.expanduser("~/.cache")).absolute()) / "kvconnector"
 
 
-def default_dram_size(folder: Path) -> int:
-    """Take a quarter of the memory that this container or machine has, and at most half of the tmpfs."""
+def memory_bytes() -> int:
+    """Return the memory that this container or machine has."""
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     for name in _MEMORY_LIMITS:
         with suppress(OSError, ValueError):
             memory = min(memory, int(Path(name).read_text()))
-    return min(memory // 4, shutil.disk_usage(folder).total // 2 or memory)
+    return memory
+
+
+def default_dram_size(folder: Path) -> int:
+    """Take a quarter of the memory, and at most half of the tmpfs."""
+    return min(memory_bytes() // 4, shutil.disk_usage(folder).total // 2 or 1 << 60)
 
 
 def default_disk_size(folder: Path) -> int:

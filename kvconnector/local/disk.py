@@ -3,7 +3,6 @@
 import errno
 import os
 import shutil
-from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -29,24 +28,24 @@ class Disk:
 
     def __init__(self, store: Path, size: int | None, remaining: Clock) -> None:
         self.store = store
-        self._database = Database(store / "index.db", remaining)
-        with self._database.reading(remaining) as session:
+        self.database = Database(store / "index.db", remaining)
+        with self.database.reading(remaining) as session:
             stored = index.counter(session, "capacity")
         self.capacity = size or stored or capacity.default_disk_size(store)
         self._unsettled = self.capacity != stored
-        self._condemned: deque[Entry] = deque()
+        self._condemned: set[Entry] = set()
 
     def intact(self) -> bool:
-        return self._database.intact()
+        return self.database.intact()
 
     def find(self, blocks: Blocks, places: Sequence[int], remaining: Clock) -> dict[int, Entry]:
         """Return the entries of `places`, less those known to be damaged or whose file is cut or gone."""
-        with self._database.reading(remaining) as session:
+        with self.database.reading(remaining) as session:
             return self._find(session, blocks, places)
 
     def safe(self, blocks: Blocks, places: Sequence[int], remaining: Clock) -> set[int]:
         """Return the places that are stored and not near eviction. Appending the others again makes the log an LRU."""
-        with self._database.reading(remaining) as session:
+        with self.database.reading(remaining) as session:
             return self._safe(session, blocks, places)
 
     def read(self, entries: dict[int, Entry], staged: Staged) -> list[int]:
@@ -87,7 +86,7 @@ class Disk:
 
     def condemn(self, entries: Sequence[Entry]) -> None:
         """Note blocks for the next write transaction to remove."""
-        self._condemned.extend(entries)
+        self._condemned.update(entries)
 
     def settle(self, remaining: Clock) -> None:
         """Write what has been put off, if anything has."""
@@ -96,7 +95,7 @@ class Disk:
                 pass
 
     def _find(self, session: Session, blocks: Blocks, places: Sequence[int]) -> dict[int, Entry]:
-        found, condemned = index.find(session, blocks, places), set(self._condemned.copy())
+        found, condemned = index.find(session, blocks, places), self._condemned.copy()
         segments = {entry.position // _SPAN for entry in found.values()}
         ends = {segment: segment * _SPAN + self._file_size(segment) for segment in segments}
         return {
@@ -114,7 +113,7 @@ class Disk:
 
     def _budget(self) -> int:
         """Return the capacity left for segments. The index counts too, though a tiny store keeps half for blocks."""
-        return max(self.capacity - self._database.disk_bytes(), self.capacity // 2)
+        return max(self.capacity - self.database.disk_bytes(), self.capacity // 2)
 
     def _segment_bytes(self, budget: int) -> int:
         reach = min(budget, shutil.disk_usage(self.store).total or budget)
@@ -150,7 +149,7 @@ class Disk:
 
     @contextmanager
     def _writing(self, remaining: Clock) -> Iterator[tuple[Session, dict[int, int]]]:
-        with self._database.writing(remaining) as session:
+        with self.database.writing(remaining) as session:
             if self._unsettled:
                 index.set_counter(session, "capacity", self.capacity)
             self.capacity = index.counter(session, "capacity")
@@ -166,9 +165,7 @@ class Disk:
             self._evict(session, segments, self._budget())
             yield session, segments
         self._unsettled = False
-        for entry in condemned:
-            with suppress(ValueError):  # another thread got there first
-                self._condemned.remove(entry)
+        self._condemned.difference_update(condemned)
 
     def _mend(self, session: Session, segments: dict[int, int], newest: int) -> None:
         """Remove what a killed append left behind, and append no more to a segment that was cut."""

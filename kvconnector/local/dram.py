@@ -56,8 +56,8 @@ class Dram:
 
     def __init__(self, store: Path, size: int | None, remaining: Clock) -> None:
         self.store = store
-        self._database = Database(store / "index.db", remaining)
-        with self._database.reading(remaining) as session:
+        self.database = Database(store / "index.db", remaining)
+        with self.database.reading(remaining) as session:
             stored = index.counter(session, "capacity")
         self._capacity = size or stored or capacity.default_dram_size(store)
         self._unsettled = self._capacity != stored
@@ -69,11 +69,11 @@ class Dram:
         self._warned = False
 
     def intact(self) -> bool:
-        return self._database.intact() and self._arena.intact()
+        return self.database.intact() and self._arena.intact()
 
     def find(self, blocks: Blocks, places: Sequence[int], remaining: Clock) -> dict[int, Entry]:
         """Return the entries of `places`, less those known to be damaged or beyond the end of a cut file."""
-        with self._database.reading(remaining) as session:
+        with self.database.reading(remaining) as session:
             found = index.find(session, blocks, places)
         last, condemned = self._arena.size - blocks.slot, set(self._condemned.copy())
         return {place: entry for place, entry in found.items() if entry.position <= last and entry not in condemned}
@@ -83,7 +83,7 @@ class Dram:
     ) -> tuple[list[int], list[int]]:
         """Return the places that `sink` verified, and the corrupt ones. The rest were evicted meanwhile."""
         verified = set(self._arena.read(blocks, entries, sink))
-        with self._database.reading(remaining) as session:
+        with self.database.reading(remaining) as session:
             unchanged = index.still_there(session, list(entries.values()))
         kept = [place for place, entry in entries.items() if entry.position in unchanged]
         corrupt = [place for place in kept if place not in verified]
@@ -140,20 +140,20 @@ class Dram:
     def dirty_blocks(self, most_bytes: int, remaining: Clock) -> tuple[Blocks, dict[int, Entry]] | None:
         """Return blocks of one scope that are not on disk yet, the next to be evicted first."""
         query = "SELECT * FROM blocks WHERE dirty ORDER BY rank LIMIT :count"
-        with self._database.reading(remaining) as session:
+        with self.database.reading(remaining) as session:
             if not (first := index.describe(session, query, count=1)):
                 return None
             return index.describe(session, query, count=max(1, min(1024, most_bytes // first[0].slot)))
 
     def count_dirty(self, remaining: Clock) -> int:
-        with self._database.reading(remaining) as session:
+        with self.database.reading(remaining) as session:
             return int(session.run("SELECT count(*) FROM blocks WHERE dirty"))
 
     def make_dirty(self, blocks: Blocks, places: Sequence[int], remaining: Clock) -> None:
         """Have those of `places` that are stored here written to the disk."""
         these = f"NOT dirty AND key IN (SELECT {index.KEY} FROM json_each(:places) AS item)"
         keys = {"places": list(places), "keys": b"".join(blocks.keys_at(places))}
-        with self._database.reading(remaining) as session:
+        with self.database.reading(remaining) as session:
             if not session.run(f"SELECT 1 FROM blocks WHERE {these} LIMIT 1", **keys):
                 return
         with self._writing(remaining) as (session, _):
@@ -188,7 +188,7 @@ class Dram:
         condemned: list[Entry] = []
         abandoned: list[int] = []
         try:
-            with self._database.writing(remaining) as session:
+            with self.database.writing(remaining) as session:
                 owner = self._owner if self._owner and self._owner.is_alive(self._owner.id) else Owner(self.store)
                 self._owner = owner
                 if self._unsettled:

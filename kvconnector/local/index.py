@@ -117,6 +117,23 @@ def delete(session: Session, positions: Sequence[int]) -> None:
         session.run("DELETE FROM blocks WHERE position IN (SELECT value FROM json_each(:at))", at=list(positions))
 
 
+def in_namespace(session: Session, namespace: str, after: int) -> list[Entry]:
+    """Return a batch of the namespace's blocks, those with the lowest positions beyond `after`."""
+    try:
+        described = session.rows("id, description", "SELECT * FROM scopes")
+        scopes = [scope for scope, description in described if json.loads(description)["namespace"] == namespace]
+    except (KeyError, TypeError):
+        raise Damaged("the index holds an impossible scope") from None
+    rows = session.numbers(
+        "position, crc, generation",
+        "SELECT * FROM blocks WHERE position > :after AND scope IN (SELECT value FROM json_each(:scopes)) "
+        "ORDER BY position LIMIT 4096",
+        after=after,
+        scopes=scopes,
+    )
+    return [Entry(*row) for row in rows]
+
+
 def still_there(session: Session, entries: Sequence[Entry]) -> dict[int, int]:
     """Return the position and slot size of each of `entries` that nothing has replaced."""
     return session.mapping(

@@ -4,6 +4,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 
 from kvconnector.local import staging
 from kvconnector.local.blocks import Blocks, Clock, Entry, within
@@ -83,6 +84,10 @@ class Writeback:
             flushed = self._flush(within(seconds))
             self._left_to_drain = self._left_to_drain - flushed if flushed else 0
         return self._left_to_drain > 0
+
+    def paused(self) -> AbstractContextManager[bool]:
+        """Keep this process from writing to the disk."""
+        return self._flushing
 
     def stop(self) -> None:
         """End the background thread's work."""

@@ -1,80 +1,64 @@
-"""Mover: runs the copy kernel over an engine's cache, on several threads, behind the gate and the engine's lock."""
+"""Mover: the way to an engine's cache, in host or device memory, behind the gate and the engine's lock."""
 
-import errno
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from __future__ import annotations
+
+import threading
+import time
+from contextlib import ExitStack
 from pathlib import Path
-
-import numpy as np
+from typing import TYPE_CHECKING
 
 from kvconnector.cache import PagedCache
-from kvconnector.transfer import engine_lock, kernel
+from kvconnector.transfer import engine_lock
 from kvconnector.transfer.gate import Gate
-from kvconnector.transfer.kernel import Checksums, Int64s, Mask
+from kvconnector.transfer.host import Batch, HostCopy
+from kvconnector.transfer.kernel import Int64s, Mask
 
-_STEP_BYTES = 32 << 20  # one thread's work between two looks at the deadline
-_SHARE_BYTES = 2 << 20  # less than this is not worth waking a thread for
+if TYPE_CHECKING:
+    from kvconnector.transfer.device import Event, Runtime
+    from kvconnector.transfer.pipeline import Pipeline
+
+_POLL_SECONDS = 0.0002
 
 
 class Mover:
     """Shared by all the calls of one connector."""
 
     def __init__(self, threads: int, lock_file: Path | None) -> None:
-        self._kernel = kernel.best()
-        self._threads = threads
+        self._host = HostCopy(threads)
         self._lock_file = lock_file
-        self._pool = ThreadPoolExecutor(max(1, threads - 1), thread_name_prefix="kvconnector-copy")
+        self._pipelines: dict[tuple[Runtime, bool], Pipeline] = {}
+        self._lock = threading.Lock()
 
-    def gather(self, gate: Gate, cache: PagedCache, blocks: Int64s, objects: Int64s, crcs: Checksums) -> None:
-        """Copy `blocks` to `objects`, extending `crcs` in place."""
-        if not self._move(gate, cache, blocks, objects, crcs, None).all():
-            raise OSError(errno.EIO, "a mapped file was cut while a block was being written to it")
+    def move(self, gate: Gate, cache: PagedCache, ready: Event | None, blocks: Int64s, batch: Batch) -> Mask:
+        """Copy between `blocks` and the batch once `ready` has passed, and say which blocks made it.
 
-    def scatter(
-        self, gate: Gate, cache: PagedCache, blocks: Int64s, objects: Int64s, crcs: Checksums, expected: Checksums
-    ) -> Mask:
-        """Copy `objects` to `blocks` and say which had the expected checksum. The other blocks are zeroed."""
-        return self._move(gate, cache, blocks, objects, crcs, expected)
+        A block that was read but failed its checksum is zeroed.
+        """
+        device = cache._device
+        with ExitStack() as held:
+            # This wait comes before the passage, so that shutting the gate never waits for a model step.
+            while ready and not ready.query():
+                gate.held_up = True
+                gate.check()
+                time.sleep(_POLL_SECONDS)
+            if device:
+                pipeline = held.enter_context(self._pipeline(device.runtime, batch.expected is not None).turn(gate))
+            held.enter_context(gate.passage())
+            held.enter_context(engine_lock.held(self._lock_file, gate))
+            if device:
+                return pipeline.run(gate, device, blocks, batch)
+            return self._host.run(gate, cache._regions, cache.layout.block_bytes, blocks, batch)
 
     def close(self) -> None:
-        """Let the copy threads end."""
-        self._pool.shutdown(wait=False)
+        """Let the copy threads end, and give back pinned and device memory."""
+        self._host.close()
+        self._pipelines.clear()
 
-    def _move(
-        self,
-        gate: Gate,
-        cache: PagedCache,
-        blocks: Int64s,
-        objects: Int64s,
-        crcs: Checksums,
-        expected: Checksums | None,
-    ) -> Mask:
-        good = np.zeros(len(blocks), dtype=np.bool_)
-        block_bytes = cache.layout.block_bytes
-        threads = max(1, min(self._threads, len(blocks), len(blocks) * block_bytes // _SHARE_BYTES))
-        step = max(1, min(_STEP_BYTES // block_bytes, -(-len(blocks) // threads)))
-        steps = iter(range(0, len(blocks), step))  # whichever thread is free takes the next
-        team = Gate(gate.deadline)
+    def _pipeline(self, runtime: Runtime, loading: bool) -> Pipeline:
+        from kvconnector.transfer.pipeline import Pipeline
 
-        def work() -> None:
-            with team.passage():
-                while gate.remaining and team.remaining and (first := next(steps, None)) is not None:
-                    part = slice(first, first + step)
-                    moved = ~self._kernel.move(
-                        expected is not None, cache._regions, blocks[part], objects[part], crcs[part]
-                    )
-                    if expected is not None:
-                        moved &= crcs[part] == expected[part]
-                        kernel.zero(cache._regions, blocks[part][~moved])
-                    good[part] = moved
-
-        with gate.passage(), engine_lock.held(self._lock_file, gate):
-            try:
-                with suppress(RuntimeError):  # no thread can start, as at exit: this one does all the work
-                    for _ in range(threads - 1):
-                        self._pool.submit(work)
-                work()
-            finally:
-                team.shut()
-        gate.check()
-        return good
+        with self._lock:
+            if (runtime, loading) not in self._pipelines:
+                self._pipelines[runtime, loading] = Pipeline(runtime, self._host)
+            return self._pipelines[runtime, loading]

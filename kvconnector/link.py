@@ -1,0 +1,75 @@
+"""Link: the open backends and the threads that serve them, from `connect` to `close`."""
+
+import atexit
+import os
+import threading
+from typing import TypeVar
+
+from kvconnector.calls import Call, Calls, Plan
+from kvconnector.logs import Warnings
+from kvconnector.metrics import Metrics
+from kvconnector.plans import Plans
+from kvconnector.request import Verb
+from kvconnector.settings import Settings
+from kvconnector.tier import open_tiers
+from kvconnector.transfer import engine_lock
+from kvconnector.transfer.mover import Mover
+
+_T = TypeVar("_T")
+
+
+class Link:
+    """Shared by a connector and those derived from it. It knows no model and no cache."""
+
+    def __init__(self, settings: Settings, lookup_only: bool) -> None:
+        if settings.lock_file:
+            engine_lock.check(settings.lock_file)
+        self.settings = settings
+        self.metrics = Metrics()
+        self._pid, self._closed, self._lock = os.getpid(), False, threading.Lock()
+        self._warnings = Warnings()
+        self._mover = Mover(settings.threads, settings.lock_file)
+        self._tiers = open_tiers(settings, self._mover, self.metrics, lookup_only)
+        self._calls = Calls(self._tiers, self._on_drop)
+        self.plans = Plans(self._tiers, self.metrics)
+        atexit.register(self.close)
+
+    def start(self, verb: Verb, plan: Plan[_T], timeout: float | None = None) -> Call[_T]:
+        """Start a call, which gets `timeout` seconds or else as long as the most patient tier allows."""
+        if timeout is not None and not (isinstance(timeout, int | float) and 0 < timeout <= 86400):
+            raise ValueError(f"timeout must be more than 0 and at most 86400 seconds, not {timeout!r}")
+        seconds = timeout or max(tier.time_limit(verb) for tier in self._tiers)
+        self._check_usable()  # before the lock, which a fork may have copied while it was held
+        with self._lock:
+            self._check_usable()
+            return self._calls.start(plan, seconds, timeout)
+
+    def clear(self) -> bool:
+        self._check_usable()
+        return [tier.clear() for tier in self._tiers].count(False) == 0
+
+    def close(self) -> None:
+        if os.getpid() != self._pid:
+            return
+        with self._lock:
+            if self._closed:
+                return
+            self._closed = True
+        atexit.unregister(self.close)
+        try:
+            self._calls.close()
+        finally:
+            for tier in self._tiers:
+                tier.close()
+            self._mover.close()
+
+    def _check_usable(self) -> None:
+        if os.getpid() != self._pid:
+            raise ValueError("a connector does not survive a fork: call connect again in the child process")
+        if self._closed:
+            raise ValueError("this connector is closed")
+
+    def _on_drop(self, verb: Verb) -> None:
+        if verb == "save":
+            self.metrics.dropped.inc()
+        self._warnings.warn(verb, f"the store is not keeping up, so a {verb} was dropped")

@@ -1,0 +1,74 @@
+"""HostCopy: runs the copy kernel over host memory, on several threads."""
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+
+from kvconnector.transfer import kernel
+from kvconnector.transfer.gate import Gate
+from kvconnector.transfer.kernel import Checksums, Int64s, Mask
+
+_STEP_BYTES = 32 << 20  # one thread's work between two looks at the deadline
+_SHARE_BYTES = 1 << 20  # less than this is not worth waking a thread for
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Contiguous objects to fill or, where their checksums are `expected`, to read. `crcs` is extended in place."""
+
+    objects: Int64s
+    crcs: Checksums
+    expected: Checksums | None = None
+
+    def __len__(self) -> int:
+        return len(self.objects)
+
+    def __getitem__(self, part: slice) -> "Batch":
+        return Batch(self.objects[part], self.crcs[part], None if self.expected is None else self.expected[part])
+
+
+class HostCopy:
+    """Shared by all the calls of one connector."""
+
+    def __init__(self, threads: int) -> None:
+        self._kernel = kernel.best()
+        self._threads = threads
+        self._pool = ThreadPoolExecutor(max(1, threads - 1), thread_name_prefix="kvconnector-copy")
+
+    def run(self, gate: Gate, regions: Int64s, block_bytes: int, blocks: Int64s, batch: Batch) -> Mask:
+        """Copy between `blocks` and the batch, and say which made it. A block that was read but failed is zeroed."""
+        good = np.zeros(len(batch), dtype=np.bool_)
+        threads = max(1, min(self._threads, len(batch), len(batch) * block_bytes // _SHARE_BYTES))
+        step = max(1, min(_STEP_BYTES // block_bytes, -(-len(batch) // threads)))
+        steps = iter(range(0, len(batch), step))  # whichever thread is free takes the next
+        team = Gate(gate.deadline)
+
+        def work() -> None:
+            with team.passage():
+                while gate.remaining and team.remaining and (first := next(steps, None)) is not None:
+                    part = slice(first, first + step)
+                    good[part] = self._step(regions, blocks[part], batch[part])
+
+        try:
+            with suppress(RuntimeError):  # no thread can start, as at exit: this one does all the work
+                for _ in range(threads - 1):
+                    self._pool.submit(work)
+            work()
+        finally:
+            team.shut()
+        gate.check()
+        return good
+
+    def close(self) -> None:
+        """Let the threads end."""
+        self._pool.shutdown(wait=False)
+
+    def _step(self, regions: Int64s, blocks: Int64s, batch: Batch) -> Mask:
+        moved = ~self._kernel.move(batch.expected is not None, regions, blocks, batch.objects, batch.crcs)
+        if batch.expected is not None:
+            moved &= batch.crcs == batch.expected
+            if not moved.all():
+                kernel.zero(regions, blocks[~moved])
+        return moved
