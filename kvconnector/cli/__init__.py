@@ -1,1 +1,24 @@
 """The `kvconnector` command."""
+
+import sys
+
+import typer
+
+from kvconnector.cli import bench
+from kvconnector.logs import printable
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app.command()(bench.bench)
+
+
+@app.callback()
+def _commands() -> None:
+    """Saves an LLM engine's paged KV cache and loads it back, verified. Settings come from KVC_* variables."""
+
+
+def main() -> None:
+    """Run a command. A failure is one sentence and a non-zero status."""
+    try:
+        app()
+    except (MemoryError, OSError, ValueError) as error:
+        sys.exit(f"kvconnector: {printable(error) or 'out of memory'}")

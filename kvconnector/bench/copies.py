@@ -1,0 +1,92 @@
+"""Load and save through the public API, beside the limit and beside what people would otherwise use."""
+
+import itertools
+from collections.abc import Iterator
+from contextlib import ExitStack
+from importlib.metadata import entry_points
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+
+import kvconnector as kvc
+from kvconnector.bench.rig import MODEL, Rig, in_full, prefix, scratch
+from kvconnector.bench.timing import Contender, Figure, race, speed
+
+
+def measure(rig: Rig, rounds: int, threads: int) -> Iterator[Figure]:
+    """On `local`, the store holds exactly one prefix, so each save evicts the one before."""
+    torch.set_num_threads(threads)
+    with ExitStack() as stack:
+        settings = stack.enter_context(scratch(dram_size=rig.size, threads=threads))
+        connector = stack.enter_context(kvc.connect(MODEL, rig.cache, **settings))
+        stack.callback(connector.clear)
+        backend, prefixes = connector.settings.backend, (prefix(number, rig.blocks) for number in itertools.count())
+        current = next(prefixes)
+
+        def renew() -> None:
+            nonlocal current
+            current = next(prefixes)
+            if backend != "local":
+                connector.clear()
+
+        save, load = (f"{verb}, {backend}" for verb in ("save", "load"))
+        contenders = {
+            save: Contender(lambda: in_full(connector.save(current, rig.ids)), renew),
+            load: Contender(lambda: in_full(connector.load(current, rig.ids))),
+        }
+        if rig.tensors[0].is_cuda:
+            limits = dict(zip((save, load), up_and_down := _pinned_copies(rig), strict=True))
+            contenders |= up_and_down
+        else:
+            contenders |= _plain_ways(rig, Path(settings["dram_dir"]) / "peer.safetensors")
+            limits = dict.fromkeys(contenders, "memmove")
+            contenders["memmove"] = Contender(rig.memmove)
+        raw = {}
+        for entry in entry_points(group="kvconnector.benchmarks", name=backend) if not rig.tensors[0].is_cuda else ():
+            raw = stack.enter_context(entry.load()(list(map(tuple, rig.cache._regions.tolist())), rig.ids))
+        seconds = race(contenders | {name: Contender(run) for name, run in raw.items()}, rounds)
+        rig.prove(connector, current)
+    for name, limit in [*limits.items(), *((load, name) for name in raw)]:
+        yield speed(rig.name, name, seconds[name], limit, seconds[limit], rig.size)
+
+
+def _plain_ways(rig: Rig, path: Path) -> dict[str, Contender]:
+    """Neither peer checks anything. Both index with 8-byte elements, which is faster than with single bytes."""
+    index = torch.tensor(rig.ids)
+    tensors = [tensor.view(torch.int64) for tensor in rig.tensors]
+    kept = [torch.zeros_like(tensor) for tensor in tensors]
+
+    def index_out() -> None:
+        for tensor, copy in zip(tensors, kept, strict=True):
+            torch.index_select(tensor, 0, index, out=copy)
+
+    def index_in() -> None:
+        for tensor, copy in zip(tensors, kept, strict=True):
+            tensor.index_copy_(0, index, copy)
+
+    def file_out() -> None:
+        index_out()
+        save_file({str(number): copy for number, copy in enumerate(kept)}, path)
+
+    def file_in() -> None:
+        with safe_open(path, "pt") as file:  # type: ignore[no-untyped-call, unused-ignore]
+            for number, tensor in enumerate(tensors):
+                tensor.index_copy_(0, index, file.get_tensor(str(number)))
+
+    return {
+        "save, torch indexing": Contender(index_out),
+        "load, torch indexing": Contender(index_in),
+        "save, safetensors on tmpfs": Contender(file_out, lambda: path.unlink(missing_ok=True)),
+        "load, safetensors on tmpfs": Contender(file_in),
+    }
+
+
+def _pinned_copies(rig: Rig) -> dict[str, Contender]:
+    host = torch.empty(rig.size, dtype=torch.uint8, pin_memory=True)
+    device = torch.empty(rig.size, dtype=torch.uint8, device=rig.tensors[0].device)
+    return {
+        "one pinned copy from the GPU": Contender(lambda: host.copy_(device)),
+        "one pinned copy to the GPU": Contender(lambda: device.copy_(host)),
+    }

@@ -1,0 +1,82 @@
+"""The `local` backend from new processes, from several at once, and beside a busy Python thread."""
+
+import multiprocessing
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
+
+import kvconnector as kvc
+from kvconnector.bench.rig import MODEL, Rig, in_full, prefix, scratch
+from kvconnector.bench.timing import Contender, Figure, race, speed
+
+_PROCESSES = 4
+_SPAWN = multiprocessing.get_context("spawn")
+
+
+def measure(rig: Rig, rounds: int, threads: int) -> Iterator[Figure]:
+    with (
+        scratch(backend="local", dram_size=rig.size, threads=threads) as settings,
+        kvc.connect(MODEL, rig.cache, **settings) as connector,
+    ):
+        stored = prefix(0, rig.blocks)
+        in_full(connector.save(stored, rig.ids))
+        firsts = []
+        for _ in range(rounds):
+            with ProcessPoolExecutor(1, _SPAWN) as pool:
+                firsts.append(pool.submit(_first_load, rig.name, rig.size, settings).result())
+        loads, limits = zip(*firsts, strict=True)
+        yield speed(rig.name, "first load in a new process", loads, "memmove", limits, rig.size)
+
+        with _SPAWN.Manager() as shared, ProcessPoolExecutor(_PROCESSES, _SPAWN) as pool:
+            barrier = shared.Barrier(_PROCESSES, timeout=300)
+            jobs = [pool.submit(_in_step, rig.name, rig.size, settings, rounds, barrier) for _ in range(_PROCESSES)]
+            seconds = [job.result() for job in jobs][0]  # noqa: RUF015 - every process must have succeeded
+        name = f"load, {_PROCESSES} processes at once"
+        yield speed(rig.name, name, seconds["load"], "as many memmoves", seconds["memmove"], _PROCESSES * rig.size)
+
+        yield from _beside_python(rig, lambda: in_full(connector.load(stored, rig.ids)), rounds)
+
+
+def _first_load(shape: str, size: int, settings: dict[str, Any]) -> tuple[float, float]:
+    rig = Rig(shape, size)
+    rig.memmove()
+    with kvc.connect(MODEL, rig.cache, **settings) as connector:
+        stored = prefix(0, rig.blocks)
+        load = Contender(lambda: in_full(connector.load(stored, rig.ids)))
+        seconds = race({"memmove": Contender(rig.memmove), "load": load}, 1, warm_ups=0)
+    return seconds["load"][0], seconds["memmove"][0]
+
+
+def _in_step(shape: str, size: int, settings: dict[str, Any], rounds: int, barrier: Any) -> dict[str, list[float]]:
+    rig = Rig(shape, size)
+    with kvc.connect(MODEL, rig.cache, **settings) as connector:
+        stored = prefix(0, rig.blocks)
+
+        def together(work: Callable[[], object]) -> Contender:
+            return Contender(lambda: (work(), barrier.wait()), barrier.wait)
+
+        load = together(lambda: in_full(connector.load(stored, rig.ids)))
+        return race({"memmove": together(rig.memmove), "load": load}, rounds)
+
+
+def _beside_python(rig: Rig, load: Callable[[], None], rounds: int) -> Iterator[Figure]:
+    def spin_during(work: Callable[[], object]) -> tuple[float, float]:
+        """Return the seconds that `work` took, and those that one turn of a Python loop took meanwhile."""
+        worker, turns, began = threading.Thread(target=work), 0, time.perf_counter()
+        worker.start()
+        while worker.is_alive():
+            turns += sum(1 for _ in range(200))
+        took = time.perf_counter() - began
+        return took, took / max(1, turns)
+
+    alone, beside, idle_turns, busy_turns = [], [], [], []
+    for _ in range(rounds):
+        alone += race({"load": Contender(load)}, 1, warm_ups=0)["load"]
+        took, turn = spin_during(load)
+        beside.append(took)
+        busy_turns.append(turn)
+        idle_turns.append(spin_during(lambda: time.sleep(0.1))[1])
+    yield speed(rig.name, "load beside a busy Python thread", beside, "a load alone", alone, rig.size)
+    yield speed(rig.name, "a busy Python thread beside a load", busy_turns, "that thread alone", idle_turns, None)

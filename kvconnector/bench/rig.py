@@ -1,0 +1,82 @@
+"""Rig: an engine's cache full of random bytes, and scratch stores that leave nothing behind."""
+
+import ctypes
+import secrets
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+import kvconnector as kvc
+from kvconnector.bench.shapes import BLOCK_SIZE, SHAPES
+from kvconnector.local import capacity
+from kvconnector.settings import Settings
+
+MODEL = kvc.ModelIdentity("benchmark")
+
+
+class Spoiled(OSError):
+    """A transfer fell short, so its time would mean nothing."""
+
+
+def prefix(number: int, blocks: int) -> kvc.Prefix:
+    return kvc.Prefix.from_tokens(np.arange(blocks * BLOCK_SIZE) + (number << 24), BLOCK_SIZE)
+
+
+def in_full(transfer: kvc.Transfer) -> None:
+    if transfer.reason:
+        raise Spoiled(f"a transfer stopped after {transfer.blocks} blocks ({transfer.reason}): try a smaller --size")
+
+
+class Rig:
+    """One tensor a piece, and all of its blocks in shuffled order."""
+
+    def __init__(self, shape: str, size: int, device: str = "cpu") -> None:
+        self.name, self.shape = shape, SHAPES[shape]
+        self.blocks = max(1, size // self.shape.block_bytes)
+        self.size = self.blocks * self.shape.block_bytes
+        self.tensors = [self._random(piece).to(device, copy=True) for piece in range(self.shape.pieces)]
+        self.cache = kvc.PagedCache.from_tensors(self.tensors, BLOCK_SIZE)
+        self.ids: list[int] = np.random.default_rng(0).permutation(self.blocks).tolist()
+        self._plain: list[torch.Tensor] = []
+
+    def memmove(self) -> None:
+        """Copy as many bytes in one piece. The first call allocates them."""
+        self._plain = self._plain or [torch.ones(self.size, dtype=torch.uint8) for _ in range(2)]
+        ctypes.memmove(self._plain[0].data_ptr(), self._plain[1].data_ptr(), self.size)
+
+    def prove(self, connector: kvc.Connector, stored: kvc.Prefix) -> None:
+        """Check that a load really brings the bytes back."""
+        for tensor in self.tensors:
+            tensor.zero_()
+        in_full(connector.load(stored, self.ids))
+        if not all(torch.equal(tensor.cpu(), self._random(piece)) for piece, tensor in enumerate(self.tensors)):
+            raise Spoiled("a load brought back other bytes than were saved")
+
+    def _random(self, piece: int) -> torch.Tensor:
+        words = np.random.default_rng(piece).integers(1 << 63, size=(self.blocks, self.shape.piece_bytes // 8))
+        return torch.from_numpy(words).view(torch.uint8)
+
+
+@contextmanager
+def scratch(**overrides: Any) -> Iterator[dict[str, Any]]:
+    """Yield settings for a store of its own, on the file systems that the real one would use."""
+    settings = Settings.load()
+    with ExitStack() as stack:
+
+        def beside(folder: Path) -> str:
+            existing = next(path for path in (folder, *folder.parents) if path.is_dir())
+            return stack.enter_context(tempfile.TemporaryDirectory(prefix="kvconnector-bench-", dir=existing))
+
+        yield {
+            "namespace": f"bench-{secrets.token_hex(4)}",
+            "dram_dir": beside(settings.dram_dir or capacity.default_dram_dir()),
+            "disk_dir": beside(settings.disk_dir or capacity.default_disk_dir()),
+            "disk_size": 0,
+            "timeout": 120,
+            **overrides,
+        }

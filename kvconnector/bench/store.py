@@ -1,0 +1,104 @@
+"""The `local` backend's disk tier, and how its index scales."""
+
+import mmap
+import os
+import random
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+
+import torch
+
+import kvconnector as kvc
+from kvconnector.bench.rig import MODEL, Rig, Spoiled, in_full, prefix, scratch
+from kvconnector.bench.shapes import BLOCK_SIZE
+from kvconnector.bench.timing import Contender, Figure, cost, race, speed
+
+_READ_BYTES = 8 << 20
+_LONG_PROMPT = 128 << 10
+_CHAIN = 500
+_FEW, _MANY = 10_000, 1_000_000
+
+
+def disk(rig: Rig, rounds: int, threads: int) -> Iterator[Figure]:
+    with (
+        scratch(backend="local", dram_size=0, disk_size=16 * rig.size, threads=threads) as settings,
+        kvc.connect(MODEL, rig.cache, **settings) as connector,
+    ):
+        stored = prefix(0, rig.blocks)
+        in_full(connector.save(stored, rig.ids))
+        segments = sorted(Path(settings["disk_dir"]).rglob("segment-*"))
+        buffer = mmap.mmap(-1, _READ_BYTES)
+
+        def drop_page_cache() -> None:
+            for path in segments:
+                with path.open("rb") as file:
+                    os.fsync(file.fileno())
+                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+        def read_directly() -> None:
+            for path in segments:
+                with open(os.open(path, os.O_RDONLY | os.O_DIRECT), "rb", buffering=0) as file:
+                    while file.readinto(buffer):
+                        pass
+
+        load = Contender(lambda: in_full(connector.load(stored, rig.ids)), drop_page_cache)
+        seconds = race({"direct": Contender(read_directly, drop_page_cache), "load": load}, rounds)
+        rig.prove(connector, stored)
+    name, limit = "load from disk, page cache dropped", "a direct sequential read"
+    yield speed(rig.name, name, seconds["load"], limit, seconds["direct"], rig.size)
+
+
+def long_lookup(rig: Rig, rounds: int, threads: int) -> Iterator[Figure]:
+    """The index is filled with small blocks, and the time to load the real ones is scaled from a shorter load."""
+    blocks, tokens = _LONG_PROMPT // BLOCK_SIZE, list(range(_LONG_PROMPT))
+    with (
+        scratch(backend="local", dram_size=rig.size + (64 << 20), threads=threads) as settings,
+        kvc.connect(MODEL, rig.cache, **settings) as real,
+        kvc.connect(MODEL, _small_cache(blocks), **settings) as small,
+    ):
+        stored = prefix(0, rig.blocks)
+        in_full(real.save(stored, rig.ids))
+        in_full(small.save(kvc.Prefix.from_tokens(tokens, BLOCK_SIZE), range(blocks)))
+
+        def look_up() -> None:
+            if small.lookup(kvc.Prefix.from_tokens(tokens, BLOCK_SIZE)) != blocks:
+                raise Spoiled("a lookup missed blocks that were stored")
+
+        load = Contender(lambda: in_full(real.load(stored, rig.ids)))
+        seconds = race({"lookup": Contender(look_up), "load": load}, rounds)
+    loads = [took * blocks / rig.blocks for took in seconds["load"]]
+    yield cost(rig.name, "keys and lookup for 128k tokens", seconds["lookup"], "loading them", loads)
+
+
+def large_index(rounds: int, threads: int) -> Iterator[Figure]:
+    """Blocks of 4 KiB keep the million within 4 GiB, and leave the index nothing to hide behind."""
+    cache, chooser = _small_cache(_CHAIN), random.Random(0)
+    with ExitStack() as stack:
+
+        def filled(blocks: int) -> Contender:
+            settings = stack.enter_context(scratch(backend="local", dram_size=blocks * 4096, threads=threads))
+            connector = stack.enter_context(kvc.connect(MODEL, cache, **settings))
+            for number in range(blocks // _CHAIN):
+                in_full(connector.save(prefix(number, _CHAIN), range(_CHAIN)))
+            chosen: list[kvc.Prefix] = []
+
+            def choose() -> None:
+                chosen[:] = [prefix(chooser.randrange(blocks // _CHAIN), _CHAIN) for _ in range(10)]
+                time.sleep(0.3)  # lets the other store record its uses
+
+            def look_up_and_load() -> None:
+                for chain in chosen:
+                    connector.lookup(chain)
+                    in_full(connector.load(chain, range(_CHAIN)))
+
+            return Contender(look_up_and_load, choose)
+
+        seconds = race({"few": filled(_FEW), "many": filled(_MANY)}, rounds)
+    name = f"lookup and load, {_MANY:,} blocks stored"
+    yield cost("4 KiB blocks", name, seconds["many"], f"that with {_FEW:,}", seconds["few"])
+
+
+def _small_cache(blocks: int) -> kvc.PagedCache:
+    return kvc.PagedCache.from_tensors([torch.randint(256, (blocks, 4096), dtype=torch.uint8)], BLOCK_SIZE)

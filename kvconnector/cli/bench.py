@@ -1,0 +1,83 @@
+"""`kvconnector bench`: how fast this machine loads and saves."""
+
+import dataclasses
+import json
+import re
+from collections.abc import Iterator
+from typing import Annotated
+
+import typer
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from kvconnector.bench.shapes import SHAPES
+from kvconnector.bench.timing import Figure
+from kvconnector.local import capacity
+from kvconnector.settings import parse_size
+from kvconnector.transfer import kernel
+
+_DEFAULT_SHAPE = next(iter(SHAPES))
+
+
+def bench(
+    shape: Annotated[
+        list[str] | None, typer.Option(help=f"A model's block shape, or several: {', '.join(SHAPES)}.")
+    ] = None,
+    size: Annotated[str, typer.Option(help="The bytes that each transfer moves.")] = "512MiB",
+    rounds: Annotated[int, typer.Option(min=1, help="Timed runs of each contender.")] = 7,
+    threads: Annotated[int, typer.Option(min=1, max=256, help="Copy threads.")] = 1,
+    device: Annotated[str, typer.Option(help="Where the engine's cache lies: cpu, cuda or cuda:N.")] = "cpu",
+    full: Annotated[
+        bool, typer.Option("--full", help="Also new processes, the disk and a million blocks: minutes, and 5 GiB.")
+    ] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Time verified loads and saves on the backend in KVC_BACKEND, in a scratch store, against a plain copy."""
+    for name in set(shape or ()) - SHAPES.keys():
+        raise ValueError(f"--shape {name!r} is not known: use one of {', '.join(SHAPES)}")
+    if not re.fullmatch(r"cpu|cuda(:[0-9]{1,2})?", device) or (full and device != "cpu"):
+        raise ValueError(f"--device {device!r} is not valid: use cpu or, without --full, cuda or cuda:N")
+    try:
+        size_bytes = parse_size(size)
+    except ValueError as error:
+        raise ValueError(f"--size {size!r} is not valid: {error}") from None
+    figures = []
+    with Console(stderr=True).status("Measuring") as status:
+        for figure in _measure(shape or [_DEFAULT_SHAPE], size_bytes, rounds, threads, device, full):
+            figures.append(figure)
+            status.update(f"Measuring; done with {figure.shape}: {figure.name}")
+    facts = {"kernel": kernel.best().name, "bytes": size_bytes, "rounds": rounds, "threads": threads}
+    if as_json:
+        print(json.dumps({**facts, "results": [dataclasses.asdict(figure) for figure in figures]}, indent=1))
+        return
+    title = f"{size_bytes >> 20} MiB, {threads} copy thread(s), kernel {facts['kernel']}, medians of {rounds} rounds"
+    Console().print(_table(title, figures))
+
+
+def _measure(shapes: list[str], size: int, rounds: int, threads: int, device: str, full: bool) -> Iterator[Figure]:
+    import torch
+
+    from kvconnector.bench import copies, processes, store
+    from kvconnector.bench.rig import Rig
+
+    if device != "cpu" and (torch.device(device).index or 0) >= torch.cuda.device_count():
+        raise ValueError(f"torch {torch.__version__} sees no GPU {device!r}: use --device cpu")
+    if (needed := size * (20 if full else 7)) > (memory := capacity.memory_bytes()):
+        raise ValueError(f"this needs {needed >> 20} MiB of memory, and there are {memory >> 20}: use a smaller --size")
+    for number, shape in enumerate(shapes):
+        rig = Rig(shape, size, device)
+        yield from copies.measure(rig, rounds, threads)
+        for measure in (processes.measure, store.disk, store.long_lookup) if full and not number else ():
+            yield from measure(rig, rounds, threads)
+    if full:
+        yield from store.large_index(rounds, threads)
+
+
+def _table(title: str, figures: list[Figure]) -> Table:
+    table = Table("Shape", "What", "Ratio", "Range", "To the", "GiB/s", title=title, box=box.SIMPLE_HEAD)
+    for figure in figures:
+        speed = "" if figure.gib_per_second is None else f"{figure.gib_per_second:.1f}"
+        spread = f"{figure.low:.2g}-{figure.high:.2g}"
+        table.add_row(figure.shape, figure.name, f"{figure.median:.3f}", spread, figure.ratio_of, speed)
+    return table
