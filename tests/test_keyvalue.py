@@ -90,7 +90,7 @@ def test_saved_blocks_come_back(backend, engine, connector, blocks):
 
 
 def test_blocks_larger_than_a_batch_and_odd_sizes_share_a_connector(backend):
-    small, large = Engine(4, 1, 1001, group="small"), Engine(4, 1, staging.BATCH_BYTES + (1 << 20) + 3, group="large")
+    small, large = Engine(4, 1, 1001, group="small"), Engine(3, 1, (33 << 20) + 3, group="large")
     prefix = chain(3)
     with kvc.connect(kvc.ModelIdentity("m"), [small.cache, large.cache], timeout=60) as connector:
         assert connector.save(prefix, [small.compute(prefix), large.compute(prefix)]).blocks == 3
@@ -298,7 +298,7 @@ def test_a_store_that_answers_wrongly_is_a_fault_and_no_hit(backend, engine, con
 
 
 def test_calls_wait_for_staging_rather_than_exceed_its_budget(backend, engine, monkeypatch):
-    monkeypatch.setattr("kvconnector.keyvalue.backend._LOAD_STAGING", 1)
+    monkeypatch.setattr("kvconnector.keyvalue.backend._LOAD_BUFFERS", 1)
     made, release, inside = [], threading.Event(), []
 
     def allocate(self, size):

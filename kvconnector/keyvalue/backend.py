@@ -16,8 +16,8 @@ from kvconnector.request import Request, Status
 from kvconnector.settings import Settings
 from kvconnector.workers import in_background
 
-_LOAD_STAGING = 160 << 20
-_SAVE_STAGING = 80 << 20
+_LOAD_BUFFERS, _LOAD_BATCH = 8, 32 << 20
+_SAVE_BUFFERS, _SAVE_BATCH = 4, 16 << 20
 _FIRST_PROBE, _LARGEST_PROBE = 32, 1024
 _MAX_REMEMBERED = 4096
 
@@ -43,8 +43,8 @@ class KeyValueBackend(Backend):
         super().__init__(settings)
         self.name_prefix = objects.name_prefix(settings.namespace)
         """How the names of this namespace begin, and no others. Names hold only a-z, 0-9 and hyphens."""
-        self.__loading = Staging(_LOAD_STAGING, self.allocate, self.quarantine)
-        self.__saving = Staging(_SAVE_STAGING, self.allocate, self.quarantine)
+        self.__loading = Staging(_LOAD_BUFFERS, _LOAD_BATCH, self.allocate, self.quarantine)
+        self.__saving = Staging(_SAVE_BUFFERS, _SAVE_BATCH, self.allocate, self.quarantine)
         self.__undeleted: deque[str] = deque(maxlen=_MAX_REMEMBERED)  # damaged, and the store failed to delete them
 
     @abstractmethod

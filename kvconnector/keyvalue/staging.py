@@ -10,10 +10,11 @@ from dataclasses import dataclass, field
 from kvconnector.keyvalue.objects import TRAILER_BYTES
 from kvconnector.request import Request, Status
 
-BATCH_BYTES = 8 << 20
+# Each call to a store has a cost of its own, while only a job of several batches overlaps copy and transfer.
+_SMALL_BATCH, _FEWEST_BATCHES = 8 << 20, 3
 BATCH_OBJECTS = 256
 _ALIGNMENT = 64
-_SPARE_BYTES = BATCH_OBJECTS * 2 * _ALIGNMENT  # for trailers and padding, so that 8 MiB of blocks make one batch
+_SPARE_BYTES = BATCH_OBJECTS * 2 * _ALIGNMENT  # for trailers and padding, so that blocks of round sizes fill a batch
 
 
 @dataclass(eq=False)
@@ -40,23 +41,28 @@ class Batch:
 
 
 class Staging:
-    """Lends out up to `budget` bytes at a time, or as much as one call needs if that is more."""
+    """Lends up to `buffers` buffers of `batch_bytes`. With larger blocks it lends fewer, but always one call's."""
 
     def __init__(
-        self, budget: int, allocate: Callable[[int], mmap.mmap], quarantine: Callable[[mmap.mmap], None]
+        self,
+        buffers: int,
+        batch_bytes: int,
+        allocate: Callable[[int], mmap.mmap],
+        quarantine: Callable[[mmap.mmap], None],
     ) -> None:
-        self._budget, self._allocate, self._quarantine = budget, allocate, quarantine
+        self._batch_bytes, self._allocate, self._quarantine = batch_bytes, allocate, quarantine
         self._changed = threading.Condition()
         self._idle: list[Buffer] = []
-        self._size = BATCH_BYTES + _SPARE_BYTES  # only grows, so that groups of different block sizes share buffers
-        self._lent = 0
+        self._size = batch_bytes + _SPARE_BYTES  # only grows, so that groups of different block sizes share buffers
+        self._budget, self._lent = buffers * self._size, 0
 
     @contextmanager
     def batches(self, request: Request, places: Sequence[int]) -> Iterator[Iterator[Batch]]:
         """Split `places` into batches that take turns in two buffers: finish each before taking the next but one."""
         size = request.layout.block_bytes + TRAILER_BYTES
         stride = -(-size // _ALIGNMENT) * _ALIGNMENT
-        step = max(1, min(BATCH_OBJECTS, BATCH_BYTES // request.layout.block_bytes))
+        batch_bytes = min(self._batch_bytes, max(_SMALL_BATCH, len(places) * size // _FEWEST_BATCHES))
+        step = max(1, min(BATCH_OBJECTS, batch_bytes // request.layout.block_bytes))
 
         def split(buffers: Sequence[Buffer]) -> Iterator[Batch]:
             for number, first in enumerate(range(0, len(places), step)):

@@ -88,7 +88,7 @@ class MooncakeBackend(KeyValueBackend):
 
     def _contribution(self) -> int:
         """Return the bytes to give to the pool. Blocks in them go with this process, so by default only in need."""
-        if getattr(self, "lookup_only", False):
+        if self.lookup_only:
             return 0
         if (given := self._options.global_segment_size) is not None:
             return given

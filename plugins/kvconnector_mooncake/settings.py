@@ -131,7 +131,7 @@ class MooncakeSettings(EnvSettings):
     @classmethod
     def read(cls, core: Settings) -> "MooncakeSettings":
         """Read the variables, and fill in from the JSON file what they leave unset."""
-        settings = cls.load(core.env_file, rank=getattr(core, "rank", None))
+        settings = cls.load(core.env_file, rank=core.rank)
         for variable, name in zip(_FILE_VARIABLES, (settings.config_path, settings.sglang_config_path), strict=True):
             if name:
                 return settings.model_copy(update=settings._from_file(Path(os.path.expanduser(name)), variable))
