@@ -49,7 +49,7 @@ class Client:
 
     @property
     def backend(self) -> Backend:
-        backend = self.connector._link.tiers[0]._backend
+        backend = self.connector._link._tiers[0]._backend
         assert backend is not None, "the backend is not open"
         return backend
 
@@ -96,7 +96,7 @@ class Client:
 
     def remove(self, prefix: kvc.Prefix, places: Sequence[int]) -> None:
         part = Part(self.connector._scopes[0], prefix, np.isin(np.arange(len(prefix.keys)), places))
-        self.connector._link.tiers[0].call("remove", [part], Gate(time.monotonic() + PATIENCE))
+        self.connector._link._tiers[0].call("remove", [part], Gate(time.monotonic() + PATIENCE))
 
     def _kv(self, prefix: kvc.Prefix, place: int) -> NDArray[np.uint8]:
         scope = self.model.weights + self.engine.cache.layout.to_json()
