@@ -1,0 +1,83 @@
+"""One worker's KV tensors as a `PagedCache` for each cache group."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import vllm
+from vllm.model_executor.layers.mamba.mamba_utils import get_conv_state_layout
+from vllm.v1.kv_cache_interface import UniformTypeKVCacheSpecs, group_kernel_blocks
+
+import kvconnector as kvc
+from kvconnector_vllm.groups import Groups, refuse
+
+# These place a page in memory or tell the scheduler what to do. Any other field is taken to shape the bytes.
+_PLACEMENT = {"block_stride_alignment", "max_tp_shards", "page_size_padded", "prefill_checkpoint_alignment"}
+_LAYER_FACTS = ("isa", "kv_cache_dtype", "_k_scale_float", "_v_scale_float")
+
+
+def paged_caches(config: Any, cache_config: Any, tensors: Mapping[str, Any]) -> dict[int, kvc.PagedCache]:
+    """Return the cache of each group that has layers on this worker, by the group's number."""
+    allocated = {name for tensor in cache_config.kv_cache_tensors for name in tensor.layers}
+    owned = {tensors[name].data_ptr() for name in allocated}
+    for name in tensors.keys() - allocated:
+        if tensors[name].data_ptr() not in owned:  # else the layer reads another's KV
+            refuse(f"the buffer {name!r}, which belongs to no cache group")
+    caches = {}
+    for number, group in enumerate(Groups.of(config, cache_config).members):
+        described = cache_config.kv_cache_groups[number]
+        if names := sorted(allocated.intersection(described.layer_names)):
+            caches[number] = kvc.PagedCache.from_tensors(
+                [group_kernel_blocks(tensors[name], cache_config.num_blocks) for name in names],
+                group.block_size,
+                variant=_variant(config, described.kv_cache_spec, names),
+                group=f"{len(names)} layers {_digest(names)}",
+                shard=_shard(config, cache_config),
+                window=group.window,
+            )
+    return caches
+
+
+def is_replica(config: Any, cache_config: Any) -> bool:
+    """Say whether a lower tensor-parallel rank holds the same KV, as with MLA, and so does the saving."""
+    return bool(config.parallel_config.rank % _replicas(config, cache_config))
+
+
+def _replicas(config: Any, cache_config: Any) -> int:
+    return 1 if config.parallel_config.decode_context_parallel_size > 1 else int(cache_config.kv_tp_replicas)
+
+
+def _shard(config: Any, cache_config: Any) -> str:
+    parallel, replicas = config.parallel_config, _replicas(config, cache_config)
+    size = parallel.tensor_parallel_size
+    shard = f"heads {parallel.rank % size // replicas + 1}/{size // replicas}"
+    if parallel.decode_context_parallel_size > 1:
+        shard += f", tokens over {parallel.decode_context_parallel_size} by {parallel.cp_kv_cache_interleave_size}"
+    return shard
+
+
+def _variant(config: Any, group_spec: Any, names: list[str]) -> str:
+    """Name what orders the bytes of a page. Shapes cannot: two kernels fill one shape differently."""
+    layers = []
+    for name in names:
+        spec = group_spec.kv_cache_specs[name] if isinstance(group_spec, UniformTypeKVCacheSpecs) else group_spec
+        facts = {item.name: getattr(spec, item.name) for item in dataclasses.fields(spec)}
+        facts = {key: value for key, value in facts.items() if key not in _PLACEMENT}
+        if (layer := config.compilation_config.static_forward_context.get(name)) is not None:
+            facts["backend"] = layer.get_attn_backend().__qualname__
+            facts.update((fact, getattr(layer, fact, None)) for fact in _LAYER_FACTS)
+        if "mamba_type" in facts:
+            facts["convolution"] = get_conv_state_layout()
+        layers.append(facts)
+    cache = config.cache_config
+    order = cache.get_resolved_kv_cache_layout().name
+    details = _digest([layers, config.attention_config.indexer_kv_dtype])
+    return f"vllm {vllm.__version__} {config.device_config.device_type} {order} {cache.cache_dtype} {details}"
+
+
+def _digest(facts: object) -> str:
+    return hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode()).hexdigest()[:32]

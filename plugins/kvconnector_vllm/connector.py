@@ -1,0 +1,157 @@
+"""KVConnectorPlugin: vLLM's connector interface, passed on to the scheduler's side or the worker's."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, KVConnectorRole, SupportsHMA
+from vllm.distributed.kv_transfer.kv_connector.v1.multi_connector import MultiConnector
+from vllm.logger import init_logger
+
+from kvconnector_vllm.messages import Report, Shard, Step
+from kvconnector_vllm.metrics import Exporter, Stats
+from kvconnector_vllm.scheduler import SchedulerSide
+from kvconnector_vllm.worker import WorkerSide
+
+logger = init_logger("vllm.kvconnector")
+
+
+class KVConnectorPlugin(KVConnectorBase_V1, SupportsHMA):
+    """`kv_connector_extra_config` holds settings, named as for `kvconnector.connect`."""
+
+    def __init__(self, vllm_config: Any, role: KVConnectorRole, kv_cache_config: Any) -> None:
+        super().__init__(vllm_config, role, kv_cache_config)
+        overrides = dict(vllm_config.kv_transfer_config.kv_connector_extra_config)
+        enclosing = _enclosing_configs()
+        self._nested = bool(enclosing)
+        self._side: SchedulerSide | WorkerSide
+        if role == KVConnectorRole.WORKER:
+            self._side = self._worker = WorkerSide(vllm_config, kv_cache_config, overrides)
+            return
+        _recompute_failed_loads([vllm_config.kv_transfer_config, *enclosing][-1])
+        # Before 0.33, sleep takes the cache's memory away without a word to the connector.
+        unwarned = vllm_config.model_config.enable_sleep_mode and not hasattr(super(), "unregister_kv_caches")
+        self._scheduler = SchedulerSide(
+            vllm_config, kv_cache_config, overrides, nested=self._nested, awaits_saves=unwarned
+        )
+        self._side = self._scheduler
+
+    @property
+    def requires_kv_delivery(self) -> bool:
+        return False
+
+    def get_kv_connector_stats(self) -> Stats | None:
+        return self._side.take_stats()
+
+    def shutdown(self) -> None:
+        self._side.close()
+
+    @classmethod
+    def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> Stats:
+        return Stats({"rows": list((data or {}).get("rows", ()))})
+
+    @classmethod
+    def build_prom_metrics(
+        cls, vllm_config: Any, metric_types: Any, labelnames: list[str], per_engine_labelvalues: Any
+    ) -> Exporter:
+        return Exporter(vllm_config, metric_types, labelnames, per_engine_labelvalues)
+
+    # In the scheduler
+
+    def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
+        super().bind_kv_cache_manager(kv_cache_manager)
+        self._scheduler.bind(kv_cache_manager)
+
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], Any]) -> None:
+        if not self._nested:
+            self._scheduler.store.meet(list(metadata.values()), wait=True)
+
+    def on_new_request(self, request: Any) -> None:
+        self._scheduler.arrive(request)
+
+    def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int | None, bool]:
+        tokens = self._scheduler.match(request, num_computed_tokens)
+        return tokens, bool(tokens)
+
+    def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
+        self._scheduler.admit(request, num_external_tokens)
+
+    def build_connector_meta(self, scheduler_output: Any) -> Step:
+        return self._scheduler.plan(scheduler_output)
+
+    def update_connector_output(self, connector_output: Any) -> None:
+        self._scheduler.hear(connector_output)
+
+    def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, dict[str, Any] | None]:
+        # Saves pin their own blocks, so a request is never kept for one, and no completion can name a freed request.
+        return False, self._scheduler.finish(request)
+
+    def request_finished_all_groups(self, request: Any, block_ids: Any) -> tuple[bool, dict[str, Any] | None]:
+        return self.request_finished(request, block_ids)
+
+    def has_pending_block_frees(self) -> bool:
+        return self._scheduler.jobs.pins.keep_any_from_reuse()
+
+    def has_pending_push_work(self) -> bool:
+        return bool(self._scheduler.jobs) or self._scheduler.store.awaits_workers
+
+    def reset_cache(self) -> bool:
+        self._scheduler.renew()
+        return True
+
+    # In a worker
+
+    def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
+        self._worker.register(kv_caches)
+
+    def unregister_kv_caches(self) -> None:
+        self._worker.settle()
+
+    def get_handshake_metadata(self) -> Shard | None:
+        # MultiConnector gives its first child's handshake to all of them. There, a worker's first report has to do.
+        return None if self._nested else self._worker.shard
+
+    def bind_connector_metadata(self, connector_metadata: Step) -> None:
+        super().bind_connector_metadata(connector_metadata)
+        self._worker.begin(connector_metadata)
+
+    def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
+        self._worker.start_loads()
+
+    def wait_for_layer_load(self, layer_name: str) -> None:
+        """A request runs only once its load has ended."""
+
+    def save_kv_layer(self, layer_name: str, kv_layer: Any, attn_metadata: Any, **kwargs: Any) -> None:
+        """A block is saved with all its layers, which leaves CUDA graphs whole."""
+
+    def wait_for_save(self) -> None:
+        self._worker.finish_computing()
+
+    def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
+        return self._worker.results()
+
+    def get_block_ids_with_load_errors(self) -> set[int]:
+        return self._worker.take_bad_blocks()
+
+    def build_connector_worker_meta(self) -> Report | None:
+        return self._worker.take_report()
+
+
+def _enclosing_configs() -> list[Any]:
+    """Return the configurations of the MultiConnectors under construction, outermost last.
+
+    A child is handed a copy with only its own entry, while the scheduler takes its failure policy from the outermost.
+    """
+    configs, frame = [], inspect.currentframe()
+    while frame is not None:
+        if frame.f_code is MultiConnector.__init__.__code__:
+            configs.append(frame.f_locals["vllm_config"].kv_transfer_config)
+        frame = frame.f_back
+    return configs
+
+
+def _recompute_failed_loads(transfer_config: Any) -> None:
+    if transfer_config.kv_load_failure_policy != "recompute":
+        transfer_config.kv_load_failure_policy = "recompute"
+        logger.info("kvconnector set kv_load_failure_policy to 'recompute', so that the store can fail no request.")

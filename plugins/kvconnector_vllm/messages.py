@@ -1,0 +1,71 @@
+"""What the scheduler and the workers tell each other."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorHandshakeMetadata,
+    KVConnectorMetadata,
+    KVConnectorWorkerMetadata,
+)
+
+import kvconnector as kvc
+from kvconnector_vllm.adapters import Adapter
+
+
+@dataclass(frozen=True)
+class Shard(KVConnectorHandshakeMetadata):
+    """What one worker holds, which the scheduler cannot work out."""
+
+    host: str
+    model: kvc.ModelIdentity
+    layouts: tuple[kvc.Layout, ...]
+
+
+@dataclass(frozen=True)
+class Job:
+    """A load or a save of `prefix` from block `start` on. It is all that a worker needs to know of the request.
+
+    Jobs go by `number`, as a request keeps its id through preemption. `tables` has one block table for each group.
+    """
+
+    number: int
+    request_id: str
+    prefix: kvc.Prefix
+    start: int
+    tables: tuple[list[int | None], ...]
+    adapter: Adapter | None
+
+
+@dataclass(frozen=True)
+class Step(KVConnectorMetadata):
+    """The orders for one engine step."""
+
+    loads: list[Job]
+    saves: list[Job]
+    awaited: set[str]
+    """The requests whose saves, from this step and earlier ones, must end before the step does."""
+    model: kvc.ModelIdentity | None
+    """New weights, for these jobs and all later ones."""
+    idle: bool
+    """The engine has nothing to compute until the store answers."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How one job ended on one worker: the blocks it moved by tier, or None where the worker holds no cache."""
+
+    job: int
+    by_tier: dict[str, int] | None
+
+
+@dataclass(frozen=True)
+class Report(KVConnectorWorkerMetadata):
+    """The news from one step. A worker tells of each job once, and of its shard in its first report."""
+
+    outcomes: list[Outcome] = field(default_factory=list)
+    shards: list[Shard] = field(default_factory=list)
+
+    def aggregate(self, other: Report) -> Report:
+        return Report(self.outcomes + other.outcomes, self.shards + other.shards)

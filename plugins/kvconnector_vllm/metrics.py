@@ -1,0 +1,140 @@
+"""Carries counts from the scheduler and the workers to vLLM's /metrics."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter, defaultdict, deque
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorPromMetrics, KVConnectorStats
+
+import kvconnector as kvc
+
+# The scheduler counts tokens, once for a request. The core would count them once for each shard and each poll.
+_TOKENS = {
+    "tokens_asked": ("Tokens that the store could have supplied", ()),
+    "tokens_matched": ("Tokens that lookups found", ()),
+    "tokens_loaded": ("Tokens that every worker loaded and verified, and the engine skipped", ("tier",)),
+}
+_FROM_CORE = {
+    "bytes": ("Bytes of the blocks that were loaded or saved", ("operation",)),
+    "cut_short": ("Calls that stopped before their last block", ("operation", "reason")),
+    "saves_dropped": ("Saves refused because their queue was full", ()),
+    "backend_faults": ("Errors, timeouts and corrupt reads", ("backend", "kind")),
+}
+_COUNTERS = _TOKENS | _FROM_CORE
+_BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
+_READ_EVERY = 1.0
+_T = TypeVar("_T")
+
+
+@dataclass
+class Stats(KVConnectorStats):
+    """Rows of `[name, label values, number]`, each an event since the last report, in types that msgpack carries."""
+
+    @property
+    def rows(self) -> list[Any]:
+        return list(self.data.get("rows", ()))
+
+    def reset(self) -> None:
+        self.data.clear()
+
+    def is_empty(self) -> bool:
+        return not self.data.get("rows")
+
+    def aggregate(self, other: Stats) -> Stats:
+        self.data.setdefault("rows", []).extend(other.rows)
+        return self
+
+    def reduce(self) -> dict[str, int]:
+        """Sum the counts for vLLM's periodic log line."""
+        totals: Counter[str] = Counter()
+        for name, _, number in self.rows:
+            if name in _COUNTERS:
+                totals[name] += int(number)
+        return dict(totals)
+
+
+class Tally:
+    """Gathers one process's events until vLLM takes them."""
+
+    def __init__(self, process: str) -> None:
+        self._process = process
+        self._rows: deque[Any] = deque()
+        self._reported: dict[tuple[str, ...], float] = {}
+        self._read_at = 0.0
+
+    def add(self, name: str, number: float, *labels: str) -> None:
+        """Count something, or note a duration. Safe from any thread."""
+        if number > 0:
+            self._rows.append([name, list(labels), number])
+
+    def timed(self, operation: str, future: Future[_T]) -> Future[_T]:
+        """Note how long a call that has just begun takes."""
+        began = time.monotonic()
+        future.add_done_callback(lambda _: self.add("call_seconds", time.monotonic() - began, operation))
+        return future
+
+    def take(self, store: kvc.Connector | None) -> Stats | None:
+        """Return the news. Reading the core's registry is too slow for every step, so quiet steps skip it."""
+        if store and (self._rows or time.monotonic() - self._read_at > _READ_EVERY):
+            self._read(store)
+        rows = [self._rows.popleft() for _ in range(len(self._rows))]
+        return Stats({"rows": rows}) if rows else None
+
+    def _read(self, store: kvc.Connector) -> None:
+        self._read_at = time.monotonic()
+        for family in store.metrics.collect():
+            name = family.name.removeprefix("kvconnector_")
+            for sample in family.samples:
+                if name == "breaker_open":
+                    key: tuple[str, ...] = (name, sample.labels["backend"], self._process)
+                    if self._reported.get(key) != sample.value:
+                        self._rows.append([name, list(key[1:]), sample.value])
+                elif name in _FROM_CORE and sample.name.endswith("_total"):
+                    key = (name, *(sample.labels[label] for label in _FROM_CORE[name][1]))
+                    self.add(name, sample.value - self._reported.get(key, 0), *key[1:])
+                else:
+                    continue
+                self._reported[key] = sample.value
+
+
+class Exporter(KVConnectorPromMetrics):
+    """Lives in the API server. vLLM clears away only metrics whose names begin with `vllm:`."""
+
+    def __init__(self, config: Any, types: Any, labels: list[str], engines: dict[int, list[object]]) -> None:
+        super().__init__(config, types, labels, engines)
+
+        def make(kind: Any, name: str, meaning: str, own: tuple[str, ...], **options: Any) -> Any:
+            return kind(name=f"vllm:kvconnector_{name}", documentation=meaning, labelnames=[*labels, *own], **options)
+
+        self._counters = {name: make(self._counter_cls, name, *described) for name, described in _COUNTERS.items()}
+        self._seconds = make(
+            self._histogram_cls, "call_seconds", "Time from a call to its result", ("operation",), buckets=_BUCKETS
+        )
+        self._breaker = make(
+            self._gauge_cls,
+            "breaker_open",
+            "1 while some process is leaving a backend alone",
+            ("backend",),
+            multiprocess_mode="mostrecent",
+        )
+        self._breakers: defaultdict[tuple[int, str], dict[str, float]] = defaultdict(dict)
+        for name in (name for name, (_, own) in _COUNTERS.items() if not own):
+            for values in engines.values():
+                self._counters[name].labels(*values)
+
+    def observe(self, transfer_stats_data: dict[str, Any], engine_idx: int = 0) -> None:
+        engine = self.per_engine_labelvalues[engine_idx]
+        for name, labels, number in transfer_stats_data.get("rows", ()):
+            if name == "call_seconds":
+                self._seconds.labels(*engine, *labels).observe(number)
+            elif name == "breaker_open":
+                backend, process = labels
+                states = self._breakers[engine_idx, backend]
+                states[process] = number
+                self._breaker.labels(*engine, backend).set(max(states.values()))
+            else:
+                self._counters[name].labels(*engine, *labels).inc(number)

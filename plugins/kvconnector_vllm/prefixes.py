@@ -1,0 +1,104 @@
+"""From a vLLM request to its `Prefix`: everything that its KV depends on."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import kvconnector as kvc
+from kvconnector_vllm.adapters import Adapter, AdapterFiles
+
+_CONTENT_HASH = re.compile(r"(?:.*:)?([0-9a-f]{64,})", re.DOTALL)  # after the name of a LoRA, if that sees media too
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What a request's keys are made of besides its tokens. `end`, if set, is where an unidentified item begins."""
+
+    block_size: int
+    lookahead: int
+    salt: str | None
+    adapter: Adapter | None
+    media: tuple[kvc.Media, ...]
+    end: int | None
+
+    def covered(self, tokens: int) -> int:
+        """Return how many of a request's first `tokens` tokens can be given keys."""
+        return max(0, (tokens if self.end is None else min(tokens, self.end)) - self.lookahead)
+
+    def prefix(self, token_ids: Sequence[int]) -> kvc.Prefix:
+        """Chain the blocks of the tokens known so far."""
+        # An EAGLE or MTP draft's KV at one place depends on the next tokens. With the chain moved along by that many,
+        # each block's key covers them, and the tokens moved out go into the salt.
+        ahead = self.lookahead
+        salt = json.dumps([self.salt, token_ids[:ahead]]) if ahead else self.salt
+        adapter = self.adapter.digest if self.adapter else None
+        return kvc.Prefix.from_tokens(
+            token_ids[ahead : self.end], self.block_size, salt=salt, adapter=adapter, media=self.media
+        )
+
+
+class Recipes:
+    """Makes the recipes for one engine."""
+
+    def __init__(self, config: Any, block_size: int, adapters: AdapterFiles) -> None:
+        self._block_size, self._adapters = block_size, adapters
+        self._lookahead: int = config.num_prefill_lookahead_tokens
+        media = config.model_config.multimodal_config
+        # With both of its caches off, vLLM names an item by a counter that starts again in every process.
+        self._hashes_media = bool(
+            media is None or media.mm_processor_cache_gb or config.cache_config.enable_prefix_caching
+        )
+
+    def is_slow(self, request: Any) -> bool:
+        """Say whether `make` reads files or hashes tensors, and so belongs on another thread."""
+        return request.lora_request is not None or request.prompt_embeds is not None
+
+    def make(self, request: Any) -> Recipe | None:
+        """Return the request's recipe, or None if its KV depends on something that has no sure name."""
+        # A streaming session overwrites the KV of its last token, and a pooling model's extra inputs are not tokens.
+        if request.resumable or (request.pooling_params is not None and request.pooling_params.extra_kwargs):
+            return None
+        if min(request.all_token_ids[:], default=0) < 0:
+            return None
+        adapter = None
+        if request.lora_request is not None and (adapter := self._adapters.identify(request.lora_request)) is None:
+            return None
+        items, unidentified = self._embeddings(request), []
+        for feature in request.mm_features:
+            place, named = feature.mm_position, _CONTENT_HASH.fullmatch(feature.identifier)
+            if named and self._hashes_media:
+                items.append(kvc.Media(place.offset, max(1, place.length), f"{feature.modality} {named[1]}"))
+            else:
+                unidentified.append(place.offset)
+        media = _disjoint(items, self._lookahead)
+        end = min(unidentified, default=None)
+        return Recipe(self._block_size, self._lookahead, request.cache_salt or None, adapter, media, end)
+
+    def _embeddings(self, request: Any) -> list[kvc.Media]:
+        """Digest prompt embeddings a block at a time, so that prompts which begin alike share blocks."""
+        items = []
+        for offset in range(0, 0 if request.prompt_embeds is None else len(request.prompt_embeds), self._block_size):
+            rows = request.prompt_embeds[offset : offset + self._block_size]
+            is_token = (request.prompt_is_token_ids or [])[offset : offset + self._block_size]
+            digest = kvc.Media.from_data(rows, offset=offset, length=len(rows)).digest
+            items.append(kvc.Media(offset, len(rows), f"embeddings {digest} {bytes(is_token).hex()}"))
+        return items
+
+
+def _disjoint(items: Iterable[kvc.Media], lookahead: int) -> tuple[kvc.Media, ...]:
+    """Begin each item where a draft first reads it, and join those that overlap, as a video and its sound do."""
+    joined: list[kvc.Media] = []
+    for item in sorted(items, key=lambda item: item.offset):
+        begin, end = max(0, item.offset - lookahead), item.offset + item.length
+        parts = [item.digest, str(item.offset), str(item.length)]
+        if joined and begin < joined[-1].offset + joined[-1].length:
+            earlier = joined.pop()
+            begin, end = earlier.offset, max(end, earlier.offset + earlier.length)
+            parts.append(earlier.digest)
+        joined.append(kvc.Media(begin, end - begin, hashlib.sha256(json.dumps(parts).encode()).hexdigest()))
+    return tuple(joined)

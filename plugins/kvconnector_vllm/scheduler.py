@@ -1,0 +1,236 @@
+"""The scheduler's side: decides what each request loads and saves, and never waits for a remote store."""
+
+from __future__ import annotations
+
+import itertools
+import time
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from vllm.v1.request import RequestStatus
+
+from kvconnector_vllm.adapters import AdapterFiles
+from kvconnector_vllm.groups import Groups
+from kvconnector_vllm.jobs import Jobs
+from kvconnector_vllm.messages import Step
+from kvconnector_vllm.metrics import Stats, Tally
+from kvconnector_vllm.prefixes import Recipes
+from kvconnector_vllm.roles import Role
+from kvconnector_vllm.search import Search
+from kvconnector_vllm.store import Store
+from kvconnector_vllm.tracked import Tracked
+
+# The embedded store answers far sooner than the step that asking later would cost. This is for a whole pass.
+_LOCAL_PATIENCE = 0.002
+_QUEUED_PER_STEP = 8
+
+
+class SchedulerSide:
+    """Every load is asynchronous: vLLM can take back no other kind in a hybrid model, and nothing computes on it."""
+
+    def __init__(
+        self, config: Any, cache_config: Any, overrides: Mapping[str, Any], *, nested: bool, awaits_saves: bool
+    ) -> None:
+        self._config, self._awaits_saves = config, awaits_saves
+        self._groups = Groups.of(config, cache_config)
+        self.store = Store(config.parallel_config.world_size, overrides)
+        self._role = Role(self.store.settings.role, reads_marks=not nested)
+        self._recipes = Recipes(config, self._groups.block_size, AdapterFiles(config.lora_config, overrides))
+        self._readers = ThreadPoolExecutor(2, "kvconnector-keys")
+        self._tally = Tally("scheduler")
+        self._tracked: dict[str, Tracked] = {}
+        self._arrivals: dict[str, Tracked] = {}
+        self._asking: dict[str, Tracked] = {}
+        self._admissions: list[Tracked] = []
+        self._step = self._doubt_until = 0
+        self._patience = self._full_patience = _LOCAL_PATIENCE if self.store.settings.backend == "local" else 0.0
+        self._put_off = False
+        self._local_is_empty, self._local_is_stale = True, False
+
+    def bind(self, blocks: Any) -> None:
+        """Take vLLM's `KVCacheManager`."""
+        self._blocks = blocks
+        self.jobs = Jobs(self._config, self._groups, blocks, self.store.settings.cache_output, self._tally)
+        reset = blocks.reset_prefix_cache
+
+        # vLLM refuses a reset while any block is held, and has no hook before it. An engine that runs only inside
+        # `generate` never hears that its last saves have ended, so it could never reset or sleep.
+        def reset_despite_saves() -> bool:
+            with self.jobs.pins.lifted():
+                if emptied := bool(reset()):
+                    self._local_is_empty, self._local_is_stale = True, False
+            return emptied
+
+        blocks.reset_prefix_cache = reset_despite_saves
+
+    def arrive(self, request: Any) -> Tracked:
+        tracked = self._tracked[request.request_id] = self._arrivals[request.request_id] = Tracked(request)
+        if self._recipes.is_slow(request):
+            tracked.pending_recipe = self._readers.submit(self._recipes.make, request)
+        else:
+            tracked.recipe = self._recipes.make(request)
+        return tracked
+
+    def match(self, request: Any, local: int) -> int | None:
+        """Return how many tokens after `local` can be loaded, or None to be asked again."""
+        tracked = self._tracked.get(request.request_id) or self.arrive(request)
+        if tracked.admitted:  # vLLM asks only about a request without blocks, so it was preempted
+            tracked.admitted = tracked.may_save = False
+        tracked.local, tracked.offered = local, 0
+        if not tracked.may_load or request.skip_reading_prefix_cache:
+            return 0
+        if tracked.give_up_at is None:
+            tracked.give_up_at = time.monotonic() + self.store.settings.timeout
+        found, is_final = self._find(tracked)
+        if not is_final and time.monotonic() < tracked.give_up_at:
+            self._put_off = True
+            return None
+        tracked.offered = max(0, found - local)
+        return tracked.offered
+
+    def admit(self, request: Any, external: int) -> None:
+        """Note that the request has blocks, `external` tokens of which are ours to fill."""
+        tracked = self._tracked.get(request.request_id) or self.arrive(request)
+        if tracked.admitted:
+            return
+        tracked.admitted, self._local_is_empty = True, False
+        tracked.may_save = self._config.kv_transfer_config.is_kv_producer and not (
+            self._local_is_stale and tracked.local
+        )
+        self._admissions.append(tracked)
+        if search := tracked.search:
+            stored = tracked.local if tracked.local >= search.most else search.found or 0
+            tracked.saved = tracked.restorable = stored
+            self._tally.add("tokens_asked", search.most - tracked.local)
+            self._tally.add("tokens_matched", tracked.offered)
+        if external:
+            self.jobs.load(tracked, tracked.local + external)
+        self._dequeue(tracked)
+
+    def plan(self, output: Any) -> Step:
+        """Return the workers' orders for the step that has just been scheduled."""
+        self._step += 1
+        self._hold_back_doubtful(output)
+        model, awaited = self.store.take_new_model(), set()
+        for request_id, scheduled in output.num_scheduled_tokens.items():
+            tracked = self._tracked[request_id]
+            if tracked.saves_from_step <= self._step and self.store.connector and self._has_recipe(tracked):
+                request = tracked.request
+                computed = request.num_computed_tokens + scheduled
+                ends_prompt = request.num_computed_tokens < request.num_prompt_tokens <= computed
+                if computed - tracked.saved >= self._groups.stride:
+                    self.jobs.save(tracked, computed, now=False)
+                if ends_prompt and self._role.hands_over(request):
+                    awaited.add(request_id)
+        self._look_ahead()
+        loads, saves = self.jobs.take()
+        if self._awaits_saves:
+            awaited.update(job.request_id for job in saves)
+        waiting = self._put_off or bool(self.jobs)
+        idle = waiting and not output.num_scheduled_tokens and not self._is_computing()
+        self._patience, self._put_off = self._full_patience, False
+        return Step(loads, saves, awaited, model, idle)
+
+    def hear(self, output: Any) -> None:
+        """Take the workers' news."""
+        if output.invalid_block_ids:
+            self._distrust(output.invalid_block_ids)
+        if (report := output.kv_connector_worker_meta) is not None:
+            self.store.meet(report.shards)
+            self.jobs.settle(report.outcomes)
+
+    def finish(self, request: Any) -> dict[str, Any] | None:
+        """Save what is left of a request and forget it. Returns what its response tells a decode instance."""
+        if (tracked := self._tracked.pop(request.request_id, None)) is None:
+            return None
+        self._dequeue(tracked)
+        if tracked.pending_recipe:
+            tracked.pending_recipe.cancel()
+        # Only a request that ran to its end surely holds computed blocks, and not those of a load in flight.
+        ran = request.status in (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED)
+        if ran and self.store.connector:
+            settled = min(request.num_computed_tokens - request.num_in_flight_tokens, request.num_tokens - 1)
+            self.jobs.save(tracked, settled, now=True)
+        return self._role.receipt(request, tracked.restorable) if ran else None
+
+    def renew(self) -> None:
+        """The weights have changed: share nothing with what came before."""
+        self.store.renew_version()
+        self.jobs.drop_unsent_saves()
+        self._local_is_stale = not self._local_is_empty
+        for tracked in self._tracked.values():
+            tracked.may_save, tracked.saved, tracked.restorable = False, 0, 0
+            tracked.leave_queue()
+
+    def take_stats(self) -> Stats | None:
+        return self._tally.take(self.store.connector)
+
+    def close(self) -> None:
+        self._readers.shutdown(wait=False, cancel_futures=True)
+        for tracked in self._tracked.values():
+            tracked.leave_queue()
+        self.store.close()
+
+    def _find(self, tracked: Tracked) -> tuple[int, bool]:
+        """Return the cut known to be stored, and whether there is no point in waiting for more."""
+        if not self._has_recipe(tracked):
+            return 0, tracked.pending_recipe is None
+        if tracked.search is None:
+            if (connector := self.store.connector) is None:
+                return 0, not self.store.is_on_its_way
+            tracked.search = Search(connector, tracked.prefix(), self._groups.stride, self._tally)
+            self._asking[tracked.request.request_id] = tracked
+        search = tracked.search
+        if tracked.local >= search.most:
+            return 0, True
+        began = time.monotonic()
+        found = search.poll(self._patience)
+        self._patience -= time.monotonic() - began
+        if found is None:
+            return 0, False
+        if max(found, tracked.local) >= min(search.most, self._role.expected_tokens(tracked.request)):
+            return found, True
+        search.refresh(urgent=True)
+        return found, False
+
+    def _has_recipe(self, tracked: Tracked) -> bool:
+        if tracked.pending_recipe and tracked.pending_recipe.done():
+            done, tracked.pending_recipe = tracked.pending_recipe, None
+            tracked.recipe = None if done.exception() else done.result()
+        return tracked.recipe is not None
+
+    def _look_ahead(self) -> None:
+        """Work for a few of the requests that stay queued: prefetch for new ones, and keep the next answers fresh."""
+        if (connector := self.store.connector) is None:
+            return
+        for tracked in list(itertools.islice(self._arrivals.values(), _QUEUED_PER_STEP)):
+            if self._has_recipe(tracked) and not tracked.request.skip_reading_prefix_cache:
+                tracked.prefetch = connector.prefetch(tracked.prefix())
+            if tracked.pending_recipe is None:
+                del self._arrivals[tracked.request.request_id]
+        for tracked in itertools.islice(self._asking.values(), _QUEUED_PER_STEP):
+            if tracked.search and tracked.local < tracked.search.most:
+                tracked.search.poll()
+                tracked.search.refresh()
+
+    def _dequeue(self, tracked: Tracked) -> None:
+        tracked.leave_queue()
+        self._arrivals.pop(tracked.request.request_id, None)
+        self._asking.pop(tracked.request.request_id, None)
+
+    def _hold_back_doubtful(self, output: Any) -> None:
+        """Another connector's synchronous load may yet be reported as failed. Save nothing built on it till then."""
+        if output.has_sync_kv_loads:
+            self._doubt_until = self._step + self._config.max_concurrent_batches
+        while self._admissions:
+            self._admissions.pop().saves_from_step = self._doubt_until
+
+    def _distrust(self, bad: set[int]) -> None:
+        """Save no more of a running request that has computed on a failed load's blocks."""
+        for request_id, tracked in self._tracked.items():
+            if tracked.request.status == RequestStatus.RUNNING:
+                tracked.may_save &= all(bad.isdisjoint(table) for table in self._blocks.get_block_ids(request_id))
+
+    def _is_computing(self) -> bool:
+        return any(tracked.request.num_in_flight_tokens for tracked in self._tracked.values())

@@ -1,0 +1,103 @@
+"""Store: the scheduler's view of the store, which exists once every worker has described its shard."""
+
+from __future__ import annotations
+
+import json
+import secrets
+import socket
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from vllm.logger import init_logger
+
+import kvconnector as kvc
+from kvconnector.backend import printable
+from kvconnector.settings import Settings
+from kvconnector_vllm.groups import refuse
+from kvconnector_vllm.messages import Shard
+
+logger = init_logger("vllm.kvconnector")
+
+
+class Store:
+    """A connector that only looks up, over every shard's layouts, and the version of the weights."""
+
+    def __init__(self, workers: int, overrides: Mapping[str, Any]) -> None:
+        self.settings = Settings.load(**overrides)
+        self._workers, self._overrides = workers, overrides
+        self._shards: list[Shard] = []
+        self._opening: Future[kvc.Connector] | None = None
+        self._connector: kvc.Connector | None = None
+        self._named_version = self.settings.weights_version
+        self._new_version: str | None = None
+
+    @property
+    def awaits_workers(self) -> bool:
+        return self._opening is None
+
+    @property
+    def is_on_its_way(self) -> bool:
+        """Whether a `connector` that is None will not stay so."""
+        return self._is_opening or self._new_version is not None
+
+    @property
+    def _is_opening(self) -> bool:
+        return self._opening is None or not self._opening.done()
+
+    @property
+    def connector(self) -> kvc.Connector | None:
+        """The connector, unless it is not open yet, could not be opened, or still has the old weights' keys."""
+        if self._connector is None and self._opening and self._opening.done():
+            if error := self._opening.exception():
+                logger.error_once("kvconnector's scheduler cannot look anything up: %s", printable(error))
+            else:
+                self._connector = self._opening.result()
+        return None if self._new_version else self._connector
+
+    def meet(self, shards: Sequence[Shard], *, wait: bool = False) -> None:
+        """Note some workers' shards, and with the last of them open the store. With `wait`, its errors are raised."""
+        if self._opening is not None:
+            return
+        self._shards += shards
+        if len(self._shards) < self._workers:
+            return
+        opener = ThreadPoolExecutor(1, "kvconnector-open")
+        self._opening = opener.submit(self._open)
+        opener.shutdown(wait=False)
+        if wait:
+            self._opening.result()
+
+    def renew_version(self) -> None:
+        """Move to the version that KVC_WEIGHTS_VERSION now names if that is new, or else to one that nobody shares."""
+        try:
+            named = Settings.load(**self._overrides).weights_version
+        except kvc.ConfigError as error:
+            logger.warning("kvconnector could not read the weights' new version: %s", error)
+            named = None
+        if named is not None and named != self._named_version:
+            self._new_version = self._named_version = named
+        else:
+            self._new_version = secrets.token_hex(16)
+
+    def take_new_model(self) -> kvc.ModelIdentity | None:
+        """Switch to the new version, if there is one, and return it for the workers to do the same."""
+        if self._new_version is None or self._is_opening:
+            return None
+        first, version, self._new_version = self._shards[0].model, self._new_version, None
+        model = kvc.ModelIdentity(json.dumps([first.weights, version]), first.config, first.name)
+        if self.connector:
+            self.connector.switch_model(model)
+        return model
+
+    def close(self) -> None:
+        if self._opening and not self._opening.exception():
+            self._opening.result().close()
+
+    def _open(self) -> kvc.Connector:
+        if len({shard.model for shard in self._shards}) > 1:
+            refuse("workers that loaded different weights or configurations", "give every node the same model files")
+        if self.settings.backend == "local" and {shard.host for shard in self._shards} != {socket.gethostname()}:
+            refuse("the local backend alone with workers on other nodes", "set KVC_BACKEND=local,mooncake")
+        layouts = [layout for shard in self._shards for layout in shard.layouts]
+        return kvc.connect(self._shards[0].model, layouts, **self._overrides)

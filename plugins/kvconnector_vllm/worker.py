@@ -1,0 +1,170 @@
+"""The worker's side: starts the scheduler's jobs, and reports each one's end exactly once."""
+
+from __future__ import annotations
+
+import socket
+import sys
+import time
+from collections.abc import Mapping
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from typing import Any
+
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
+from vllm.logger import init_logger
+
+import kvconnector as kvc
+from kvconnector_vllm.adapters import AdapterFiles, LoadedAdapters
+from kvconnector_vllm.caches import is_replica, paged_caches
+from kvconnector_vllm.groups import Groups
+from kvconnector_vllm.messages import Job, Outcome, Report, Shard, Step
+from kvconnector_vllm.metrics import Stats, Tally
+from kvconnector_vllm.model import served_model
+
+logger = init_logger("vllm.kvconnector")
+
+_IDLE_SECONDS = 0.005
+_IDLE_YIELD_SECONDS = 0.0005
+_NOTHING = kvc.Transfer(0, 0, {}, "unavailable")
+
+
+class WorkerSide:
+    """Every method is called on the worker's own thread, after whose queued GPU work a transfer is ordered."""
+
+    def __init__(self, config: Any, cache_config: Any, overrides: Mapping[str, Any]) -> None:
+        self._config, self._cache_config, self._overrides = config, cache_config, overrides
+        self._groups = Groups.of(config, cache_config)
+        self._model = served_model(config, overrides)
+        self._adapters = LoadedAdapters(AdapterFiles(config.lora_config, overrides))
+        self._stop_watching = self._adapters.watch() if config.lora_config else None
+        self._tally = Tally(f"rank {config.parallel_config.rank}")
+        self._may_save = not is_replica(config, cache_config)
+        self._caches: dict[int, kvc.PagedCache] = {}
+        self._store: kvc.Connector | None = None
+        self._due_loads: list[Job] = []
+        self._due_saves: list[Job] = []
+        self._loads: dict[Future[kvc.Transfer], Job] = {}
+        self._saves: dict[Future[kvc.Transfer], Job] = {}
+        self._awaited: set[str] = set()
+        self._idle = False
+        self._error_before_step: BaseException | None = None
+        self._report = Report()
+        self._bad_blocks: set[int] = set()
+
+    @property
+    def shard(self) -> Shard:
+        return Shard(socket.gethostname(), self._model, tuple(cache.layout for cache in self._caches.values()))
+
+    def register(self, tensors: Mapping[str, Any]) -> None:
+        """Open the store over the engine's tensors."""
+        self._caches = paged_caches(self._config, self._cache_config, tensors)
+        if self._caches:  # a pipeline stage may have no layer with a cache
+            parallel, device = self._config.parallel_config, next(iter(tensors.values())).device
+            rank = parallel.rank % parallel.local_world_size if device.index is None else device.index
+            self._store = kvc.connect(self._model, list(self._caches.values()), **{"rank": rank, **self._overrides})
+        self._report.shards.append(self.shard)
+
+    def begin(self, step: Step) -> None:
+        """Take a step's orders."""
+        self._start_saves()  # with a draft, only the last pipeline stage is told that its step is over
+        self._error_before_step = sys.exc_info()[1]
+        if step.model is not None:
+            self._model = step.model
+            self._adapters.forget_replaced()
+            if self._store:
+                self._store.switch_model(step.model)
+        self._due_loads, self._due_saves = list(step.loads), list(step.saves)
+        self._awaited, self._idle = step.awaited, step.idle
+
+    def start_loads(self) -> None:
+        while self._due_loads:
+            job = self._due_loads.pop(0)
+            self._loads[self._start("load", job)] = job
+
+    def finish_computing(self) -> None:
+        """Start the step's saves, now that all which writes their blocks is queued."""
+        # vLLM gets here through a `finally`, so also when the forward pass was cut short. Its own prefix cache then
+        # vouches for blocks that were never written, and any later request may build on them.
+        if self._may_save and sys.exc_info()[1] not in (None, self._error_before_step):
+            self._may_save = False
+            logger.warning("A forward pass failed, so this worker will save no more KV to kvconnector.")
+        self._start_saves()
+        if awaited := [future for future, job in self._saves.items() if job.request_id in self._awaited]:
+            wait(awaited)
+
+    def results(self) -> KVConnectorTransferResults:
+        """Collect the jobs that have ended."""
+        if self._idle:
+            self._give_way()
+        results = KVConnectorTransferResults()
+        for future in [future for future in self._loads if future.done()]:
+            self._end_load(self._loads.pop(future), future.result(), results)
+        for future in [future for future in self._saves if future.done()]:
+            self._report.outcomes.append(Outcome(self._saves.pop(future).number, future.result().by_tier))
+        return results
+
+    def take_bad_blocks(self) -> set[int]:
+        blocks, self._bad_blocks = self._bad_blocks, set()
+        return blocks
+
+    def take_report(self) -> Report | None:
+        if not (self._report.outcomes or self._report.shards):
+            return None
+        report, self._report = self._report, Report()
+        return report
+
+    def take_stats(self) -> Stats | None:
+        return self._tally.take(self._store)
+
+    def settle(self) -> None:
+        """Return once nothing touches the engine's memory, which every job's deadline bounds."""
+        self._start_saves()
+        wait([*self._loads, *self._saves])
+
+    def close(self) -> None:
+        if self._stop_watching:
+            self._stop_watching()
+        if self._store:
+            self._store.close()
+
+    def _start_saves(self) -> None:
+        while self._due_saves:
+            job = self._due_saves.pop(0)
+            self._saves[self._start("save", job) if self._may_save else _ended(_NOTHING)] = job
+
+    def _start(self, verb: str, job: Job) -> Future[kvc.Transfer]:
+        if self._store is None:
+            blocks = len(job.prefix.keys) - job.start
+            return _ended(kvc.Transfer(blocks, blocks * job.prefix.block_size, {}, None))
+        if job.adapter and self._adapters.contradicts(job.adapter):
+            logger.warning_once("A LoRA adapter's files changed after it was loaded, so kvconnector leaves it out.")
+            return _ended(_NOTHING)
+        call = self._store.load_async if verb == "load" else self._store.save_async
+        try:
+            return self._tally.timed(verb, call(job.prefix, [job.tables[group] for group in self._caches], job.start))
+        except ValueError as error:
+            logger.warning_once("kvconnector could not start a %s: %s", verb, str(error))
+            return _ended(_NOTHING)
+
+    def _end_load(self, job: Job, loaded: kvc.Transfer, results: KVConnectorTransferResults) -> None:
+        results.finished_recving.add(job.request_id)
+        if job.start + loaded.blocks < len(job.prefix.keys):
+            if self._groups.resumes_anywhere:
+                loaded = loaded.head(max(0, job.prefix.reusable(job.start + loaded.blocks) - job.start))
+                self._bad_blocks.update(block for block in job.tables[0][job.start + loaded.blocks :] if block)
+            else:
+                loaded = _NOTHING
+                results.failed_recving.add(job.request_id)
+        self._report.outcomes.append(Outcome(job.number, loaded.by_tier if self._store else None))
+
+    def _give_way(self) -> None:
+        """An engine with nothing to compute spins, and would keep the interpreter from the threads it waits for."""
+        if pending := self._loads or self._saves:
+            wait(pending, _IDLE_SECONDS if self._loads else _IDLE_YIELD_SECONDS, FIRST_COMPLETED)
+        else:
+            time.sleep(_IDLE_YIELD_SECONDS)
+
+
+def _ended(transfer: kvc.Transfer) -> Future[kvc.Transfer]:
+    future: Future[kvc.Transfer] = Future()
+    future.set_result(transfer)
+    return future
