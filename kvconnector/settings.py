@@ -18,7 +18,7 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 from kvconnector.errors import ConfigError
 from kvconnector.logs import logger, printable
 
-__all__ = ["EnvSettings", "Flag", "Seconds", "Settings", "Size", "read_config_file"]
+__all__ = ["EnvSettings", "Flag", "Seconds", "Settings", "Size", "parse_size", "read_config_file"]
 
 _MAX_FILE_BYTES = 1 << 20
 _SIZE = re.compile(r"([0-9]{1,20}(?:\.[0-9]{0,20})?|\.[0-9]{1,20})\s*(?:([kmgt])i?)?b?")

@@ -19,7 +19,7 @@ def measure(rig: Rig, rounds: int, threads: int) -> Iterator[Figure]:
     """On `local`, the store holds exactly one prefix, so each save evicts the one before."""
     torch.set_num_threads(threads)
     with ExitStack() as stack:
-        settings = stack.enter_context(scratch(dram_size=rig.size, threads=threads))
+        settings = stack.enter_context(scratch(dram_size=rig.stored_size, threads=threads))
         connector = stack.enter_context(kvc.connect(MODEL, rig.cache, **settings))
         stack.callback(connector.clear)
         backend, prefixes = connector.settings.backend, (prefix(number, rig.blocks) for number in itertools.count())

@@ -17,7 +17,7 @@ _SPAWN = multiprocessing.get_context("spawn")
 
 def measure(rig: Rig, rounds: int, threads: int) -> Iterator[Figure]:
     with (
-        scratch(backend="local", dram_size=rig.size, threads=threads) as settings,
+        scratch(backend="local", dram_size=rig.stored_size, threads=threads) as settings,
         kvc.connect(MODEL, rig.cache, **settings) as connector,
     ):
         stored = prefix(0, rig.blocks)

@@ -54,7 +54,7 @@ def long_lookup(rig: Rig, rounds: int, threads: int) -> Iterator[Figure]:
     """The index is filled with small blocks, and the time to load the real ones is scaled from a shorter load."""
     blocks, tokens = _LONG_PROMPT // BLOCK_SIZE, list(range(_LONG_PROMPT))
     with (
-        scratch(backend="local", dram_size=rig.size + (64 << 20), threads=threads) as settings,
+        scratch(backend="local", dram_size=rig.stored_size + (64 << 20), threads=threads) as settings,
         kvc.connect(MODEL, rig.cache, **settings) as real,
         kvc.connect(MODEL, _small_cache(blocks), **settings) as small,
     ):

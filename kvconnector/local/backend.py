@@ -172,7 +172,8 @@ class LocalBackend(Backend):
                 crcs = [entries[place].crc for place in whole]
                 verdicts = sink(whole, staged.addresses(whole), crcs) if sink else [True] * len(whole)
                 good = {place: entries[place] for place, verified in zip(whole, verdicts, strict=True) if verified}
-                self._writeback.promote(use, good, staged, within(BRIEF, remaining))
+                if not request.transient:
+                    self._writeback.promote(use, good, staged, within(BRIEF, remaining))
             corrupt = [place for place in whole if place not in good]
             disk.condemn([entries[place] for place in corrupt])
             return list(good), corrupt

@@ -13,11 +13,13 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from kvconnector.local.blocks import Clock
+from kvconnector.local.blocks import Clock, within
 from kvconnector.local.folder import open_private
 
 _WAL_BYTES = 1 << 20
 _MAX_WAL_BYTES = 32 << 20
+_PATIENCE = 2.0  # seconds; whoever holds the write lock for longer is probably stopped
+_PATIENCE_AGAIN = 0.05
 _BUSY = ("locked", "locking protocol", "busy")
 _PASSING = ("unable to open", "readonly", "out of memory", "interrupted")
 _databases: "weakref.WeakSet[Database]" = weakref.WeakSet()
@@ -36,6 +38,9 @@ class Session:
 
     def __init__(self, connection: sqlite3.Connection, remaining: Clock) -> None:
         self._connection, self._remaining = connection, remaining
+
+    def begin(self, remaining: Clock) -> None:
+        Session(self._connection, remaining).run("BEGIN IMMEDIATE")
 
     def run(self, sql: str, **parameters: Any) -> Any:
         """Execute one statement, sending lists as JSON, and return the first value of its result."""
@@ -88,6 +93,7 @@ class Database:
         self._files = [path, Path(f"{path}-wal"), Path(f"{path}-shm")]
         self._idle: list[sqlite3.Connection] = []
         self._shared = _SharedIndex()
+        self._stuck = False
         weakref.finalize(self, _release, self._pid, self._idle, self._shared).atexit = False
         _databases.add(self)
         if not path.exists():
@@ -136,7 +142,13 @@ class Database:
             # A reader that is paused inside a query keeps the log from being reused, and it would grow for ever.
             if os.path.getsize(self._files[1]) > _MAX_WAL_BYTES and session.run("PRAGMA wal_checkpoint(TRUNCATE)"):
                 raise BlockingIOError(errno.EAGAIN, "a stopped process keeps the index's log from being emptied")
-            session.run("BEGIN IMMEDIATE")
+            waiting = within(_PATIENCE_AGAIN if self._stuck else _PATIENCE)
+            try:
+                session.begin(lambda: min(waiting(), remaining()))
+            except TimeoutError:
+                self._stuck |= not waiting()
+                raise
+            self._stuck = False
             yield session
             session.run("COMMIT")
 

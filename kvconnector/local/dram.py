@@ -64,7 +64,7 @@ class Dram:
         self._arena = Arena(store / "arena", self._capacity)
         self._owner: Owner | None = None
         self._uses: deque[Use] = deque(maxlen=1024)
-        self._condemned: deque[Entry] = deque()
+        self._condemned: set[Entry] = set()  # hidden from `find` until their removal is committed
         self._abandoned: deque[int] = deque()  # slots reserved for a write that failed
         self._warned = False
 
@@ -75,7 +75,7 @@ class Dram:
         """Return the entries of `places`, less those known to be damaged or beyond the end of a cut file."""
         with self.database.reading(remaining) as session:
             found = index.find(session, blocks, places)
-        last, condemned = self._arena.size - blocks.slot, set(self._condemned.copy())
+        last, condemned = self._arena.size - blocks.slot, self._condemned.copy()
         return {place: entry for place, entry in found.items() if entry.position <= last and entry not in condemned}
 
     def read(
@@ -87,7 +87,7 @@ class Dram:
             unchanged = index.still_there(session, list(entries.values()))
         kept = [place for place, entry in entries.items() if entry.position in unchanged]
         corrupt = [place for place in kept if place not in verified]
-        self._condemned.extend(entries[place] for place in corrupt)
+        self.condemn([entries[place] for place in corrupt])
         return [place for place in kept if place in verified], corrupt
 
     def write(
@@ -129,7 +129,7 @@ class Dram:
 
     def condemn(self, entries: Sequence[Entry]) -> None:
         """Note blocks for the next write transaction to remove."""
-        self._condemned.extend(entries)
+        self._condemned.update(entries)
 
     def settle(self, remaining: Clock) -> None:
         """Write what has been put off, if anything has."""
@@ -185,7 +185,6 @@ class Dram:
     @contextmanager
     def _writing(self, remaining: Clock, use: Use | None = None) -> Iterator[tuple[Session, Owner]]:
         """Open the write transaction, and catch up on everything that was waiting for one."""
-        condemned: list[Entry] = []
         abandoned: list[int] = []
         try:
             with self.database.writing(remaining) as session:
@@ -193,15 +192,15 @@ class Dram:
                 self._owner = owner
                 if self._unsettled:
                     index.set_counter(session, "capacity", self._capacity)
-                condemned, abandoned = drained(self._condemned), drained(self._abandoned)
+                condemned, abandoned = list(self._condemned.copy()), drained(self._abandoned)
                 self._reclaim(session, owner, condemned, abandoned)
                 self._fit(session)
                 for waiting in [*drained(self._uses), *([use] if use else [])]:
                     self._rank(session, waiting)
                 yield session, owner
-            self._unsettled, condemned, abandoned = False, [], []
+            self._unsettled, abandoned = False, []
+            self._condemned.difference_update(condemned)
         finally:
-            self._condemned.extend(condemned)
             self._abandoned.extend(abandoned)
 
     def _reclaim(self, session: Session, owner: Owner, condemned: list[Entry], abandoned: list[int]) -> None:
