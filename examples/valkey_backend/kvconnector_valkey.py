@@ -1,0 +1,55 @@
+"""The `valkey` backend: blocks in the Valkey or Redis server at VALKEY_URL."""
+
+from collections.abc import Iterator, Sequence
+
+import redis
+from pydantic import RedisDsn
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+
+from kvconnector.backend import Status
+from kvconnector.keyvalue import KeyValueBackend
+from kvconnector.settings import EnvSettings, Settings
+
+
+class ValkeySettings(EnvSettings):
+    valkey_url: RedisDsn = RedisDsn("redis://127.0.0.1:6379")
+
+
+class ValkeyBackend(KeyValueBackend):
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        url = str(ValkeySettings.load(settings.env_file).valkey_url)
+        # The core keeps the deadline. These limits only free a thread that it has given up on.
+        limits = {"socket_timeout": settings.timeout, "socket_connect_timeout": settings.timeout}
+        self.client = redis.Redis.from_url(url, retry=Retry(NoBackoff(), 1), **limits)
+
+    def exists(self, names: Sequence[str], seconds: float) -> list[bool]:
+        pipeline = self.client.pipeline(transaction=False)
+        for name in names:
+            pipeline.exists(name)
+        return [bool(count) for count in pipeline.execute()]
+
+    def get(self, names: Sequence[str], buffers: Sequence[memoryview], seconds: float) -> Iterator[Status]:
+        for value, buffer in zip(self.client.mget(names), buffers, strict=True):
+            if value is None:
+                yield Status.MISS
+            elif len(value) != len(buffer):
+                yield Status.CORRUPT
+            else:
+                buffer[:] = value
+                yield Status.OK
+
+    def put(self, names: Sequence[str], buffers: Sequence[memoryview], seconds: float) -> list[Status]:
+        try:
+            self.client.mset(dict(zip(names, buffers, strict=True)))
+        except redis.OutOfMemoryError:
+            return [Status.FULL] * len(names)
+        return [Status.OK] * len(names)
+
+    def delete(self, names: Sequence[str], seconds: float) -> None:
+        self.client.unlink(*names)
+
+    def close(self) -> None:
+        self.client.close()
+        super().close()

@@ -1,0 +1,174 @@
+"""A real master, holder or client that is killed or paused."""
+
+import os
+import signal
+import time
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+
+import kvconnector as kvc
+from kvconnector_mooncake import MooncakeBackend
+from tests.mooncake.support import children, hits_resume, kill, paused
+from tests.support import Engine, chain, eventually, metric
+
+
+@contextmanager
+def master_killed(cluster):
+    kill(cluster.master)
+    yield
+    cluster.restart_master()
+
+
+@contextmanager
+def holder_killed(cluster):
+    kill(cluster.holder)
+    yield
+    cluster.restart_master()  # sooner than it would forget the holder by itself
+    cluster.restart_holder()
+
+
+OUTAGES = {
+    "master killed": master_killed,
+    "master paused": lambda cluster: paused(cluster.master.pid),
+    "holder killed": holder_killed,
+    "holder paused": lambda cluster: paused(cluster.holder.pid),
+}
+
+
+@pytest.mark.parametrize("outage", OUTAGES)
+def test_an_outage_after_the_lookup_costs_a_miss_opens_the_breaker_and_passes(start_cluster, outage):
+    cluster, engine = start_cluster("64MB", "--client_ttl=600"), Engine()
+    with engine.connect(timeout=1) as connector:
+        hits_resume(engine, connector, chain(4))
+        assert eventually(lambda: connector.lookup(chain(4))) == 4
+        with OUTAGES[outage](cluster):
+            for _ in range(3):
+                loaded = engine.load(connector, chain(4))
+                assert (loaded.blocks, loaded.reason in ("timeout", "unavailable")) == (0, True)
+            assert metric(connector, "breaker_open", backend="mooncake") == 1
+            assert engine.load(connector, chain(4)).reason == "unavailable"
+            assert engine.save(connector, chain(4, name=1)).blocks == 0
+        assert (engine.memory[:, engine.ids[4:]] == 0xEE).all()
+        hits_resume(engine, connector, chain(4, name=1))
+
+
+def test_hits_resume_once_the_master_has_noticed_a_replaced_holder(start_cluster):
+    cluster, engine = start_cluster("64MB", "--client_ttl=3"), Engine()
+    with engine.connect() as connector:
+        hits_resume(engine, connector, chain(4))
+        cluster.restart_holder()
+        assert engine.load(connector, chain(4)).blocks == 0
+        hits_resume(engine, connector, chain(4))
+
+
+@pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSEGV, signal.SIGSTOP])
+def test_a_client_that_dies_or_hangs_is_replaced(cluster, blow, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)  # for a core dump
+    engine = Engine()
+    with engine.connect(timeout=1) as connector:
+        hits_resume(engine, connector, chain(4))
+        (client,) = children(cluster=cluster)
+        os.kill(client, blow)
+        eventually(lambda: engine.load(connector, chain(4)).blocks == 4 and client not in children(cluster=cluster))
+        assert len(children(cluster=cluster)) == 1
+        assert metric(connector, "backend_faults_total", backend="mooncake", kind="restart") >= 1
+    assert not children(cluster=cluster)
+
+
+def test_a_client_whose_transfers_keep_failing_is_replaced(start_cluster):
+    cluster, engine = start_cluster("64MB", "--client_ttl=600"), Engine()
+    with engine.connect() as connector:
+        engine.save(connector, chain(4))
+        (client,) = children(cluster=cluster)
+        kill(cluster.holder)
+        for _ in range(3):
+            assert engine.load(connector, chain(4)).reason == "unavailable"
+        eventually(lambda: client not in children(cluster=cluster))
+
+
+def test_a_master_that_takes_connections_but_is_silent_is_named(cluster):
+    address = cluster.environment["MOONCAKE_MASTER"]
+    with paused(cluster.master.pid), pytest.raises(kvc.BackendUnavailable, match=f"{address} did not answer in 4 s"):
+        Engine().connect(timeout=1)
+    assert not children(cluster=cluster)
+
+
+def test_tiers_fill_from_mooncake_and_serve_while_it_is_down(cluster):
+    engine = Engine()
+    with engine.connect() as elsewhere:
+        engine.save(elsewhere, chain(4))
+    with engine.connect(backend="local,mooncake", timeout=3) as connector, engine.connect() as elsewhere:
+        assert engine.load(connector, chain(4)).by_tier == {"mooncake": 4}
+        assert engine.load(connector, chain(4)).by_tier == {"dram": 4}
+        with master_killed(cluster):
+            assert engine.save(connector, chain(2, name=1)).blocks == 2
+            assert engine.load(connector, chain(2, name=1)).by_tier == {"dram": 2}
+            assert engine.load(connector, chain(4)).blocks == 4
+        eventually(lambda: engine.save(connector, chain(3, name=2)).by_tier.get("mooncake") == 3, 90)
+        assert eventually(lambda: engine.load(elsewhere, chain(3, name=2)).blocks) == 3
+
+
+def test_tiers_start_without_mooncake_and_take_it_up_later(cluster, caplog):
+    engine = Engine()
+    kill(cluster.master)
+    with engine.connect(backend="local,mooncake") as connector:
+        assert "no Mooncake master answers" in caplog.text
+        assert engine.save(connector, chain(3)).by_tier == {"dram": 3}
+        cluster.restart_master()
+        eventually(lambda: engine.save(connector, chain(3)).by_tier.get("mooncake") == 3, 90)
+
+
+@pytest.fixture
+def quarantined(monkeypatch):
+    """The staging memory that the backend has given up on."""
+    seen, quarantine = [], MooncakeBackend.quarantine
+    monkeypatch.setattr(MooncakeBackend, "quarantine", lambda *both: (quarantine(*both), seen.append(both[1])))
+    return seen
+
+
+@pytest.mark.parametrize("timeout", [1, pytest.param(100, marks=pytest.mark.slow)])
+def test_a_get_that_writes_after_it_failed_reaches_only_quarantined_staging(
+    start_cluster, quarantined, monkeypatch, timeout
+):
+    """With the long timeout it is Mooncake that gives up, after a minute, and still writes."""
+    monkeypatch.setattr("kvconnector_mooncake.client._OVERDUE", 600)
+    for name in ("MC_TCP_STATUS_TIMEOUT_SEC", "MC_TCP_PROGRESS_TIMEOUT_SEC"):
+        monkeypatch.setenv(name, "600")
+    cluster, engine = start_cluster("64MB", "--client_ttl=600"), Engine(blocks=1, piece_bytes=2 << 20)
+    with engine.connect() as connector:
+        hits_resume(engine, connector, chain(1))
+        engine.memory[:] = 0xEE
+        with paused(cluster.holder.pid):
+            loaded = connector.load(chain(1), engine.ids, timeout=timeout)
+            assert (loaded.blocks, loaded.reason) == (0, "timeout" if timeout < 60 else "unavailable")
+            staging = np.frombuffer(eventually(lambda: quarantined)[0], np.uint8)[: 8 << 20]
+            assert not staging.any()
+        eventually(staging.any)
+        assert (engine.memory == 0xEE).all()
+        assert engine.load(connector, chain(1)).blocks == 1
+
+
+@pytest.mark.slow
+def test_a_failed_put_that_lands_in_another_object_costs_a_miss_and_is_repaired(start_cluster, monkeypatch):
+    for name in ("MC_TCP_STATUS_TIMEOUT_SEC", "MC_TCP_PROGRESS_TIMEOUT_SEC"):
+        monkeypatch.setenv(name, "1")
+    cluster, engine = start_cluster("64MB", "--client_ttl=600"), Engine(blocks=2, piece_bytes=256 << 10)
+    for _ in range(40):
+        with engine.connect() as connector:
+            connector.clear()
+            with paused(cluster.holder.pid):
+                assert engine.save(connector, chain(1)).reason == "unavailable"
+                saving = connector.save_async(chain(1, name=1), engine.compute(chain(1, name=1)))
+                time.sleep(0.2)  # so that the old bytes and the new both wait at the holder
+            if not saving.result().blocks:
+                continue
+            time.sleep(0.2)
+            if (loaded := engine.load(connector, chain(1, name=1))).reason == "corrupt":
+                assert loaded.blocks == 0
+                assert np.isin(engine.memory, (0, 0xEE)).all(), "none of the object's bytes stayed in the engine"
+                assert engine.save(connector, chain(1, name=1)).blocks == 1
+                assert engine.load(connector, chain(1, name=1)).blocks == 1
+                return
+    pytest.fail("Mooncake never corrupted an object, so this shows nothing")
