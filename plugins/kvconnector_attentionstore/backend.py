@@ -1,0 +1,183 @@
+"""The `attentionstore` backend: the one logic above both drivers."""
+
+import itertools
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from kvconnector import ConfigError
+from kvconnector.backend import Backend, Request, Status, printable
+from kvconnector.settings import Settings
+from kvconnector_attentionstore import staging
+from kvconnector_attentionstore.chain import Chain, runs
+from kvconnector_attentionstore.damage import Damage
+from kvconnector_attentionstore.driver import Driver, Moved
+from kvconnector_attentionstore.embedded import EmbeddedDriver
+from kvconnector_attentionstore.sdk import SdkDriver
+from kvconnector_attentionstore.settings import AttentionStoreSettings
+from kvconnector_attentionstore.shapes import Library
+
+logger = logging.getLogger("kvconnector")
+
+_ONLY = range(1)  # the place of the block in a spare's chain
+
+
+class AttentionStoreBackend(Backend):
+    """Nothing can be deleted, so a corrupt block is stored again under a spare name, where its readers look next."""
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self._own = AttentionStoreSettings.load(settings.env_file)
+        self._driver = _open_driver(settings, self._own)
+        self._staging = staging.Staging()
+        self._damage = Damage()
+
+    def lookup(self, request: Request) -> None:
+        chain = Chain.of(request)
+        for found in self._matching(request, chain, request.wanted):
+            # A block known to be corrupt is held back, or an engine that saves only its misses would never repair it.
+            request.report([place for place in found if self._usable(request, chain, place)], Status.OK)
+
+    def load(self, request: Request) -> None:
+        chain = Chain.of(request)
+        if not (stored := self._match(request, chain, request.wanted)):
+            return
+        with self._reporting(request, chain, stored[-1] + 1, on_device=True):
+            # Damage does not end the load: only a block that was read can be found corrupt, and so be repaired.
+            for run in runs(stored, staging.capacity(chain.block_bytes)):
+                failed, moved = self._read(request, chain, run, run)
+                for place in failed:
+                    self._read_spares(request, chain, place)
+                if moved.obstacle is Status.MISS:
+                    return
+
+    def save(self, request: Request) -> None:
+        chain = Chain.of(request)
+        wanted = list(itertools.takewhile(lambda place: self._repair(request, chain, place), request.wanted))
+        stored = set(self._match(request, chain, wanted))
+        request.report(sorted(stored), Status.OK)
+        if not (lacking := [place for place in wanted if place not in stored]):
+            return
+        with self._reporting(request, chain, wanted[-1] + 1, on_device=False):
+            for run in runs(lacking, min(self._own.write_slice_block_num, staging.capacity(chain.block_bytes))):
+                moved = self._write(request, chain, run, run)
+                request.report(run[: moved.count], Status.OK)
+                _report_obstacle(request, run, moved)
+                if moved.count < len(run):
+                    return  # later blocks would be out of reach
+
+    def time_limit(self, operation: str) -> float | None:
+        return self._own.save_limit(self.settings) if operation == "save" else None
+
+    def clear(self) -> bool:
+        return self._driver.clear()
+
+    def drain(self, seconds: float) -> bool:
+        return self._driver.drain(seconds)
+
+    def close(self) -> None:
+        self._driver.close()
+        self._staging.close()
+
+    def _matching(self, request: Request, chain: Chain, places: Sequence[int]) -> Iterator[Sequence[int]]:
+        for run in runs(places):
+            count = 0
+            for found in self._driver.match(chain, run, _remaining(request)):
+                count += len(found)
+                yield found
+            if count < len(run) and not chain.windowed:
+                return
+
+    def _match(self, request: Request, chain: Chain, places: Sequence[int]) -> list[int]:
+        return [place for found in self._matching(request, chain, places) for place in found]
+
+    def _read(self, request: Request, chain: Chain, run: range, places: range) -> tuple[list[int], Moved]:
+        """Load `run` of `chain` into the request's `places`. Returns those that came but failed their check."""
+        with self._staging.buffer(chain.block_bytes) as buffer:
+            moved = self._driver.read(chain, run, buffer, _remaining(request))
+            verdicts = dict(zip(places, buffer.deliver(request, places[: moved.count]), strict=False))
+        good = [place for place in verdicts if verdicts[place]]
+        request.report(good, Status.OK)
+        for place in good:
+            self._damage.forget(request.keys[place])
+        _report_obstacle(request, places, moved)
+        return [place for place in verdicts if not verdicts[place]], moved
+
+    def _write(self, request: Request, chain: Chain, run: range, places: range) -> Moved:
+        """Store the request's `places` as `run` of `chain`. The whole save's deadline does not shorten a slice."""
+        with self._staging.buffer(chain.block_bytes) as buffer:
+            buffer.fill(request, places)
+            return self._driver.write(chain, run, buffer, self._own.write_slice_timeout)
+
+    def _read_spares(self, request: Request, chain: Chain, place: int) -> None:
+        """Try a corrupt block's spare names in turn, up to a good copy or to the first free name."""
+        request.report([place], Status.CORRUPT)
+        for number in itertools.count(1):
+            self._damage.note(request.keys[place], number)
+            spare = chain.spare(place, number)
+            if (
+                not self._match(request, spare, _ONLY)
+                or not self._read(request, spare, _ONLY, range(place, place + 1))[0]
+            ):
+                return
+
+    def _usable(self, request: Request, chain: Chain, place: int) -> bool:
+        """Say whether the block at `place` is not known to be corrupt, or has been repaired since."""
+        number = self._damage.spare_for(request.keys[place])
+        return number is None or bool(self._match(request, chain.spare(place, number), _ONLY))
+
+    def _repair(self, request: Request, chain: Chain, place: int) -> bool:
+        """Give a block that is known to be corrupt a good copy. Returns False if there was no room for one."""
+        if (number := self._damage.spare_for(request.keys[place])) is None:
+            return True
+        spare, places = chain.spare(place, number), range(place, place + 1)
+        if not self._match(request, spare, _ONLY):
+            # This alone does not save the block: readers find a spare only by way of the first name.
+            moved = self._write(request, spare, _ONLY, places)
+            _report_obstacle(request, places, moved)
+            if not moved.count:
+                return False
+        self._damage.forget(request.keys[place])
+        return True
+
+    @contextmanager
+    def _reporting(self, request: Request, chain: Chain, end: int, on_device: bool) -> Iterator[None]:
+        """Tell the routing index after a transfer, even one that failed: the engine then computes those blocks."""
+        try:
+            yield
+        finally:
+            try:
+                if not request.transient:
+                    self._driver.report(chain, end, on_device)
+            except Exception as error:  # noqa: BLE001 - foreign code, whose failure costs only a routing hint
+                self.count_fault("index", f"an index report failed: {error}")
+
+
+def _open_driver(core: Settings, own: AttentionStoreSettings) -> Driver:
+    if own.driver != "embedded":
+        try:
+            library = Library.load()
+        except (ImportError, OSError) as error:
+            problem = f"attentionstore_sdk cannot be imported ({printable(error)})"
+            if own.driver == "sdk":
+                raise ConfigError(
+                    f"AS_DRIVER=sdk, but {problem}: install the wheel that Baidu supplies, or set AS_DRIVER=embedded"
+                ) from error
+            logger.warning(
+                "%s, so blocks stay in this machine's DRAM and disk; set AS_DRIVER=embedded to choose that", problem
+            )
+        else:
+            return SdkDriver(core, own, library)
+    return EmbeddedDriver(core, own)
+
+
+def _report_obstacle(request: Request, places: range, moved: Moved) -> None:
+    if isinstance(moved.obstacle, OSError):
+        raise moved.obstacle
+    request.report(places[moved.count :][:1], moved.obstacle)
+
+
+def _remaining(request: Request) -> float:
+    if not (seconds := request.remaining):
+        raise TimeoutError("the deadline has passed")
+    return seconds

@@ -1,0 +1,27 @@
+"""Damage: the blocks that this process found corrupt, in a store that cannot delete them."""
+
+import threading
+from collections import OrderedDict
+
+_MOST_BLOCKS = 1 << 16
+
+
+class Damage:
+    """Maps a key to its first free spare name. Forgetting one costs a failed load, which finds it out again."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._spares: OrderedDict[bytes, int] = OrderedDict()
+
+    def spare_for(self, key: bytes) -> int | None:
+        return self._spares.get(key)
+
+    def note(self, key: bytes, spare: int) -> None:
+        with self._lock:
+            self._spares[key] = spare
+            if len(self._spares) > _MOST_BLOCKS:
+                self._spares.popitem(last=False)
+
+    def forget(self, key: bytes) -> None:
+        with self._lock:
+            self._spares.pop(key, None)

@@ -1,0 +1,40 @@
+"""The AS_* variables, which mean what they do in FastDeploy."""
+
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, Field
+from pydantic_settings import SettingsConfigDict
+
+from kvconnector.settings import EnvSettings, Flag, Seconds, Settings
+
+_Lower = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+
+ShapeName = Literal["config", "cuda", "plain"]
+
+
+class AttentionStoreSettings(EnvSettings):
+    """Each field is the variable AS_<FIELD>, unless it has an alias."""
+
+    model_config = SettingsConfigDict(env_prefix="AS_", protected_namespaces=())
+
+    driver: Annotated[Literal["auto", "sdk", "embedded"], _Lower] = "auto"
+    namespace: str = "default_ns"
+    model_version: str = "v0"
+    pod_name: str = "default_pod"
+    pod_per_dp_rank: Flag = Field(default=True, validation_alias="ENABLE_EP_DP_IN_FD")
+    write_total_timeout: Seconds | None = None
+    write_slice_block_num: int = Field(default=100, ge=1)
+    write_slice_timeout: Seconds = 10.0
+    ready_timeout: Seconds = 300.0
+    sdk_shape: Annotated[Literal["auto"] | ShapeName, _Lower] = "auto"
+    sdk_refuses_none: Flag = False
+    sdk_serial: Flag = False
+
+    def pod(self, core: Settings) -> str:
+        return f"{self.pod_name}_{core.role}_{core.dp_id}" if self.pod_per_dp_rank else self.pod_name
+
+    def save_limit(self, core: Settings) -> float | None:
+        """Return the seconds for a whole save, where a variable sets them or makes KVC_TIMEOUT too short."""
+        if self.write_total_timeout is None and "write_slice_timeout" in self.model_fields_set:
+            return max(self.write_slice_timeout, core.timeout)
+        return self.write_total_timeout

@@ -1,0 +1,1 @@
+MEDIA_HBM = 1

@@ -1,0 +1,3 @@
+from tests.attentionstore.fixtures import sdk
+
+__all__ = ["sdk"]
