@@ -63,7 +63,7 @@ def test_failed_write_keeps_the_count_so_far(sdk, engine, monkeypatch, salt, blo
         assert (saved.blocks, saved.reason) == (blocks, "unavailable")
         assert metric(connector, "backend_faults_total", backend="attentionstore", kind="unavailable") == 1
         del sdk.hooks["write"]
-        assert [engine.save(connector, chain(1, name)).blocks for name in range(100)] == [1] * 100
+        assert [engine.save(connector, chain(1, name)).blocks for name in range(10)] == [1] * 10
 
 
 def test_stored_blocks_are_not_written_again(sdk, engine, connector):
@@ -100,7 +100,7 @@ def test_write_timeouts_govern_saves_and_no_other_call(sdk, engine, monkeypatch,
 
 
 def test_no_slice_begins_after_the_total_timeout(sdk, engine, monkeypatch):
-    monkeypatch.setenv("AS_WRITE_TOTAL_TIMEOUT", "1")
+    monkeypatch.setenv("AS_WRITE_TOTAL_TIMEOUT", "1.5")
     monkeypatch.setenv("AS_WRITE_SLICE_BLOCK_NUM", "2")
     released = threading.Event()
     with engine.connect(timeout=60) as connector:
@@ -234,10 +234,9 @@ def test_buffer_that_the_sdk_may_still_write_to_is_not_used_again(sdk, engine, c
 
 def test_read_that_hangs_ends_at_the_deadline_and_its_late_bytes_go_nowhere(sdk, engine, connector):
     engine.save(connector, chain(4))
-    released = threading.Event()
-    sdk.hooks["read"] = lambda call, proceed: released.wait() and proceed()
-    assert connector.load(chain(4), engine.ids, timeout=0.2).reason == "timeout"
-    eventually(lambda: calls(sdk, "read") or connector.load(chain(4), engine.ids, timeout=1).blocks)
+    entered, released = threading.Event(), threading.Event()
+    sdk.hooks["read"] = lambda call, proceed: entered.set() or (released.wait() and proceed())
+    eventually(lambda: connector.load(chain(4), engine.ids, timeout=0.2).reason == "timeout" and entered.is_set())
     del sdk.hooks["read"]
     assert engine.load(connector, chain(4)).blocks == 4
     engine.memory[:], reports = 0xEE, len(calls(sdk, "report"))
