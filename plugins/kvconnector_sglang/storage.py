@@ -1,0 +1,189 @@
+"""KVConnectorStorage: SGLang's storage calls, answered by a connector for each host pool."""
+
+import functools
+import logging
+import time
+from collections import deque
+from collections.abc import Sequence
+from typing import Any, Literal, NoReturn
+
+import torch
+from sglang.srt.mem_cache.hicache_storage import HiCacheStorage, PoolName, PoolTransferResult
+from sglang.srt.mem_cache.memory_pool_host import LogicalHostPool
+from sglang.srt.mem_cache.pool_host.page_interleave import PageInterleaveHostPool
+from sglang.srt.observability.metrics_collector import StorageMetrics
+from sglang.srt.runtime_context import get_disagg
+
+import kvconnector as kvc
+from kvconnector.backend import printable
+from kvconnector_sglang import hits
+from kvconnector_sglang.pools import Pool
+from kvconnector_sglang.updates import Weights
+
+logger = logging.getLogger("kvconnector")
+
+_KV = str(PoolName.KV)
+_SAMPLES = 4096  # kept until SGLang collects them, which without --enable-metrics is never
+_Verb = Literal["load", "save"]
+
+
+class KVConnectorStorage(HiCacheStorage):
+    """The class to name in --hicache-storage-backend-extra-config. The KVC_* variables configure it."""
+
+    rank_keyed_mha_drafts = True
+
+    def __init__(self, storage_config: Any, _options: Any = None) -> None:
+        if not (storage_config.extra_config or {}).get("interface_v1"):
+            raise kvc.ConfigError('kvconnector needs "interface_v1": 1 in --hicache-storage-backend-extra-config')
+        self._config = storage_config
+        self._weights = Weights.now()
+        self._store: kvc.Connector | None = None
+        self._pools: dict[str, Pool] = {}
+        self._connectors: dict[str, kvc.Connector] = {}
+        self._samples: dict[_Verb, deque[tuple[int, float]]] = {
+            "load": deque(maxlen=_SAMPLES),
+            "save": deque(maxlen=_SAMPLES),
+        }
+        self._said_stale = False
+
+    def register_mem_pool_host(self, mem_pool_host: Any) -> None:
+        if isinstance(mem_pool_host, PageInterleaveHostPool):
+            raise kvc.ConfigError("kvconnector does not support --enable-kv-cache-sharding")
+        super().register_mem_pool_host(mem_pool_host)
+        # A logical pool only hands out slots: all of such a model's KV is in side pools.
+        self._logical = isinstance(mem_pool_host, LogicalHostPool)
+        if not self._logical:
+            self._add(_KV, mem_pool_host)
+        self._clear_host = mem_pool_host.clear
+        mem_pool_host.clear = self._flush
+
+    def register_mem_host_pool_v2(self, host_pool: Any, host_pool_name: str) -> None:
+        super().register_mem_host_pool_v2(host_pool, host_pool_name)
+        if host_pool is not self.mem_pool_host:
+            self._add(str(host_pool_name), host_pool)
+
+    def exists(self, key: str) -> bool:
+        return self.batch_exists([key]) == 1
+
+    def batch_exists(self, keys: list[str], extra_info: Any = None) -> int:
+        connector = self._connector(_KV)
+        return connector.lookup(self._prefix(keys, extra_info)) if connector else 0
+
+    def batch_get_v1(self, keys: list[str], host_indices: torch.Tensor, extra_info: Any = None) -> list[bool]:
+        return self._move("load", _KV, keys, host_indices, extra_info)
+
+    def batch_set_v1(self, keys: list[str], host_indices: torch.Tensor, extra_info: Any = None) -> list[bool]:
+        return self._move("save", _KV, keys, host_indices, extra_info)
+
+    def batch_exists_v2(self, keys: list[str], pool_transfers: Any = None, extra_info: Any = None) -> Any:
+        pages = len(keys) if self._logical and pool_transfers else self.batch_exists(keys, extra_info)
+        cuts, by_pool = set(range(1, pages + 1)), {_KV: pages}
+        for transfer in pool_transfers or ():
+            allowed = hits.restorable(transfer, keys[:pages], functools.partial(self._stored, transfer.name))
+            by_pool[transfer.name] = max(allowed, default=0)
+            cuts.intersection_update(allowed)
+        # As in SGLang's own backends, a pool without a hit is left out.
+        by_pool = {name: found for name, found in by_pool.items() if found}
+        return PoolTransferResult(max(cuts, default=0), by_pool, sorted(cuts))
+
+    def batch_get_v2(self, transfers: list[Any], extra_info: Any = None) -> dict[str, list[bool]]:
+        return self._move_each("load", transfers, extra_info)
+
+    def batch_set_v2(self, transfers: list[Any], extra_info: Any = None) -> dict[str, list[bool]]:
+        return self._move_each("save", transfers, extra_info)
+
+    def get_stats(self) -> Any:
+        """Hand over the pages and GiB/s of each transfer since the last call, for SGLang's own metrics."""
+        loads, saves = ([kept.popleft() for _ in range(len(kept))] for kept in self._samples.values())
+        return StorageMetrics(
+            prefetch_pgs=[pages for pages, _ in loads],
+            backup_pgs=[pages for pages, _ in saves],
+            prefetch_bandwidth=[speed for _, speed in loads],
+            backup_bandwidth=[speed for _, speed in saves],
+        )
+
+    def clear(self) -> None:
+        """Remove all that is stored in KVC_NAMESPACE."""
+        if self._store and not self._store.clear():
+            logger.warning("the store could not be cleared completely")
+
+    def close(self) -> None:
+        if hasattr(self, "_clear_host"):
+            self.mem_pool_host.clear = self._clear_host
+        if self._store:
+            self._store.close()
+
+    def _copying_call(self, *_: Any, **__: Any) -> NoReturn:
+        raise NotImplementedError("kvconnector moves pages in place: use the v1 and v2 calls")
+
+    get = set = batch_get = batch_set = _copying_call
+
+    def _add(self, name: str, host: Any) -> None:
+        pool = self._pools[name] = Pool.describe(name, host, self._config, self.mem_pool_host.page_size)
+        if self._store is None:
+            role = get_disagg().disaggregation_mode
+            self._store = kvc.connect(
+                self._weights.model,
+                pool.cache,
+                role=role if role in ("prefill", "decode") else None,
+                dp_id=self._config.dp_rank or None,
+                rank=torch.cuda.current_device() if torch.cuda.is_available() else self._config.tp_rank,
+            )
+        self._connectors[name] = self._store.with_cache(pool.cache, model=self._weights.model)
+
+    def _connector(self, name: str) -> kvc.Connector | None:
+        """Give none after a weight update: until the next flush, a page in the pool may be of either weights."""
+        if self._weights.are_current():
+            return self._connectors.get(name)
+        if not self._said_stale:
+            self._said_stale = True
+            logger.warning("the weights have changed, so the store is left alone until SGLang's cache is flushed")
+        return None
+
+    def _flush(self) -> None:
+        """Empty the host pool for SGLang, which has stopped all transfers, and go on under the weights now in use."""
+        self._clear_host()
+        if self._store is None or self._weights.are_current():
+            return
+        try:
+            weights = Weights.now()
+        except (OSError, ValueError) as error:
+            self._said_stale = True
+            logger.warning("the store is left alone: %s", printable(error))
+            return
+        self._connectors = {
+            name: self._store.with_cache(pool.cache, model=weights.model) for name, pool in self._pools.items()
+        }
+        self._weights, self._said_stale = weights, False
+
+    def _prefix(self, keys: Sequence[str], extra_info: Any = None) -> kvc.Prefix:
+        before = getattr(extra_info, "prefix_keys", None) or [None]
+        parent = before[-1]
+        return kvc.Prefix.from_hashes(
+            keys, self.mem_pool_host.page_size, first_block=len(before) if parent else 0, parent=parent
+        )
+
+    def _stored(self, name: str, keys: Sequence[str]) -> list[bool]:
+        connector = self._connector(name)
+        return connector.stored(self._prefix(keys)) if connector and keys else [False] * len(keys)
+
+    def _move_each(self, verb: _Verb, transfers: list[Any], extra_info: Any) -> dict[str, list[bool]]:
+        results: dict[str, list[bool]] = {}
+        for transfer in transfers:  # a pool can come more than once
+            moved = self._move(verb, transfer.name, transfer.keys or [], transfer.host_indices, extra_info)
+            results.setdefault(transfer.name, []).extend(moved)
+        return results
+
+    def _move(self, verb: _Verb, name: str, keys: list[str], slots: torch.Tensor, extra_info: Any) -> list[bool]:
+        if not keys or (name == _KV and self._logical):
+            return [True] * len(keys)
+        if name not in self._pools:
+            raise ValueError(f"SGLang has not registered a host pool named {name!r}")
+        pool, began, count = self._pools[name], time.perf_counter(), 0
+        if connector := self._connector(name):
+            move = connector.load if verb == "load" else connector.save
+            count = move(self._prefix(keys, extra_info), pool.pages(slots, len(keys))).blocks
+        if count and name == _KV:
+            size = count * pool.cache.layout.block_bytes
+            self._samples[verb].append((count, size / 2**30 / (time.perf_counter() - began)))
+        return [True] * count + [False] * (len(keys) - count)

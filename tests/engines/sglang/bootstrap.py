@@ -1,0 +1,29 @@
+"""Importing this makes SGLang's cache controllers usable on a CPU, in a process that runs no server."""
+
+import importlib.abc
+import importlib.machinery
+import os
+import sys
+from unittest.mock import MagicMock
+
+import torch
+import transformers.utils
+
+
+class _NoTorchvision(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """SGLang imports torchvision, of which there is no CPU build here, and never calls it."""
+
+    def find_spec(self, name, path, target=None):
+        return importlib.machinery.ModuleSpec(name, self, is_package=True) if name.startswith("torchvision") else None
+
+    def create_module(self, spec):
+        return MagicMock(__path__=[], __spec__=spec)
+
+    def exec_module(self, module):
+        pass
+
+
+transformers.utils.is_torchvision_available()  # the answer is cached, so transformers keeps away from the stand-in
+sys.meta_path.append(_NoTorchvision())
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)

@@ -1,0 +1,20 @@
+.PHONY: test-sglang bench-sglang
+test-engines: test-sglang
+
+# SGLang compiles its page hash at first use, with the ninja of this environment.
+SGLANG_PYTHON := PATH="$(CURDIR)/.venv-sglang/bin:$$PATH" TORCH_EXTENSIONS_DIR="$(CURDIR)/.venv-sglang/extensions" \
+	.venv-sglang/bin/python
+
+test-sglang: .venv-sglang/test.done
+	scripts/system-packages.sh g++ libssl-dev
+	$(SGLANG_PYTHON) -m pytest -o addopts=--import-mode=importlib $(ARGS) tests/engines/sglang
+
+bench-sglang: .venv-sglang/test.done
+	scripts/system-packages.sh g++ libssl-dev
+	$(SGLANG_PYTHON) -m tests.benchmarks.sglang_peers $(ARGS)
+
+.venv-sglang/test.done: $(BUILD) tests/engines/sglang/requirements.txt
+	scripts/venv.sh .venv-sglang --reinstall-package kvconnector --editable '.[mooncake-cpu]' \
+		--requirements tests/engines/sglang/requirements.txt hypothesis pytest pytest-timeout
+	scripts/venv.sh .venv-sglang --no-deps sglang==1.0.1
+	touch $@
