@@ -83,6 +83,7 @@ def insert(
         windowed=blocks.windowed,
         description=blocks.description,
     )
+    keys = b"".join(blocks.keys_at(list(entries)))
     position, crc, generation, depth, rank = map(column, range(5))
     session.run(
         f"INSERT INTO blocks SELECT {position}, {KEY}, :slot, {crc}, {generation}, :scope, "
@@ -91,13 +92,17 @@ def insert(
         rows=[
             (*entry, blocks.depths[place], rank) for (place, entry), rank in zip(entries.items(), ranks, strict=True)
         ],
-        keys=b"".join(blocks.keys[place] for place in entries),
+        keys=keys,
         parents=b"".join(blocks.parents[place] or _NO_PARENT for place in entries),
         none=_NO_PARENT,
         slot=blocks.slot,
         scope=blocks.scope,
         dirty=dirty,
     )
+    # SQLite does not notice a flipped bit that puts one key out of order, yet it hides the keys around it.
+    findable = f"SELECT count(*) FROM json_each(:places) AS item CROSS JOIN blocks ON blocks.key = {KEY}"
+    if session.run(findable, places=list(entries), keys=keys) != len(entries):
+        raise Damaged("the index cannot find the keys that it was just given")
 
 
 def set_ranks(session: Session, keys: Sequence[bytes], ranks: list[int]) -> None:
