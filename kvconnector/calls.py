@@ -33,6 +33,7 @@ class Step:
     tier: Tier
     verb: Verb
     parts: Sequence[Part]
+    has_fallback: bool = False  # a later tier could do the work, so this one may not hang for the whole deadline
 
 
 Plan = Generator[Step, None, _T]
@@ -153,8 +154,22 @@ class Call(Generic[_T]):
             self._calls.on_drop(step.verb)
             return "full"
         self._visit = visit
-        visit.ticket = self._calls.alarm.set(gate.deadline, lambda: self._end(visit, "timeout"))
+        halfway = (time.monotonic() + self._deadline) / 2
+        if step.has_fallback and halfway < gate.deadline:
+            visit.ticket = self._calls.alarm.set(halfway, lambda: self._end_unless_moving(visit))
+        else:
+            self._end_at_deadline(visit)
         return None
+
+    def _end_at_deadline(self, visit: _Visit) -> None:
+        visit.ticket = self._calls.alarm.set(visit.gate.deadline, lambda: self._end(visit, "timeout"))
+
+    def _end_unless_moving(self, visit: _Visit) -> None:
+        with self._lock:
+            if self._visit is visit and (visit.gate.held_up or visit.count_pending() < visit.pending):
+                self._end_at_deadline(visit)
+                return
+        self._end(visit, "timeout")
 
     def _run(self, visit: _Visit) -> None:
         step = visit.step
@@ -181,7 +196,7 @@ class Call(Generic[_T]):
                 visit.lane.write_off(self._task)
                 give_up(step.parts, reason)
             if reason == "timeout" and not self._abandoned and visit.stalled():
-                step.tier.blame(step.verb, reason, f"a {step.verb} had no answer within {visit.seconds:.2g} s")
+                step.tier.blame(step.verb, reason, f"a {step.verb} had no answer in time")
         self.advance()
 
 

@@ -59,6 +59,12 @@ class Part:
     def pending(self) -> Mask:
         return self.wanted & ~self.done()
 
+    def lacking(self) -> Mask:
+        """Say which pending places the tiers so far answered for: they are missing or corrupt there."""
+        lacking = self.pending()
+        lacking[[place for place, reason in self.failures.items() if reason not in ("miss", "corrupt")]] = False
+        return lacking
+
     def succeed(self, places: list[int], tier: str) -> None:
         self.tiers.setdefault(tier, np.zeros_like(self.wanted))[places] = True
 

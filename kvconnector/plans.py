@@ -8,6 +8,7 @@ from kvconnector import groups
 from kvconnector.calls import Plan, Step
 from kvconnector.metrics import Metrics
 from kvconnector.part import Part
+from kvconnector.request import Verb
 from kvconnector.result import Reason, Transfer
 from kvconnector.tier import Tier
 
@@ -35,7 +36,7 @@ class Plans:
     def lookup(self, span: Span, counted: bool = True) -> Plan[int]:
         began = time.monotonic()
         for tier in self.tiers:
-            yield Step(tier, "lookup", span.parts)
+            yield self._step(tier, "lookup", span.parts)
         cut = span.restorable(span.parts)
         if counted:
             block_size = span.parts[0].prefix.block_size
@@ -50,14 +51,15 @@ class Plans:
         if any(part.window_blocks for part in parts):
             # Which blocks of a window group are needed depends on the cut, so that has to be found first.
             for tier in self.tiers:
-                yield Step(tier, "lookup", parts)
+                yield self._step(tier, "lookup", parts)
             goal = span.restorable(parts)
             reason = groups.first_failure(parts, goal, reason)
             parts = [part.only(groups.needed_at(part, goal)) for part in parts]
         fills: list[Step] = []
         for tier in self.tiers:
-            yield Step(tier, "load", parts)
-            fills.append(Step(tier, "save", [part.only(part.pending()) for part in parts]))
+            yield self._step(tier, "load", parts)
+            # A tier that has just failed to answer would keep the loaded blocks waiting for a second time.
+            fills.append(Step(tier, "save", [part.only(part.lacking()) for part in parts]))
         cut = span.restorable(parts)
         reason = groups.first_failure(parts, cut, reason)
         loaded = groups.transfer(parts, span.start, cut, reason if cut < span.end else None)
@@ -74,7 +76,7 @@ class Plans:
 
     def save(self, span: Span) -> Plan[Transfer]:
         began = time.monotonic()
-        visits = [Step(tier, "save", [part.only(part.wanted) for part in span.parts]) for tier in self.tiers]
+        visits = [self._step(tier, "save", [part.only(part.wanted) for part in span.parts]) for tier in self.tiers]
         yield from visits
         for visit in visits:
             for part, outcome in zip(span.parts, visit.parts, strict=True):
@@ -91,6 +93,9 @@ class Plans:
     def prefetch(self, span: Span) -> Plan[None]:
         for tier in self.tiers:
             yield Step(tier, "prefetch", span.parts)
+
+    def _step(self, tier: Tier, verb: Verb, parts: Sequence[Part]) -> Step:
+        return Step(tier, verb, parts, has_fallback=tier is not self.tiers[-1])
 
     def _record(self, operation: str, began: float, reason: Reason | None, moved: Sequence[Part] = ()) -> None:
         self.metrics.seconds.labels(operation).observe(time.monotonic() - began)
