@@ -29,7 +29,7 @@ lint: .venv/test.done
 	touch $@ .venv/demo.done
 
 # Each engine has an environment of its own, and adds its target to `test-engines`.
-include $(wildcard tests/engines/*/rules.mk)
+include $(wildcard tests/engines/*/rules.mk tests/benchmarks/rules.mk)
 
 clean:
 	rm -rf .venv .venv-* build dist *.egg-info kvconnector/transfer/*.so
