@@ -56,7 +56,7 @@ class TestValkey(BackendConformance):
 
     @pytest.fixture
     def damage(self, server):
-        return lambda: [server.client.setrange(name, 0, b"damage") for name in server.client.keys()]
+        return lambda: [server.client.setrange(name, 0, b"damage") for name in set(server.client.scan_iter())]
 
     @pytest.fixture
     def outage(self, server):

@@ -20,6 +20,7 @@ _LOAD_BUFFERS, _LOAD_BATCH = 8, 32 << 20
 _SAVE_BUFFERS, _SAVE_BATCH = 4, 16 << 20
 _FIRST_PROBE, _LARGEST_PROBE = 32, 1024
 _MAX_REMEMBERED = 4096
+_MAP_NORESERVE = 0x4000  # or quarantined addresses would count as memory, and in the end make a fork fail
 
 _Move = Callable[[Sequence[str], Sequence[memoryview], float], Iterable[Status]]
 
@@ -68,7 +69,7 @@ class KeyValueBackend(Backend):
 
     def allocate(self, size: int) -> mmap.mmap:
         """Return new staging memory, which is the `obj` of the buffers. Override it to share or register that."""
-        return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+        return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
 
     def quarantine(self, memory: mmap.mmap) -> None:
         """Take staging memory that will not be used again, but that a failed call may still write to."""

@@ -2,11 +2,13 @@
 
 import mmap
 import secrets
+import threading
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from typing import Any, cast
 
-from kvconnector.backend import Status
+from kvconnector import ConfigError
+from kvconnector.backend import Request, Status
 from kvconnector.keyvalue import KeyValueBackend
 from kvconnector.settings import Settings
 from kvconnector_mooncake import child
@@ -21,7 +23,7 @@ _TO_JOIN_PER_GIB = 2.0  # RDMA pins a segment as it is mounted
 _TO_CLEAR = 300.0
 _ABSENT = (child.MISSING, child.NOT_READY, child.LEASE_EXPIRED)
 _MEANINGS = {
-    -800: "the transfer failed; the process that holds the memory is down, or uses another protocol",
+    child.TRANSFER_FAILED: "the transfer failed; the process that holds the memory is down, or uses another protocol",
     -900: "the master cannot be reached",
     -901: "the master did not answer",
 }
@@ -34,11 +36,24 @@ class MooncakeBackend(KeyValueBackend):
         super().__init__(settings)
         self._options = MooncakeSettings.read(settings)
         mooncake_folder()
-        with ExitStack() as undo:
-            self._client = self._join(0, undo)
-            if segment_bytes := self._contribution():
-                self._join(segment_bytes, undo)
-            self._processes = undo.pop_all()
+        self._lock, self._closed = threading.Lock(), False
+        self._holder: Client | None = None
+        self._late_giver: threading.Thread | None = None
+        self._client = self._join(0)
+        try:
+            if not self.lookup_only:
+                self._contribute()
+        except BaseException:
+            self.close()
+            raise
+
+    def load(self, request: Request) -> None:
+        self._contribute_late(request, 0.0)
+        super().load(request)
+
+    def save(self, request: Request) -> None:
+        self._contribute_late(request, request.remaining / 2)
+        super().save(request)
 
     def exists(self, names: Sequence[str], seconds: float) -> list[bool]:
         return [_checked("lookup", code) == 1 for code in self._client.call("exists", seconds, names=names)]
@@ -77,19 +92,44 @@ class MooncakeBackend(KeyValueBackend):
         self._client.quarantine(cast(SharedStaging, memory))
 
     def close(self) -> None:
-        self._processes.close()
+        with self._lock:
+            self._closed, holder = True, self._holder
+        self._client.close()
+        if holder:
+            holder.close()
         super().close()
 
-    def _join(self, segment_bytes: int, undo: ExitStack) -> Client:
+    def _join(self, segment_bytes: int) -> Client:
         seconds = max(self.settings.timeout, _LEAST_TO_JOIN) + _TO_JOIN_PER_GIB * segment_bytes / (1 << 30)
-        client = Client(self._options, segment_bytes, seconds, self.count_fault)
-        undo.callback(client.close)
-        return client
+        return Client(self._options, segment_bytes, seconds, self.count_fault)
+
+    def _contribute(self) -> None:
+        if segment_bytes := self._contribution():
+            holder = self._join(segment_bytes)
+            with self._lock:
+                self._holder, closed = holder, self._closed
+            if closed:
+                holder.close()
+
+    def _contribute_late(self, request: Request, seconds: float) -> None:
+        """A connector opened for lookups gives memory only once it turns out to move blocks after all."""
+
+        def give() -> None:
+            try:
+                self._contribute()
+            except (ConfigError, OSError) as error:
+                self._late_giver = None  # so that a later call tries again
+                self.count_fault("unavailable", f"no memory could be given to the pool: {error}")
+
+        if self.lookup_only and not request.transient:
+            with self._lock:
+                if not (giver := self._late_giver):
+                    giver = self._late_giver = threading.Thread(target=give, name="kvconnector-mooncake", daemon=True)
+                    giver.start()
+            giver.join(seconds)
 
     def _contribution(self) -> int:
         """Return the bytes to give to the pool. Blocks in them go with this process, so by default only in need."""
-        if self.lookup_only:
-            return 0
         if (given := self._options.global_segment_size) is not None:
             return given
         seconds, name = max(self.settings.timeout, _LEAST_TO_JOIN), self.name_prefix + secrets.token_hex(32)

@@ -23,9 +23,12 @@ NOT_READY = -703
 MISSING = -704
 EXISTS = -705
 LEASE_EXPIRED = -707
+TRANSFER_FAILED = -800
 
 _PR_SET_PDEATHSIG = 1
 _EVICTION_WAIT = 0.25  # the master makes room only after it has refused a put
+# The master hands out a killed holder's memory for 10 s, but picks anew each time. Such a write fails at once.
+_PLACEMENTS, _AT_ONCE = 24, 0.5
 _WRITER_WAIT = 1.0  # another writer of the same key is taken for dead after this long
 
 Pieces = tuple[list[int], list[int]]  # addresses and sizes
@@ -101,7 +104,12 @@ class Calls:
     def put(self, names: list[str], serial: int, offsets: list[int], size: int, patience: float) -> list[int]:
         """Give 0 only for objects that can now be read. No wait for others lasts over `patience` seconds."""
         sources = {name: self._pieces(serial, offset, size) for name, offset in zip(names, offsets, strict=True)}
-        codes = self._write(names, sources, size)
+        codes = dict.fromkeys(names, TRANSFER_FAILED)
+        for _ in range(_PLACEMENTS):
+            began = time.monotonic()
+            codes |= self._write(_having(codes, (TRANSFER_FAILED,)), sources, size)
+            if TRANSFER_FAILED not in codes.values() or time.monotonic() - began > min(_AT_ONCE, patience):
+                break
         for _ in _polls(min(_EVICTION_WAIT, patience), codes, (NO_SPACE,)):
             codes |= self._write(_having(codes, (NO_SPACE,)), sources, size)
         contested = (EXISTS, OTHER_WRITER, BAD_PARAMETER)  # the last: another thread here has a session on the name
@@ -181,7 +189,7 @@ def _main(parent: int, descriptor: int) -> None:
     # By the kernel, since no thread of ours runs while this process is paused or Mooncake holds the GIL.
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     if os.getppid() != parent:
-        return None
+        return
     control = _adopt(descriptor)
     orders, _ = receive(control)
     if "command" in orders:
@@ -190,14 +198,17 @@ def _main(parent: int, descriptor: int) -> None:
     try:
         from mooncake.store import MooncakeDistributedStore
     except ImportError as error:
-        return send(control, {"import_error": str(error)})
+        send(control, {"import_error": str(error)})
+        signal.pause()  # the parent ends this process, once it has read why
+        return
     send(control, {})
     receive(control)
     store = MooncakeDistributedStore()
     code = store.setup(**orders["setup"])
     send(control, {"code": code})
     if code:
-        return None
+        signal.pause()
+        return
     calls = Calls(store, orders["piece_bytes"])
     busy: set[socket.socket] = set()
     while descriptors := socket.recv_fds(control, 1, 1)[1]:

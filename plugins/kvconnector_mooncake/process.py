@@ -92,7 +92,7 @@ class Process:
         except OSError:
             code = "a crash"
         if code:
-            self.ended.wait(1.0)
+            self.stop()  # which also reads its log to the end
             raise OSError(f"joining the Mooncake master at {setup.master} failed with {code}: {self.last_words}")
         self._control.setblocking(False)
 

@@ -6,6 +6,7 @@ import mmap
 import os
 import weakref
 
+_MFD_CLOEXEC = 1
 _serials = itertools.count()
 
 
@@ -17,7 +18,10 @@ class SharedStaging(mmap.mmap):
 
     @classmethod
     def of_size(cls, size: int) -> "SharedStaging":
-        descriptor = os.memfd_create("kvconnector-staging")
+        # Not os.memfd_create, which Pythons built against an old glibc lack.
+        descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"kvconnector-staging", _MFD_CLOEXEC)
+        if descriptor < 0:
+            raise OSError(ctypes.get_errno(), f"no staging memory: {os.strerror(ctypes.get_errno())}")
         try:
             os.ftruncate(descriptor, size)
             staging = cls(descriptor, size)

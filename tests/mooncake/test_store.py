@@ -122,6 +122,25 @@ def test_given_memory_outlives_the_client_but_not_the_connector(cluster, monkeyp
         assert scheduler.lookup(chain(3)) == 0
 
 
+def test_a_connector_opened_for_lookups_gives_memory_once_it_saves(cluster, monkeypatch):
+    kill(cluster.holder)
+    cluster.restart_master()
+    monkeypatch.setenv("MOONCAKE_GLOBAL_SEGMENT_SIZE", "64MB")
+    engine = Engine()
+    with kvc.connect(MODEL, engine.cache.layout) as bare, bare.with_cache(engine.cache) as connector:
+        assert engine.save(connector, chain(3)).blocks == engine.load(connector, chain(3)).blocks == 3
+        assert len(children(cluster=cluster)) == 2
+    assert not children(cluster=cluster)
+
+
+def test_a_killed_holder_that_is_still_listed_stops_neither_warm_up_nor_saves(start_cluster, monkeypatch):
+    kill(start_cluster("64MB", "--client_ttl=600").holder)
+    monkeypatch.setenv("MOONCAKE_GLOBAL_SEGMENT_SIZE", "64MB")
+    engine = Engine()
+    with engine.connect() as connector:
+        assert engine.save(connector, chain(8)).blocks == engine.load(connector, chain(8)).blocks == 8
+
+
 def test_by_default_memory_is_given_only_to_a_pool_that_has_none(cluster, monkeypatch, caplog):
     monkeypatch.delenv("MOONCAKE_GLOBAL_SEGMENT_SIZE")
     engine = Engine()
