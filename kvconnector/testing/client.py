@@ -102,5 +102,5 @@ class Client:
         scope = self.model.weights + self.engine.cache.layout.to_json()
         seed = hashlib.sha256(prefix.keys[place] + scope.encode()).digest()
         pieces, _, size = self.engine.memory.shape
-        content = np.random.default_rng(int.from_bytes(seed, "little")).bytes(pieces * size)
-        return np.frombuffer(content, dtype=np.uint8).reshape(pieces, size)
+        words = np.random.SFC64(int.from_bytes(seed[:8], "little")).random_raw(pieces * size // 8 + 1)
+        return words.view(np.uint8)[: pieces * size].reshape(pieces, size)

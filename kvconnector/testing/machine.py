@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, precondition, rule, run_state_machine_as_test
+from hypothesis.stateful import RuleBasedStateMachine, rule, run_state_machine_as_test
 
 from kvconnector import Prefix
 from kvconnector.testing import faults
@@ -13,21 +13,20 @@ from kvconnector.testing.client import BLOCK, Client
 
 _LONGEST = 5
 _SETTINGS = settings(
-    max_examples=15,
-    stateful_step_count=20,
+    max_examples=6,
+    stateful_step_count=25,
     derandomize=True,
     deadline=None,
     database=None,
     report_multiple_bugs=False,
-    phases=[Phase.generate],  # shrinking against a real store takes minutes, and twenty steps can be read as they are
+    phases=[Phase.generate],  # shrinking against a real store takes minutes, and so few steps can be read as they are
     suppress_health_check=list(HealthCheck),
 )
 
 # Each block is one of two, so that prompts often share a head and then part.
 _paths = st.lists(st.integers(0, 1), min_size=1, max_size=_LONGEST)
 _salts = st.sampled_from([None, None, "salt"])
-_clients = st.integers(0, 1)
-_places = st.integers(0, _LONGEST - 1)
+_actions = st.sampled_from(["load", "save", "remove", "fail a load", "fail a save", "damage"])
 
 
 class StoreMachine(RuleBasedStateMachine):
@@ -39,49 +38,45 @@ class StoreMachine(RuleBasedStateMachine):
         self._certain: set[bytes] = set()
         self._possible: set[bytes] = set()
 
-    @rule(client=_clients, path=_paths, salt=_salts, start=_places)
-    def save(self, client: int, path: list[int], salt: str | None, start: int) -> None:
-        self._save(self._clients[client], self._prefix(path, salt), start % len(path))
+    # One rule, because Hypothesis switches rules off at random, and a few short histories must hold every kind of step.
+    @rule(action=_actions, who=st.integers(0, 1), path=_paths, salt=_salts, start=st.integers(0, _LONGEST - 1))
+    def step(self, action: str, who: int, path: list[int], salt: str | None, start: int) -> None:
+        """One client acts, and then the other looks."""
+        actor, onlooker = self._clients[who], self._clients[1 - who]
+        prefix, start = self._prefix(path, salt), start % len(path)
+        if action == "load":
+            self._check(actor, prefix, start)
+        elif action == "save":
+            self._save(actor, prefix, start)
+        elif action == "fail a load":
+            with faults.injected(actor.backend, "load", faults.error):
+                assert actor.load(prefix, start).blocks == 0
+            self._check(actor, prefix, start)  # three failures in a row would open the breaker
+        elif action == "fail a save":
+            self._fail_a_save(actor, prefix)
+        elif action == "damage":
+            self._damage_and_repair(actor, onlooker, self._prefix([*path, next(self._names)], salt))
+        elif actor.backend.can_remove:
+            actor.remove(prefix, [start])
+            self._certain.discard(prefix.keys[start])
+            self._possible.discard(prefix.keys[start])
+        self._check(onlooker, prefix, 0)
 
-    @rule(client=_clients, path=_paths, salt=_salts, start=_places)
-    def look_up_and_load(self, client: int, path: list[int], salt: str | None, start: int) -> None:
-        self._check(self._clients[client], self._prefix(path, salt), start % len(path))
-
-    @rule(client=_clients, path=_paths, salt=_salts)
-    def fail_a_save(self, client: int, path: list[int], salt: str | None) -> None:
-        writer, prefix = self._clients[client], self._prefix(path, salt)
-        with faults.injected(writer.backend, "save", faults.error):
-            saved = writer.save(prefix)
+    def _fail_a_save(self, client: Client, prefix: Prefix) -> None:
+        with faults.injected(client.backend, "save", faults.error):
+            saved = client.save(prefix)
         self._certain.update(prefix.keys[: saved.blocks])
         self._possible.update(prefix.keys)
-        self._check(writer, prefix, 0)
-        self._save(writer, prefix.head(1), 0)  # three failures in a row would open the breaker
+        self._check(client, prefix, 0)
+        self._save(client, prefix.head(1), 0)  # for the breaker's sake
 
-    @rule(client=_clients, path=_paths, salt=_salts)
-    def fail_a_load(self, client: int, path: list[int], salt: str | None) -> None:
-        reader, prefix = self._clients[client], self._prefix(path, salt)
-        with faults.injected(reader.backend, "load", faults.error):
-            assert reader.load(prefix).blocks == 0
-        self._check(reader, prefix, 0)
-
-    @rule(client=_clients, path=_paths, salt=_salts)
-    def damage_and_repair_a_new_block(self, client: int, path: list[int], salt: str | None) -> None:
-        writer, reader = self._clients[client], self._clients[1 - client]
-        prefix = self._prefix([*path, next(self._names)], salt)
-        with faults.injected(writer.backend, "save", faults.flipped_bit(len(path))):
+    def _damage_and_repair(self, writer: Client, reader: Client, prefix: Prefix) -> None:
+        last = len(prefix.keys) - 1
+        with faults.injected(writer.backend, "save", faults.flipped_bit(last)):
             writer.save(prefix)
-        assert reader.load(prefix).blocks == len(path)
+        assert reader.load(prefix).blocks == last
         self._save(reader, prefix, 0)
         self._check(writer, prefix, 0)
-
-    @precondition(lambda self: self._clients[0].backend.can_remove)
-    @rule(client=_clients, path=_paths, salt=_salts, start=_places)
-    def remove(self, client: int, path: list[int], salt: str | None, start: int) -> None:
-        prefix, start = self._prefix(path, salt), start % len(path)
-        self._clients[client].remove(prefix, [start])
-        self._certain.discard(prefix.keys[start])
-        self._possible.discard(prefix.keys[start])
-        self._check(self._clients[1 - client], prefix, 0)
 
     def _prefix(self, path: list[int], salt: str | None) -> Prefix:
         tokens = [token for choice in path for token in [self._name, *[choice] * (BLOCK - 1)]]
