@@ -1,0 +1,34 @@
+"""Finds out where a per-layer cache lies, from Paddle tensors or anything else with data_ptr()."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+
+def device(layers: Sequence[Any]) -> str:
+    """Return the device of all `layers`, as the core names it. An object that names none is in host memory."""
+    found = {_device(layer) for layer in layers}
+    if len(found) > 1:
+        raise ValueError(f"the layers of a cache must be on one device, not on {' and '.join(sorted(found))}")
+    return found.pop()
+
+
+def block_count(layers: Sequence[Any], block_bytes: int) -> int | None:
+    """Return how many blocks every layer has room for, or None if none tells its shape."""
+    counts = []
+    for layer in layers:
+        if hasattr(layer, "is_contiguous") and not layer.is_contiguous():
+            raise ValueError("each layer of a cache must be contiguous")
+        if hasattr(layer, "shape") and hasattr(layer, "element_size"):
+            if (size := math.prod(layer.shape[1:]) * layer.element_size()) != block_bytes:
+                raise ValueError(f"a layer has {size} bytes for each block, and not the {block_bytes} announced")
+            counts.append(int(layer.shape[0]))
+    return min(counts, default=None)
+
+
+def _device(layer: Any) -> str:
+    if (place := getattr(layer, "place", None)) is None:
+        return str(getattr(layer, "device", "cpu"))
+    if place.is_gpu_place():
+        return f"cuda:{place.gpu_device_id()}"
+    return "cpu" if place.is_cpu_place() or place.is_cuda_pinned_place() else str(place)

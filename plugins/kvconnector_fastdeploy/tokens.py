@@ -1,0 +1,197 @@
+"""TokenStore: the token-based storage that FastDeploy knows as AttentionStore."""
+
+import json
+import logging
+import os
+import threading
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field
+
+import kvconnector as kvc
+from kvconnector.settings import EnvSettings, Flag, Seconds, read_config_file
+from kvconnector_fastdeploy import tensors
+from kvconnector_fastdeploy.faults import never_raises
+from kvconnector_fastdeploy.launch import Launch
+
+logger = logging.getLogger("kvconnector")
+
+_MEDIA_WORDS = frozenset({"audio", "im", "image", "img", "mm", "speech", "video", "vision", "visual"})
+_MEDIA_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
+
+
+class _StartSettings(EnvSettings):
+    as_namespace: str | None = None
+    as_pod_name: str | None = None
+    as_model_version: str | None = None
+    fd_as_only_flush: Flag = False
+
+
+class _WriteSettings(EnvSettings):
+    as_write_total_timeout: Seconds | None = None
+    as_write_slice_block_num: int = Field(default=100, ge=1)
+    as_write_slice_timeout: Seconds = 10.0
+
+
+class TokenStore:
+    """Moves blocks straight to and from FastDeploy's per-layer caches, and finds them by their tokens.
+
+    `token_ids` always start at token 0, and `gpu_block_ids` at the start index. Counts are of blocks from that index
+    on. One read and one write may be under way at once.
+    """
+
+    def __init__(
+        self,
+        *,
+        namespace: str = "default_ns",
+        pod_name: str = "default_pod",
+        model_version: str = "v0",
+        shard_id: int = 0,
+        shard_num: int = 1,
+        layer_num: int = 1,
+        block_token_size: int = 64,
+        bytes_per_shard_layer_per_block: int = 1024,
+        device_id: int = 0,
+        dp_id: int | None = None,
+        splitwise_role: str | None = None,
+    ) -> None:
+        settings = _StartSettings.load()
+        _WriteSettings.load()  # a bad value should stop the start, not every write
+        if settings.fd_as_only_flush:
+            raise kvc.ConfigError("FD_AS_ONLY_FLUSH moves no data, which kvconnector does not support: unset it")
+        launch = Launch.read()
+        launch.require()
+        _refuse_multimodal(launch.folder)
+        self._layers, self._block_size, self._bytes = layer_num, block_token_size, bytes_per_shard_layer_per_block
+        self._form = launch.form("layers", block_token_size, shard_id, shard_num)
+        self._version_file = launch.folder / "version.yaml"
+        self._version, self._outdated = self._weights_version(), False
+        self._last_query = threading.local()
+        namespace, model_version = settings.as_namespace or namespace, settings.as_model_version or model_version
+        # The attentionstore backend reads these variables too, and must see FastDeploy's defaults for them.
+        pod_name = settings.as_pod_name or pod_name
+        os.environ.update(AS_NAMESPACE=namespace, AS_POD_NAME=pod_name, AS_MODEL_VERSION=model_version)
+        model = launch.model(namespace=namespace, model_version=model_version, weights_version=self._version)
+        blank = self._form.blank([self._bytes] * 2 * layer_num)
+        self._store = launch.connect(model, blank, "AttentionStore", shard_id, splitwise_role, dp_id)
+
+    @never_raises
+    def query(self, task_id: str, token_ids: Sequence[int], start_match_block_idx: int, timeout: float = 10.0) -> int:
+        """Return how many blocks from the start index on are stored."""
+        prefix = kvc.Prefix.from_tokens(token_ids, self._block_size)
+        self._last_query.value = (task_id, prefix)
+        return (
+            0 if self._weights_changed() else self._store.lookup(prefix, start=start_match_block_idx, timeout=timeout)
+        )
+
+    def read(
+        self,
+        task_id: str,
+        key_cache: Sequence[Any],
+        val_cache: Sequence[Any],
+        token_ids: Sequence[int],
+        gpu_block_ids: Sequence[int],
+        start_read_block_idx: int,
+        timeout: float = 30.0,
+    ) -> int:
+        """Return how many leading blocks were filled and verified."""
+        if not len(gpu_block_ids) or self._weights_changed():
+            return 0
+        prefix = self._prefix(task_id, token_ids).head(start_read_block_idx + len(gpu_block_ids))
+        table = [None] * start_read_block_idx + list(gpu_block_ids)
+        connector = self._connector(key_cache, val_cache, gpu_block_ids)
+        return connector.load(prefix, table, start_read_block_idx, timeout=timeout).blocks
+
+    def write(
+        self,
+        task_id: str,
+        key_cache: Sequence[Any],
+        val_cache: Sequence[Any],
+        token_ids: Sequence[int],
+        gpu_block_ids: Sequence[int],
+        start_write_block_idx: int,
+        timeout: float = 30.0,
+    ) -> int:
+        """Store the blocks in slices, as the AS_WRITE_* variables now say, and return how many leading ones are."""
+        if not len(gpu_block_ids) or self._weights_changed():
+            return 0
+        limits = _WriteSettings.load()
+        deadline = time.monotonic() + (limits.as_write_total_timeout or timeout)
+        prefix = self._prefix(task_id, token_ids).head(start_write_block_idx + len(gpu_block_ids))
+        table = [None] * start_write_block_idx + list(gpu_block_ids)
+        connector, done = self._connector(key_cache, val_cache, gpu_block_ids), start_write_block_idx
+        while done < len(prefix.keys) and time.monotonic() < deadline:
+            head = prefix.head(done + limits.as_write_slice_block_num)
+            done += connector.save(head, table, done, timeout=limits.as_write_slice_timeout).blocks
+            if done < len(head.keys):
+                break
+        return done - start_write_block_idx
+
+    def flush_token_index(
+        self, task_id: str, token_ids: Sequence[int], start_block_idx: int, reside_in_gpu: bool
+    ) -> None:
+        """Accept the report that blocks are on the device, or have left it.
+
+        There is nothing to pass on. Only AttentionStore keeps such an index, and its backend sends the same reports
+        itself, after each read and write.
+        """
+
+    def close(self) -> None:
+        """Finish what is in flight and release the store."""
+        self._store.close()
+
+    def _prefix(self, task_id: str, token_ids: Sequence[int]) -> kvc.Prefix:
+        """FastDeploy cuts a read's tokens as if it began at block 0, so prefer those that the task's query had."""
+        last: tuple[str | None, kvc.Prefix | None] = getattr(self._last_query, "value", (None, None))
+        queried_id, queried = last
+        whole = tuple(token_ids[: len(token_ids) // self._block_size * self._block_size])
+        if queried is not None and queried_id == task_id and queried.token_ids[: len(whole)] == whole:
+            return queried
+        return kvc.Prefix.from_tokens(token_ids, self._block_size)
+
+    def _connector(self, key_cache: Sequence[Any], val_cache: Sequence[Any], ids: Sequence[int]) -> kvc.Connector:
+        """Describe the caches afresh for each call, since FastDeploy frees and reallocates them while it runs."""
+        if not len(key_cache) == len(val_cache) == self._layers:
+            raise ValueError(f"expected {self._layers} layers of K and V, not {len(key_cache)} and {len(val_cache)}")
+        layers = [*key_cache, *val_cache]
+        blocks = tensors.block_count(layers, self._bytes) or max(0, *ids) + 1
+        addresses, sizes = [layer.data_ptr() for layer in layers], [self._bytes] * len(layers)
+        return self._store.with_cache(self._form.at(addresses, sizes, blocks, tensors.device(layers), layers))
+
+    def _weights_version(self) -> str | None:
+        return read_config_file(self._version_file, "the model folder") if self._version_file.exists() else None
+
+    def _weights_changed(self) -> bool:
+        """These calls carry no weights version, so after an update nothing says which weights made a block."""
+        if not self._outdated and self._weights_version() != self._version:
+            self._outdated = True
+            logger.warning(
+                "version.yaml has changed, so the store is left alone until a restart; "
+                "--kvcache-storage-backend mooncake follows weight updates"
+            )
+        return self._outdated
+
+
+def _refuse_multimodal(folder: Path) -> None:
+    try:
+        config = json.loads(read_config_file(folder / "config.json", "the model folder"))
+    except json.JSONDecodeError as error:
+        raise kvc.ConfigError(f"the config.json in {str(folder)!r} is not JSON: {error}") from None
+    signs = [name for name in _MEDIA_FILES if (folder / name).exists()] + _media_fields(config)
+    if signs:
+        raise kvc.ConfigError(
+            f"this model is multimodal (it has {signs[0]!r}), and tokens alone cannot tell two images apart: "
+            "use --kvcache-storage-backend mooncake, whose keys can"
+        )
+
+
+def _media_fields(config: Any) -> list[str]:
+    found = []
+    for name, value in config.items() if isinstance(config, dict) else ():
+        if value not in (None, False) and _MEDIA_WORDS.intersection(name.lower().split("_")):
+            found.append(name)
+        found += _media_fields(value)
+    return found
