@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from kvconnector.backend import Backend, Request, Status
 from kvconnector.errors import ConfigError
-from kvconnector.local import capacity, index, staging
+from kvconnector.local import capacity, index, readahead, staging
 from kvconnector.local.blocks import Blocks, Clock, Entry, Sink, within
 from kvconnector.local.disk import Disk
 from kvconnector.local.dram import Dram, Use, Written
@@ -53,11 +53,8 @@ class LocalBackend(Backend):
         for batch in blocks.batches(present, _READ_BYTES):
             good, bad = self._read_dram(request, blocks, {place: in_dram[place] for place in batch if place in in_dram})
             request.report(good, Status.OK, "dram")
-            corrupt = set(bad)
-            for rest in blocks.batches(sorted(set(batch) - set(good)), staging.BATCH_BYTES):
-                good, bad_on_disk = self._read_disk(request, use, rest, request.scatter)
-                request.report(good, Status.OK, "disk")
-                corrupt = (corrupt | set(bad_on_disk)) - set(good)
+            recovered, bad_on_disk = self._read_disk(request, use, sorted(set(batch) - set(good)), request.scatter)
+            corrupt = {*bad, *bad_on_disk} - set(recovered)
             request.report(sorted(corrupt), Status.CORRUPT)
             if bad and not corrupt:
                 self.count_fault("corrupt", "a block in DRAM was damaged, and was read from the disk instead")
@@ -104,9 +101,7 @@ class LocalBackend(Backend):
         if not self._dram.enabled or not (in_dram or on_disk):
             return
         use = Use(blocks, max([*in_dram, *on_disk]) + 1)
-        for batch in blocks.batches(sorted(on_disk), staging.BATCH_BYTES):
-            if request.remaining and not use.overflowed:
-                self._read_disk(request, use, batch, None)
+        self._read_disk(request, use, sorted(on_disk), None)
         self._writeback.used(use)
 
     def clear(self) -> bool:
@@ -162,23 +157,29 @@ class LocalBackend(Backend):
     def _read_disk(
         self, request: Request, use: Use, places: Sequence[int], sink: Sink | None
     ) -> tuple[list[int], list[int]]:
-        """Pass one batch to `sink`, if there is one, and promote it. Returns the good places and the corrupt ones."""
+        """Promote blocks and, given a `sink`, load and report them. Returns the good places and the corrupt ones."""
         remaining = _clock(request)
+        loaded: list[int] = []
+        corrupt: list[int] = []
 
-        def read(disk: Disk) -> tuple[list[int], list[int]]:
-            entries = disk.find(use.blocks, places, remaining)
-            with staging.staged(use.blocks, list(entries)) as staged:
-                whole = disk.read(entries, staged)
-                crcs = [entries[place].crc for place in whole]
-                verdicts = sink(whole, staged.addresses(whole), crcs) if sink else [True] * len(whole)
-                good = {place: entries[place] for place, verified in zip(whole, verdicts, strict=True) if verified}
+        def read(disk: Disk) -> None:
+            entries = disk.find(use.blocks, sorted(set(places) - set(loaded)), remaining)
+            for staged, whole in readahead.batches(disk, use.blocks, entries):
+                if sink:
+                    verdicts = sink(list(whole), staged.addresses(list(whole)), [each.crc for each in whole.values()])
+                    bad = [place for place, verified in zip(whole, verdicts, strict=True) if not verified]
+                    disk.condemn([whole.pop(place) for place in bad])
+                    corrupt.extend(bad)
+                    loaded.extend(whole)
+                    request.report(list(whole), Status.OK, "disk")
+                elif use.overflowed or not remaining():
+                    return
                 if not request.transient:
-                    self._writeback.promote(use, good, staged, within(BRIEF, remaining))
-            corrupt = [place for place in whole if place not in good]
-            disk.condemn([entries[place] for place in corrupt])
-            return list(good), corrupt
+                    self._writeback.promote(use, whole, staged, within(BRIEF, remaining))
 
-        return self._disk.attempt(read, remaining) or ([], [])
+        if places:
+            self._disk.attempt(read, remaining)
+        return loaded, corrupt
 
     def _write_dram(self, request: Request, use: Use, places: Sequence[int]) -> int:
         """Store leading `places`, first writing to the disk any block in the way. Returns how many were stored."""

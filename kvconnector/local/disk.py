@@ -1,6 +1,7 @@
 """The disk tier: a log of segment files, whose oldest segment is deleted to make room."""
 
 import errno
+import fcntl
 import os
 import shutil
 from collections.abc import Iterator, Sequence
@@ -54,7 +55,7 @@ class Disk:
         for segment in {entry.position // _SPAN for entry in entries.values()}:
             offsets = {place: at % _SPAN for place, (at, _, _) in entries.items() if at // _SPAN == segment}
             with suppress(FileNotFoundError), self._opened(segment, os.O_RDONLY) as descriptor:
-                whole += staged.read(descriptor, offsets)
+                whole += _read(descriptor, offsets, staged)
         return sorted(whole)
 
     def append(
@@ -203,3 +204,19 @@ class Disk:
             yield descriptor
         finally:
             os.close(descriptor)
+
+
+def _read(descriptor: int, offsets: dict[int, int], staged: Staged) -> list[int]:
+    """Read from the page cache what seems to be there, and otherwise past it, which saves a copy and its memory."""
+    os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
+    try:
+        os.preadv(descriptor, [bytearray(1)], min(offsets.values()), os.RWF_NOWAIT)
+    except BlockingIOError:
+        try:
+            fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_DIRECT)
+            return staged.read(descriptor, offsets)
+        except OSError:  # not every file system has direct reads, and none has them at the ragged end of a cut file
+            fcntl.fcntl(descriptor, fcntl.F_SETFL, 0)
+    except OSError:
+        pass  # this one cannot tell what is cached
+    return staged.read(descriptor, offsets)

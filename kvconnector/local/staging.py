@@ -3,7 +3,7 @@
 import mmap
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from kvconnector.local.blocks import Blocks
 from kvconnector.transfer import kernel
 
 BATCH_BYTES = 8 << 20
-_KEPT = 2
+_KEPT = 4
 _spare: list[mmap.mmap] = []
 
 
@@ -96,4 +96,7 @@ def staged(blocks: Blocks, places: Sequence[int]) -> Iterator[Staged]:
 
 
 def _fresh(size: int) -> mmap.mmap:
-    return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    with suppress(OSError):  # huge pages make a direct read fewer, larger requests
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory

@@ -117,11 +117,15 @@ def harm_from_outside(folder, pattern, harm):
     run(code, folder, pattern, harm) if harm == "scribble" else HARMS[harm](files(folder, pattern)[0])
 
 
-def recovers(engine, connector):
-    engine.load(connector, chain(8))
-    connector.lookup(chain(8))
-    engine.save(connector, chain(8))
-    return engine.load(connector, chain(8)).blocks == 8
+def recovers(engine, connector, blocks=8, name=0):
+    """Damage may come to light only after the first save, and then takes that along as the tier starts again."""
+    engine.load(connector, chain(blocks, name))
+    return any(
+        engine.save(connector, chain(blocks, name)).blocks
+        == engine.load(connector, chain(blocks, name)).blocks
+        == blocks
+        for _ in range(2)
+    )
 
 
 @each_tier
@@ -164,4 +168,19 @@ def test_flipped_bytes_in_the_index_cost_at_most_a_recompute(store, tier, tmp_pa
         flip(files(shutil.copytree(pristine, store[tier]), "index.db")[0], offset)
         with engine.connect(**settings) as connector:
             assert recovers(engine, connector), offset
-            assert engine.save(connector, chain(64, 9)).blocks == engine.load(connector, chain(64, 9)).blocks, offset
+            assert recovers(engine, connector, 40, 9), offset
+
+
+def test_blocks_come_back_from_the_disk_itself_in_many_batches(store):
+    engine = Engine(blocks=40, piece_bytes=300_001)
+    with engine.connect() as connector:
+        engine.save(connector, chain(40))
+    shutil.rmtree(store["dram"])
+    flip(*locate(store, "disk", 33))
+    for path in files(store["disk"], "segment-*"):
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    with engine.connect() as connector:
+        assert engine.load(connector, chain(40)) == kvc.Transfer(33, 528, {"disk": 33}, "corrupt")
+        assert engine.load(connector, chain(33)).by_tier == {"dram": 33}

@@ -1,0 +1,39 @@
+"""Reads blocks from the disk on other threads, a few batches ahead of the one being verified."""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import ExitStack
+from functools import partial
+
+from kvconnector.local import staging
+from kvconnector.local.blocks import Blocks, Entry
+from kvconnector.local.disk import Disk
+from kvconnector.local.staging import Staged
+from kvconnector.workers import in_background
+
+_AHEAD = 3
+
+_Fetched = tuple[ExitStack, Staged, dict[int, Entry]]
+
+
+def batches(disk: Disk, blocks: Blocks, entries: dict[int, Entry]) -> Iterator[tuple[Staged, dict[int, Entry]]]:
+    """Yield staging with the entries that were read into it in full, unverified. It is valid until the next."""
+
+    def fetch(places: Sequence[int]) -> _Fetched:
+        loan = ExitStack()
+        # Slots in the order of the file make one read of a chain that was written tail first.
+        staged = loan.enter_context(staging.staged(blocks, sorted(places, key=entries.__getitem__)))
+        whole = disk.read({place: entries[place] for place in places}, staged)
+        return loan, staged, {place: entries[place] for place in whole}
+
+    waiting = deque(blocks.batches(sorted(entries), staging.BATCH_BYTES))
+    ahead = _AHEAD if blocks.slot <= staging.BATCH_BYTES else 0
+    running: deque[Future[_Fetched]] = deque()
+    while waiting or running:
+        own = None if running else waiting.popleft()
+        while waiting and len(running) < ahead:
+            running.append(in_background("disk", partial(fetch, waiting.popleft())))
+        loan, staged, whole = fetch(own) if own else running.popleft().result()
+        with loan:
+            yield staged, whole
