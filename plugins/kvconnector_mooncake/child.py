@@ -27,8 +27,8 @@ TRANSFER_FAILED = -800
 
 _PR_SET_PDEATHSIG = 1
 _EVICTION_WAIT = 0.25  # the master makes room only after it has refused a put
-# The master hands out a killed holder's memory for 10 s, but picks anew each time. Such a write fails at once.
-_PLACEMENTS, _AT_ONCE = 24, 0.5
+_AT_ONCE = 0.9  # a write that failed this soon met a dead holder, and not a slow one
+_PLACEMENTS = 24
 _WRITER_WAIT = 1.0  # another writer of the same key is taken for dead after this long
 
 Pieces = tuple[list[int], list[int]]  # addresses and sizes
@@ -104,12 +104,10 @@ class Calls:
     def put(self, names: list[str], serial: int, offsets: list[int], size: int, patience: float) -> list[int]:
         """Give 0 only for objects that can now be read. No wait for others lasts over `patience` seconds."""
         sources = {name: self._pieces(serial, offset, size) for name, offset in zip(names, offsets, strict=True)}
-        codes = dict.fromkeys(names, TRANSFER_FAILED)
-        for _ in range(_PLACEMENTS):
-            began = time.monotonic()
-            codes |= self._write(_having(codes, (TRANSFER_FAILED,)), sources, size)
-            if TRANSFER_FAILED not in codes.values() or time.monotonic() - began > min(_AT_ONCE, patience):
-                break
+        began = time.monotonic()
+        codes = self._write(names, sources, size)
+        if time.monotonic() - began < _AT_ONCE:
+            codes |= self._write_elsewhere(_having(codes, (TRANSFER_FAILED,)), sources, size, began + patience)
         for _ in _polls(min(_EVICTION_WAIT, patience), codes, (NO_SPACE,)):
             codes |= self._write(_having(codes, (NO_SPACE,)), sources, size)
         contested = (EXISTS, OTHER_WRITER, BAD_PARAMETER)  # the last: another thread here has a session on the name
@@ -129,12 +127,27 @@ class Calls:
             addresses, sizes = zip(*(sources[name] for name in claimed), strict=True)
             places = [[address - pieces[0] for address in pieces] for pieces in addresses]
             written = self._store.batch_put_from_multi_buffer_ranges(claimed, addresses, sizes, places)
-            failed = {name: min(code, -1) for name, code in zip(claimed, written, strict=True) if code != size}
+            # Whatever the code: a holder that cannot be reached gives BAD_PARAMETER here.
+            failed = {name: TRANSFER_FAILED for name, code in zip(claimed, written, strict=True) if code != size}
             if failed:
                 self._store.batch_put_session_revoke(list(failed))
             if complete := [name for name in claimed if name not in failed]:
                 codes.update(zip(complete, self._store.batch_put_session_end(complete), strict=True))
             codes |= failed
+        return codes
+
+    def _write_elsewhere(self, names: list[str], sources: dict[str, Pieces], size: int, end: float) -> dict[str, int]:
+        """The master hands out a killed holder's memory for 10 s, but picks anew each time.
+
+        One name at a time, as in some versions one failure fails the whole batch.
+        """
+        codes: dict[str, int] = {}
+        for name in names:
+            for _ in range(_PLACEMENTS):
+                if codes.get(name, TRANSFER_FAILED) == TRANSFER_FAILED and time.monotonic() < end:
+                    codes |= self._write([name], sources, size)
+            if codes.get(name, TRANSFER_FAILED) == TRANSFER_FAILED:
+                break
         return codes
 
     def _pieces(self, serial: int, offset: int, size: int) -> Pieces:

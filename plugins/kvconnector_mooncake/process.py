@@ -71,7 +71,7 @@ class Process:
     @property
     def last_words(self) -> str:
         """The last line that the process printed."""
-        return "".join(self._last_lines.copy()) or "it printed nothing"
+        return "".join(self._last_lines.copy()) or "the process printed nothing"
 
     def become(self, command: list[str]) -> None:
         """Turn the process into another program."""
@@ -88,7 +88,9 @@ class Process:
             child.send(self._control, {})
             code = child.receive(self._control)[0]["code"]
         except TimeoutError:
-            raise TimeoutError(f"the Mooncake master at {setup.master} did not answer in {seconds:g} s") from None
+            raise TimeoutError(
+                f"joining the Mooncake master at {setup.master} did not finish in {seconds:g} s: {self.last_words}"
+            ) from None
         except OSError:
             code = "a crash"
         if code:

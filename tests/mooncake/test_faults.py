@@ -90,7 +90,7 @@ def test_a_client_whose_transfers_keep_failing_is_replaced(start_cluster):
 
 def test_a_master_that_takes_connections_but_is_silent_is_named(cluster):
     address = cluster.environment["MOONCAKE_MASTER"]
-    with paused(cluster.master.pid), pytest.raises(kvc.BackendUnavailable, match=f"{address} did not answer in 4 s"):
+    with paused(cluster.master.pid), pytest.raises(kvc.BackendUnavailable, match=f"{address} did not finish in 4 s"):
         Engine().connect(timeout=1)
     assert not children(cluster=cluster)
 

@@ -141,6 +141,17 @@ def test_a_killed_holder_that_is_still_listed_stops_neither_warm_up_nor_saves(st
         assert engine.save(connector, chain(8)).blocks == engine.load(connector, chain(8)).blocks == 8
 
 
+def test_a_block_whose_holder_cannot_be_reached_is_not_taken_for_damaged(start_cluster, monkeypatch):
+    cluster, engine = start_cluster("64MB", "--client_ttl=600"), Engine()
+    with engine.connect() as writer:
+        engine.save(writer, chain(2))
+    kill(cluster.holder)
+    monkeypatch.setenv("MOONCAKE_GLOBAL_SEGMENT_SIZE", "64MB")
+    with engine.connect() as stranger:
+        assert engine.load(stranger, chain(2)).reason == "unavailable"
+    assert len(stored_names(cluster)) == 2
+
+
 def test_by_default_memory_is_given_only_to_a_pool_that_has_none(cluster, monkeypatch, caplog):
     monkeypatch.delenv("MOONCAKE_GLOBAL_SEGMENT_SIZE")
     engine = Engine()
