@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import vllm
+from vllm.distributed import get_tensor_model_parallel_rank, model_parallel_is_initialized
 from vllm.model_executor.layers.mamba.mamba_utils import get_conv_state_layout
 from vllm.v1.kv_cache_interface import UniformTypeKVCacheSpecs, group_kernel_blocks
 
@@ -22,15 +23,16 @@ _LAYER_FACTS = ("isa", "kv_cache_dtype", "_k_scale_float", "_v_scale_float")
 
 def paged_caches(config: Any, cache_config: Any, tensors: Mapping[str, Any]) -> dict[int, kvc.PagedCache]:
     """Return the cache of each group that has layers on this worker, by the group's number."""
-    allocated = {name for tensor in cache_config.kv_cache_tensors for name in tensor.layers}
-    owned = {tensors[name].data_ptr() for name in allocated}
-    for name in tensors.keys() - allocated:
-        if tensors[name].data_ptr() not in owned:  # else the layer reads another's KV
+    grouped = {name for group in cache_config.kv_cache_groups for name in group.layer_names}
+    addresses = {tensors[name].data_ptr() for name in grouped}
+    for name in tensors.keys() - grouped:
+        if tensors[name].data_ptr() not in addresses:  # else the layer reads another's KV
             refuse(f"the buffer {name!r}, which belongs to no cache group")
     caches = {}
     for number, group in enumerate(Groups.of(config, cache_config).members):
         described = cache_config.kv_cache_groups[number]
-        if names := sorted(allocated.intersection(described.layer_names)):
+        owners = {tensors[name].data_ptr(): name for name in reversed(described.layer_names)}
+        if names := sorted(owners.values()):
             caches[number] = kvc.PagedCache.from_tensors(
                 [group_kernel_blocks(tensors[name], cache_config.num_blocks) for name in names],
                 group.block_size,
@@ -44,7 +46,13 @@ def paged_caches(config: Any, cache_config: Any, tensors: Mapping[str, Any]) -> 
 
 def is_replica(config: Any, cache_config: Any) -> bool:
     """Say whether a lower tensor-parallel rank holds the same KV, as with MLA, and so does the saving."""
-    return bool(config.parallel_config.rank % _replicas(config, cache_config))
+    return bool(_tensor_rank(config) % _replicas(config, cache_config))
+
+
+def _tensor_rank(config: Any) -> int:
+    if model_parallel_is_initialized():
+        return int(get_tensor_model_parallel_rank())
+    return int(config.parallel_config.rank % config.parallel_config.tensor_parallel_size)
 
 
 def _replicas(config: Any, cache_config: Any) -> int:
@@ -54,7 +62,7 @@ def _replicas(config: Any, cache_config: Any) -> int:
 def _shard(config: Any, cache_config: Any) -> str:
     parallel, replicas = config.parallel_config, _replicas(config, cache_config)
     size = parallel.tensor_parallel_size
-    shard = f"heads {parallel.rank % size // replicas + 1}/{size // replicas}"
+    shard = f"heads {_tensor_rank(config) // replicas + 1}/{size // replicas}"
     if parallel.decode_context_parallel_size > 1:
         shard += f", tokens over {parallel.decode_context_parallel_size} by {parallel.cp_kv_cache_interleave_size}"
     return shard
@@ -74,7 +82,7 @@ def _variant(config: Any, group_spec: Any, names: list[str]) -> str:
             facts["convolution"] = get_conv_state_layout()
         layers.append(facts)
     cache = config.cache_config
-    order = cache.get_resolved_kv_cache_layout().name
+    order = cache.kv_cache_layout
     details = _digest([layers, config.attention_config.indexer_kv_dtype])
     return f"vllm {vllm.__version__} {config.device_config.device_type} {order} {cache.cache_dtype} {details}"
 

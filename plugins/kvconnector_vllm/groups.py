@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NoReturn
 
 from vllm.v1.kv_cache_interface import iter_layer_specs
@@ -47,12 +48,12 @@ class Groups:
             members.extend(kinds)
         return cls(tuple(members))
 
-    @property
+    @cached_property
     def block_size(self) -> int:
         """The tokens in a block of a prefix, of which every group's block is a whole number."""
         return math.gcd(*(group.block_size for group in self.members))
 
-    @property
+    @cached_property
     def stride(self) -> int:
         """The tokens between two cuts that end a block in every group."""
         return math.lcm(*(group.block_size for group in self.members))

@@ -35,6 +35,7 @@ class Jobs:
         self._open: dict[int, _Open] = {}
         self._loads: list[Job] = []
         self._saves: list[Job] = []
+        self._crowded: bool | None = None
         self.pins = Pins(blocks.block_pool)
 
     def __bool__(self) -> bool:
@@ -46,8 +47,11 @@ class Jobs:
         self._open[job.number] = _Open(job, tracked)
         self._loads.append(job)
 
-    def save(self, tracked: Tracked, computed: int, *, now: bool) -> None:
-        """Plan to save what is new among the first `computed` tokens. Unless `now`, generated ones may wait."""
+    def save(self, tracked: Tracked, computed: int, *, last: bool = False, needed: bool = False) -> None:
+        """Plan to save what is new among the first `computed` tokens.
+
+        That may be put off unless this is the `last` chance, and dropped unless it is `needed` by a decode instance.
+        """
         request, recipe, stride = tracked.request, tracked.recipe, self._groups.stride
         if not tracked.may_save or recipe is None:
             return
@@ -56,7 +60,10 @@ class Jobs:
         known = request.num_tokens - (1 if self._drafted and not recipe.lookahead else 0)
         end = min(computed, recipe.covered(known if self._cache_output else min(known, request.num_prompt_tokens)))
         start, end = tracked.saved, end // stride * stride
-        if end <= start or not (now or self._is_due(tracked, computed, end)):
+        if end <= start or not (last or self._is_due(tracked, computed, end)):
+            return
+        if not needed and self._is_crowded():
+            self._tally.add("saves_dropped", int(last))
             return
         tables = self._tables(tracked, start, end)
         for group, table in zip(self._groups.members, tables, strict=True):
@@ -73,6 +80,7 @@ class Jobs:
     def take(self) -> tuple[list[Job], list[Job]]:
         """Return the loads and the saves that the workers have not been given yet."""
         loads, saves, self._loads, self._saves = self._loads, self._saves, [], []
+        self._crowded = None
         return loads, saves
 
     def drop_unsent_saves(self) -> None:
@@ -84,6 +92,7 @@ class Jobs:
     def settle(self, outcomes: Iterable[Outcome]) -> None:
         """Take the workers' reports."""
         for outcome in outcomes:
+            self._crowded = None
             entry = self._open[outcome.job]
             entry.outcomes.append(outcome)
             if len(entry.outcomes) == self._workers:
@@ -104,6 +113,11 @@ class Jobs:
             tracked.may_load, tracked.saved, tracked.restorable = False, 0, 0
             if request.prefill_stats is not None and not request.num_preemptions:
                 request.prefill_stats.set(request.num_prompt_tokens, job.start * size, loaded * size)
+
+    def _is_crowded(self) -> bool:
+        if self._crowded is None:  # counted at most once a step
+            self._crowded = self.pins.crowd_the_pool()
+        return self._crowded
 
     def _is_due(self, tracked: Tracked, computed: int, end: int) -> bool:
         request = tracked.request

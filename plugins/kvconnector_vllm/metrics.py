@@ -21,7 +21,7 @@ _TOKENS = {
 _FROM_CORE = {
     "bytes": ("Bytes of the blocks that were loaded or saved", ("operation",)),
     "cut_short": ("Calls that stopped before their last block", ("operation", "reason")),
-    "saves_dropped": ("Saves refused because their queue was full", ()),
+    "saves_dropped": ("Saves given up because the store was not keeping up", ()),
     "backend_faults": ("Errors, timeouts and corrupt reads", ("backend", "kind")),
 }
 _COUNTERS = _TOKENS | _FROM_CORE

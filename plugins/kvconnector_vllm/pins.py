@@ -14,22 +14,32 @@ class Pins:
     def __init__(self, pool: Any) -> None:
         self._pool = pool
         self._held: dict[int, list[Any]] = {}
-
-    def __bool__(self) -> bool:
-        return bool(self._held)
+        self._counts: Counter[int] = Counter()
 
     def hold(self, job: int, blocks: list[Any]) -> None:
         self._pool.touch(blocks)
         self._held[job] = blocks
+        self._counts.update(block.block_id for block in blocks)
 
     def release(self, job: int) -> None:
-        # Tail first, which is the order in which vLLM's own prefix cache evicts.
-        self._pool.free_blocks(reversed(self._held.pop(job)))
+        blocks = self._held.pop(job)
+        self._pool.free_blocks(reversed(blocks))  # tail first, the order in which vLLM's own prefix cache evicts
+        for block in blocks:
+            self._counts[block.block_id] -= 1
+            if not self._counts[block.block_id]:
+                del self._counts[block.block_id]
 
     def keep_any_from_reuse(self) -> bool:
         """Say whether some block would be free but for a save."""
-        counts = Counter(block.block_id for blocks in self._held.values() for block in blocks)
-        return any(self._pool.blocks[block].ref_cnt == count for block, count in counts.items())
+        return any(self._held_alone())
+
+    def crowd_the_pool(self) -> bool:
+        """Say whether half the pool would be free but for saves, so that more would tie the engine to a slow store."""
+        half = self._pool.num_gpu_blocks // 2
+        return len(self._counts) > half and bool(sum(self._held_alone()) > half)
+
+    def _held_alone(self) -> Iterator[bool]:
+        return (self._pool.blocks[block].ref_cnt == count for block, count in self._counts.items())
 
     @contextmanager
     def lifted(self) -> Iterator[None]:

@@ -76,7 +76,7 @@ class SchedulerSide:
         """Return how many tokens after `local` can be loaded, or None to be asked again."""
         tracked = self._tracked.get(request.request_id) or self.arrive(request)
         if tracked.admitted:  # vLLM asks only about a request without blocks, so it was preempted
-            tracked.admitted = tracked.may_save = False
+            tracked.admitted = tracked.has_run = tracked.may_save = False
         tracked.local, tracked.offered = local, 0
         if not tracked.may_load or request.skip_reading_prefix_cache:
             return 0
@@ -112,17 +112,16 @@ class SchedulerSide:
         """Return the workers' orders for the step that has just been scheduled."""
         self._step += 1
         self._hold_back_doubtful(output)
-        model, awaited = self.store.take_new_model(), set()
-        for request_id, scheduled in output.num_scheduled_tokens.items():
+        model, stride, awaited = self.store.take_new_model(), self._groups.stride, set()
+        for request_id, scheduled in output.num_scheduled_tokens.items() if self.store.connector else ():
             tracked = self._tracked[request_id]
-            if tracked.saves_from_step <= self._step and self.store.connector and self._has_recipe(tracked):
-                request = tracked.request
-                computed = request.num_computed_tokens + scheduled
-                ends_prompt = request.num_computed_tokens < request.num_prompt_tokens <= computed
-                if computed - tracked.saved >= self._groups.stride:
-                    self.jobs.save(tracked, computed, now=False)
-                if ends_prompt and self._role.hands_over(request):
-                    awaited.add(request_id)
+            request, tracked.has_run = tracked.request, True
+            before, computed = request.num_computed_tokens, request.num_computed_tokens + scheduled
+            needed = before < request.num_prompt_tokens and self._role.hands_over(request)
+            if needed and computed >= request.num_prompt_tokens:
+                awaited.add(request_id)
+            if computed - tracked.saved >= stride and tracked.saves_from_step <= self._step and tracked.has_recipe():
+                self.jobs.save(tracked, computed, needed=needed)
         self._look_ahead()
         loads, saves = self.jobs.take()
         if self._awaits_saves:
@@ -147,12 +146,12 @@ class SchedulerSide:
         self._dequeue(tracked)
         if tracked.pending_recipe:
             tracked.pending_recipe.cancel()
-        # Only a request that ran to its end surely holds computed blocks, and not those of a load in flight.
-        ran = request.status in (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED)
-        if ran and self.store.connector:
+        answered = request.status in (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED)
+        # A stop string ends a request as an abort does.
+        if tracked.has_run and (answered or tracked.saves_from_step <= self._step) and self.store.connector:
             settled = min(request.num_computed_tokens - request.num_in_flight_tokens, request.num_tokens - 1)
-            self.jobs.save(tracked, settled, now=True)
-        return self._role.receipt(request, tracked.restorable) if ran else None
+            self.jobs.save(tracked, settled, last=True)
+        return self._role.receipt(request, tracked.restorable) if answered else None
 
     def renew(self) -> None:
         """The weights have changed: share nothing with what came before."""
@@ -174,7 +173,7 @@ class SchedulerSide:
 
     def _find(self, tracked: Tracked) -> tuple[int, bool]:
         """Return the cut known to be stored, and whether there is no point in waiting for more."""
-        if not self._has_recipe(tracked):
+        if not tracked.has_recipe():
             return 0, tracked.pending_recipe is None
         if tracked.search is None:
             if (connector := self.store.connector) is None:
@@ -194,18 +193,12 @@ class SchedulerSide:
         search.refresh(urgent=True)
         return found, False
 
-    def _has_recipe(self, tracked: Tracked) -> bool:
-        if tracked.pending_recipe and tracked.pending_recipe.done():
-            done, tracked.pending_recipe = tracked.pending_recipe, None
-            tracked.recipe = None if done.exception() else done.result()
-        return tracked.recipe is not None
-
     def _look_ahead(self) -> None:
         """Work for a few of the requests that stay queued: prefetch for new ones, and keep the next answers fresh."""
         if (connector := self.store.connector) is None:
             return
         for tracked in list(itertools.islice(self._arrivals.values(), _QUEUED_PER_STEP)):
-            if self._has_recipe(tracked) and not tracked.request.skip_reading_prefix_cache:
+            if tracked.has_recipe() and not tracked.request.skip_reading_prefix_cache:
                 tracked.prefetch = connector.prefetch(tracked.prefix())
             if tracked.pending_recipe is None:
                 del self._arrivals[tracked.request.request_id]

@@ -26,6 +26,8 @@ class Tracked:
     """How much vLLM's own prefix cache held when the scheduler last asked."""
     offered: int = 0
     admitted: bool = False
+    has_run: bool = False
+    """Whether it was given a step in this admission, so that its blocks are not those of a load in flight."""
     may_load: bool = True
     may_save: bool = False
     saves_from_step: int = 0
@@ -35,6 +37,12 @@ class Tracked:
     """The furthest cut that they add up to."""
     _prefix: kvc.Prefix | None = field(default=None, repr=False)
     _prefix_tokens: int = 0
+
+    def has_recipe(self) -> bool:
+        if self.pending_recipe and self.pending_recipe.done():
+            done, self.pending_recipe = self.pending_recipe, None
+            self.recipe = None if done.exception() else done.result()
+        return self.recipe is not None
 
     def prefix(self, tokens: int | None = None) -> kvc.Prefix:
         """Return the prefix of all known tokens, or of just `tokens`. Hashes again only for blocks that are new."""

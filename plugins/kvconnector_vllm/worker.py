@@ -45,7 +45,7 @@ class WorkerSide:
         self._loads: dict[Future[kvc.Transfer], Job] = {}
         self._saves: dict[Future[kvc.Transfer], Job] = {}
         self._awaited: set[str] = set()
-        self._idle = False
+        self._idle = self._is_in_step = False
         self._error_before_step: BaseException | None = None
         self._report = Report()
         self._bad_blocks: set[int] = set()
@@ -65,14 +65,17 @@ class WorkerSide:
 
     def begin(self, step: Step) -> None:
         """Take a step's orders."""
+        if self._is_in_step:
+            self._stop_saving()
         self._start_saves()  # with a draft, only the last pipeline stage is told that its step is over
-        self._error_before_step = sys.exc_info()[1]
+        self._is_in_step, self._error_before_step = True, sys.exc_info()[1]
         if step.model is not None:
             self._model = step.model
             self._adapters.forget_replaced()
             if self._store:
                 self._store.switch_model(step.model)
-        self._due_loads, self._due_saves = list(step.loads), list(step.saves)
+        self._due_loads += step.loads
+        self._due_saves += step.saves
         self._awaited, self._idle = step.awaited, step.idle
 
     def start_loads(self) -> None:
@@ -82,17 +85,15 @@ class WorkerSide:
 
     def finish_computing(self) -> None:
         """Start the step's saves, now that all which writes their blocks is queued."""
-        # vLLM gets here through a `finally`, so also when the forward pass was cut short. Its own prefix cache then
-        # vouches for blocks that were never written, and any later request may build on them.
-        if self._may_save and sys.exc_info()[1] not in (None, self._error_before_step):
-            self._may_save = False
-            logger.warning("A forward pass failed, so this worker will save no more KV to kvconnector.")
+        self._check_forward_pass()
         self._start_saves()
         if awaited := [future for future, job in self._saves.items() if job.request_id in self._awaited]:
             wait(awaited)
 
     def results(self) -> KVConnectorTransferResults:
         """Collect the jobs that have ended."""
+        self._check_forward_pass()
+        self._is_in_step = False
         if self._idle:
             self._give_way()
         results = KVConnectorTransferResults()
@@ -117,7 +118,8 @@ class WorkerSide:
 
     def settle(self) -> None:
         """Return once nothing touches the engine's memory, which every job's deadline bounds."""
-        self._start_saves()
+        self._saves.update((_ended(_NOTHING), job) for job in self._due_saves)
+        self._due_saves.clear()
         wait([*self._loads, *self._saves])
 
     def close(self) -> None:
@@ -125,6 +127,16 @@ class WorkerSide:
             self._stop_watching()
         if self._store:
             self._store.close()
+
+    def _check_forward_pass(self) -> None:
+        """One of vLLM's model runners ends a step in a `finally`. The other leaves a failed step unended."""
+        if sys.exc_info()[1] not in (None, self._error_before_step):
+            self._stop_saving()
+
+    def _stop_saving(self) -> None:
+        # vLLM now vouches for blocks that were never written, and any later request may build on them.
+        self._may_save = False
+        logger.warning_once("A forward pass was cut short, so this worker will save no more KV to kvconnector.")
 
     def _start_saves(self) -> None:
         while self._due_saves:

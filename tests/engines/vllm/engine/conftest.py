@@ -1,0 +1,30 @@
+"""Whole engines, from vLLM's CPU build."""
+
+import os
+
+import pytest
+
+from kvconnector_mooncake import throwaway_cluster
+from tests.engines.vllm import models
+from tests.engines.vllm.engine.process import ENVIRONMENT
+
+os.environ.update(ENVIRONMENT)
+
+
+@pytest.fixture(autouse=True)
+def settings(store, monkeypatch):
+    monkeypatch.setenv("KVC_TIMEOUT", "120")
+    monkeypatch.setenv("KVC_DRAM_SIZE", "256MB")
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    return models.checkpoint(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture
+def cluster(settings, monkeypatch):
+    with throwaway_cluster("512MB") as cluster:
+        for name, value in cluster.environment.items():
+            monkeypatch.setenv(name, value)
+        yield cluster

@@ -1,0 +1,90 @@
+"""SmolLM2-135M: another process hits on every backend, and answers as an engine without a cache does."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import httpx
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.engines.vllm.engine.process import OURS, PATIENCE, Engine, assert_same, cached
+from tests.support import ROOT, eventually
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TEXT = " ".join(f"Locker {number} holds {3 * number + 1} coins." for number in range(28)) + " Locker 7 holds"
+
+
+@pytest.fixture(scope="module")
+def expected():
+    with Engine(MODEL, kv_transfer_config=None) as engine:
+        return engine.generate([TEXT])
+
+
+@pytest.mark.parametrize("backend", ["mooncake", "attentionstore"])
+def test_second_process_hits_and_gives_the_same_answer(expected, backend, request, monkeypatch):
+    if backend == "mooncake":
+        request.getfixturevalue("cluster")
+    monkeypatch.setenv("KVC_BACKEND", backend)
+    monkeypatch.setenv("AS_DRIVER", "embedded")
+    for hit in (0, 256):
+        with Engine(MODEL) as engine:
+            answers = engine.generate([TEXT])
+            assert engine.metric("tokens_loaded_total", tier=backend) == hit
+        assert cached(answers) == [hit]
+        assert_same(answers, expected)
+
+
+@contextmanager
+def server():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = [Path(sys.executable).with_name("vllm"), "serve", MODEL, "--kv-transfer-config", json.dumps(OURS)]
+    command += f"--host 127.0.0.1 --port {port} --dtype float32 --enforce-eager --max-model-len 512".split()
+    command += ["--kv-cache-memory-bytes", str(64 << 20), "--gpu-memory-utilization", "0.05"]
+    process = subprocess.Popen([*command, "--enable-prompt-tokens-details"], start_new_session=True)
+
+    def is_up():
+        assert process.poll() is None, "vllm serve ended"
+        with suppress(httpx.TransportError):
+            return client.get("/health").is_success
+
+    try:
+        with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=PATIENCE, trust_env=False) as client:
+            eventually(is_up, PATIENCE)
+            yield client
+        process.terminate()
+        process.wait(PATIENCE)
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+
+
+def test_vllm_serve_hits_what_another_process_left_in_the_embedded_store(expected):
+    with Engine(MODEL) as engine:
+        assert_same(engine.generate([TEXT]), expected)
+    with server() as client:
+        body = {"prompt": TEXT, "max_tokens": 8, "temperature": 0, "ignore_eos": True, "logprobs": 0}
+        reply = client.post("/v1/completions", json=body | {"return_token_ids": True}).raise_for_status().json()
+        families = text_string_to_metric_families(client.get("/metrics").text)
+    (choice,) = reply["choices"]
+    assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] == 256
+    assert choice["token_ids"] == expected[0].tokens
+    assert choice["logprobs"]["token_logprobs"] == pytest.approx(expected[0].logprobs, abs=1e-3)
+    samples = {sample.name: sample for family in families for sample in family.samples}
+    for name in ("asked", "matched", "loaded"):
+        assert samples[f"vllm:kvconnector_tokens_{name}_total"].value == 256
+    assert samples["vllm:kvconnector_bytes_total"].value == 256 * 30 * 3 * 2 * 64 * 4
+    assert samples["vllm:kvconnector_breaker_open"].value == 0
+
+
+def test_example_hands_a_prompt_from_prefill_to_decode_over_mooncake():
+    example = [sys.executable, ROOT / "examples/prefill_decode.py"]
+    printed = subprocess.run(example, stdout=subprocess.PIPE, text=True, timeout=PATIENCE, check=True).stdout
+    assert "decode loaded 256 of" in printed
+    assert "the same token as prefill: True" in printed

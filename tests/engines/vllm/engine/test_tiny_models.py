@@ -1,0 +1,120 @@
+"""Random models on real engines, held to the log-probabilities of an engine without a cache."""
+
+import shutil
+
+import pytest
+import torch
+
+from tests.engines.vllm import models
+from tests.engines.vllm.engine.process import OURS, TINY, Engine, assert_same, cached, prompt
+
+TEXT = prompt(300)
+BRANCH = {"prompt_token_ids": TEXT["prompt_token_ids"][:200] + prompt(70, seed=1)["prompt_token_ids"]}
+
+
+def generate(model, prompts=(TEXT,), **options):
+    with Engine(model, **TINY | options) as engine:
+        return engine.generate(prompts)
+
+
+def uncached(model, prompts=(TEXT,), **options):
+    return generate(model, prompts, kv_transfer_config=None, **options)
+
+
+def test_float16_writer_and_bfloat16_reader_share_nothing(llama):
+    assert cached(generate(llama, [TEXT, TEXT], dtype="float16")) == [0, 288]
+    answers = generate(llama, dtype="bfloat16")
+    assert cached(answers) == [0]
+    assert_same(answers, uncached(llama, dtype="bfloat16"))
+
+
+def test_weights_decide_a_hit_and_not_their_folder(llama, tmp_path):
+    folder = str(shutil.copytree(llama, tmp_path / "model"))
+    first = generate(folder)
+    elsewhere = generate(llama)
+    assert cached(first + elsewhere) == [0, 288]
+    assert_same(elsewhere, first)
+    other = generate(models.checkpoint(folder, seed=1))
+    assert cached(other) == [0] and other[0].tokens != first[0].tokens
+    assert_same(other, uncached(folder))
+
+
+def test_salt_adapter_embeddings_and_generated_tokens_each_hit_only_their_own(llama, tmp_path):
+    options = TINY | {
+        "enable_lora": True,
+        "enable_prompt_embeds": True,
+        "max_num_batched_tokens": 96,
+        "max_num_seqs": 4,
+    }
+    embeddings = torch.randn(2, 100, models.HIDDEN).numpy()
+    a, b, copy = (models.adapter(tmp_path / name, seed) for name, seed in (("a", 1), ("b", 2), ("copy", 1)))
+
+    def cases(engine, lora, salt, embedded):
+        answers = engine.generate([TEXT], count=40)
+        turn = {"prompt_token_ids": TEXT["prompt_token_ids"] + answers[0].tokens}
+        answers += engine.generate([turn, TEXT | {"cache_salt": salt}, {"prompt_embeds": embeddings[embedded]}])
+        return answers + engine.generate([TEXT], lora=lora)
+
+    with Engine(llama, **options, kv_transfer_config=None) as engine:
+        same, different = cases(engine, ("a", 1, a), "x", 0), cases(engine, ("b", 2, b), "y", 1)
+    assert len({tuple(answer.tokens[:8]) for answer in (same[0], same[-1], different[-1])}) == 3
+    with Engine(llama, **options) as engine:
+        written = cases(engine, ("a", 1, a), "x", 0)
+    with Engine(llama, **options) as engine:
+        missed, hit = cases(engine, ("a", 1, b), "y", 1), cases(engine, ("other", 2, copy), "x", 0)
+    assert cached(written) == [0, 320, 0, 0, 0]
+    assert cached(missed) == [288, 320, 0, 0, 0]
+    assert cached(hit) == [288, 320, 288, 96, 288]
+    assert_same(written + missed + hit, same + different + same)
+
+
+def test_engine_resets_right_after_a_save_and_a_connector_reset_ends_the_hits(llama):
+    extra = {"connectors": [OURS]}
+    transfer = {"kv_connector": "MultiConnector", "kv_role": "kv_both", "kv_connector_extra_config": extra}
+    with Engine(llama, **TINY, enable_prefix_caching=True, kv_transfer_config=transfer) as engine:
+        answers = engine.generate([TEXT], count=1)
+        assert engine.reset()
+        engine.settle()
+        answers += engine.generate([TEXT], count=1)
+        assert engine.metric("tokens_loaded_total") == 288
+        assert engine.reset(reset_connector=True)
+        answers += engine.generate([TEXT], count=1)
+    assert cached(answers) == [0, 288, 0]
+    assert_same(answers[1:], answers[:1] * 2)
+
+
+def test_preempted_requests_resume_from_the_store(llama):
+    prompts, options = [prompt(100, seed) for seed in range(4)], TINY | {"num_gpu_blocks_override": 20}
+    with Engine(llama, **options) as engine:
+        engine.begin(prompts, count=120)
+        answers = engine.finish()
+        assert engine.metric("tokens_loaded_total") > 0
+    with Engine(llama, **TINY, kv_transfer_config=None) as engine:
+        assert_same(answers, engine.generate(prompts, count=120))
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "hits"),
+    [
+        ("gemma2", {"max_num_batched_tokens": 96, "max_num_seqs": 4}, [288, 192]),
+        ("granitemoehybrid", {"enable_prefix_caching": True}, [256, 0]),
+        ("deepseek_v2", {"block_size": 16}, [288, 192]),
+    ],
+    ids=["sliding window", "mamba", "latent attention"],
+)
+def test_other_kinds_of_cache_restore_exactly(tmp_path, kind, options, hits):
+    model = models.checkpoint(tmp_path / kind, kind)
+    generate(model, **options)
+    answers = generate(model, [TEXT, BRANCH], **options)
+    assert cached(answers) == hits
+    assert_same(answers, uncached(model, [TEXT, BRANCH], **options))
+
+
+def test_two_tensor_parallel_ranks_restore_exactly_and_share_nothing_with_one(llama):
+    single = generate(llama)
+    with Engine(llama, **TINY, tensor_parallel_size=2) as engine:
+        answers = engine.generate([TEXT])
+        engine.settle()
+        answers += engine.generate([TEXT])
+    assert cached(answers) == [0, 288]
+    assert_same(answers, single * 2)

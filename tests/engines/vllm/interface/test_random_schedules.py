@@ -1,0 +1,97 @@
+"""Seeded schedules of arrivals, aborts, preemptions and slow or failed transfers, on a pool that is too small.
+
+The stand-in workers check every KV that is read and the rig every answer. vLLM itself asserts that no completion
+names a freed request.
+"""
+
+import random
+import time
+from collections import Counter
+
+import pytest
+from vllm.config import SpeculativeConfig
+from vllm.v1.request import RequestStatus
+
+from tests.engines.vllm.interface.rig import prompt
+
+SETUPS = {
+    "full": {"kind": "full", "blocks": 36},
+    "own cache, two ranks": {"kind": "full", "blocks": 36, "caching": True, "parallel": {"tensor_parallel_size": 2}},
+    "pipeline": {"kind": "full", "blocks": 36, "parallel": {"pipeline_parallel_size": 2}},
+    "sliding": {"kind": "sliding", "blocks": 54, "caching": True},
+    "mixed blocks": {"kind": "mixed blocks", "blocks": 48},
+    "mamba": {"kind": "mamba", "blocks": 40},
+}
+
+
+def speculation():
+    return SpeculativeConfig(method="ngram", num_speculative_tokens=2, prompt_lookup_max=3)
+
+
+def misbehave(faults, chance):
+    def fault(request):
+        roll = chance.random()
+        if roll < 0.05:
+            raise RuntimeError("injected")
+        if roll < 0.3:
+            request.wanted = request.wanted[: 1 + chance.randrange(len(request.wanted))]
+        elif roll < 0.6:
+            time.sleep(chance.random() / 100)
+
+    faults.before = dict.fromkeys(("lookup", "load", "save"), fault)
+
+
+def play(rig, faults, seed):
+    chance = random.Random(seed)
+    misbehave(faults, random.Random(-seed))
+    texts, names, aborted, waits, requests = [prompt(260, seed + at) for at in range(3)], [], set(), Counter(), []
+    admit = rig.connector.update_state_after_alloc
+
+    def counting(request, blocks, external):
+        waits[request.request_id] += external > 0
+        admit(request, blocks, external)
+
+    rig.connector.update_state_after_alloc = counting
+    while len(names) < 50:
+        live = [request for request in rig.scheduler.requests.values() if not request.is_finished()]
+        if len(live) < 6 and chance.random() < 0.4:
+            text = chance.choice(texts)[: chance.choice([1, 16, 33, 100, 100, 129, 200, 200, 256])]
+            names.append(rig.add(text + prompt(chance.choice([0, 0, 20]), len(names)), chance.choice([1, 5, 40, 70])))
+            requests.append(rig.scheduler.requests[names[-1]])
+        loading = [request for request in live if request.status == RequestStatus.WAITING_FOR_REMOTE_KVS]
+        if live and chance.random() < 0.02:
+            name = chance.choice(loading or live).request_id
+            aborted.add(name)
+            rig.abort(name)
+        if chance.random() < 0.01 and not rig.core.batch_queue and rig.scheduler.running:
+            rig.scheduler._preempt_request(rig.scheduler.running.pop(), time.monotonic())
+            rig.scheduler.prev_step_scheduled_req_ids.clear()
+        rig.step()
+    rig.drain()
+    assert rig.ended.keys() | aborted == set(names)
+    assert Counter(rig.completions) == +waits
+    assert not rig.connector._scheduler._tracked
+    return sum(request.num_preemptions for request in requests)
+
+
+@pytest.mark.parametrize("asynchronous", [False, True], ids=["sync", "async"])
+@pytest.mark.parametrize("setup", SETUPS)
+@pytest.mark.parametrize("seed", [1, 2, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 13))])
+def test_every_request_ends_rightly_and_every_block_returns(start, faults, seed, setup, asynchronous):
+    rig = start(**SETUPS[setup], chunk=96, asynchronous=asynchronous)
+    assert play(rig, faults, seed) > 0, "no request was preempted"
+    assert rig.count("tokens_loaded") > 0 and rig.count("cut_short", "load") + rig.count("cut_short", "save") > 0
+
+
+@pytest.mark.parametrize("kind", ["full", "sliding"])
+def test_rejected_draft_tokens_are_never_saved(start, faults, kind):
+    rig, plain = start(kind, blocks=60, chunk=96, speculative_config=speculation()), start(kind)
+    for seed in range(100, 110):
+        name = rig.add(prompt(30, seed), 70)
+        rig.drain()
+        assert plain.run(prompt(30, seed) + rig.generated[name]) == 96
+    assert 10 * (30 + 70 / 3) < rig.workers[0].computed < 10 * (30 + 69), "some drafts are to be right, and some wrong"
+
+
+def test_every_request_ends_rightly_with_speculation_too(start, faults):
+    play(start("sliding", blocks=60, chunk=96, speculative_config=speculation()), faults, seed=1)

@@ -1,0 +1,214 @@
+"""A stand-in for a GPU worker: vLLM's own tensors and connector calls around a model whose right KV is known.
+
+Each token's KV is a digest of all that it depends on. Every step checks all the KV that attention would read.
+"""
+
+import copy
+import hashlib
+from dataclasses import dataclass, field
+from unittest import mock
+
+import numpy as np
+import torch
+from vllm.distributed.kv_transfer import kv_transfer_state
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
+from vllm.v1.kv_cache_interface import MambaSpec, SlidingWindowSpec
+from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.worker.gpu.kv_connector import ActiveKVConnector
+from vllm.v1.worker.kv_connector_model_runner_mixin import KVConnectorModelRunnerMixin
+from vllm.v1.worker.utils import allocate_kv_cache
+
+from tests.engines.vllm.models import VOCABULARY
+
+
+def mix(*parts):
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=7).digest(), "little")
+
+
+def next_token(state):
+    return 2 + state % (VOCABULARY - 2)
+
+
+def answer(tokens, count, context=None):
+    """What the model generates for plain tokens."""
+    state, generated = mix(context), []
+    for token in tokens:
+        state = mix(state, token, None)
+    for _ in range(count):
+        generated.append(next_token(state))
+        state = mix(state, generated[-1], None)
+    return generated
+
+
+@dataclass
+class Sequence:
+    tokens: list
+    root: int
+    extras: dict  # what else enters at a position: media or an embedding
+    tables: list = field(default_factory=list)
+    states: list = field(default_factory=list)
+
+    def state(self, position):
+        while len(self.states) <= position:
+            at = len(self.states)
+            self.states.append(mix(self.states[-1] if at else self.root, self.tokens[at], self.extras.get(at)))
+        return self.states[position]
+
+
+class Worker:
+    def __init__(self, config, rank, layers, kernel_block_size=None):
+        self.config = copy.copy(config)
+        self.config.parallel_config = parallel = copy.copy(config.parallel_config)
+        parallel.rank = rank
+        stage, self.head = divmod(rank, parallel.tensor_parallel_size)
+        names = [f"model.layers.{number}.attn" for number in range(len(layers))]
+        mine = np.array_split(range(len(layers)), parallel.pipeline_parallel_size)[stage]
+        self.specs = {names[number]: layers[number] for number in mine}
+        self.draft_layer = names[-1] if config.num_prefill_lookahead_tokens else None
+        self.kernel_block_size = kernel_block_size
+        self.weights = None
+        self.sequences, self.computed, self.drafts = {}, 0, {}
+        self.before_forward = lambda: None
+        self.connector = None
+
+    def initialize(self, cache_config):
+        self.connector = KVConnectorFactory.create_connector(self.config, KVConnectorRole.WORKER, cache_config)
+        layout = self.config.cache_config.get_resolved_kv_cache_layout()
+        sizes = self.kernel_block_size and [self.kernel_block_size] * len(cache_config.kv_cache_groups)
+        self.tensors = allocate_kv_cache(cache_config, torch.device("cpu"), layout, sizes)
+        self.groups = {name: at for at, group in enumerate(cache_config.kv_cache_groups) for name in group.layer_names}
+        self.block_sizes = [group.kv_cache_spec.block_size for group in cache_config.kv_cache_groups]
+        self.words = {name: tensor.view(torch.int64).numpy() for name, tensor in self.tensors.items()}
+        with self._current():
+            self.hooks = ActiveKVConnector(self.config, self.tensors)
+
+    def execute(self, step):
+        """Call the connector as the V2 model runner does, or with synchronous scheduling as the V1 runner does."""
+        with self._current():
+            if self.config.scheduler_config.async_scheduling:
+                self.hooks.pre_forward(step)
+                sampled = self._forward(step)
+                news = self.hooks.post_forward(step.finished_req_ids)
+            else:
+                self.connector.handle_preemptions(step.kv_connector_metadata)
+                with (
+                    mock.patch("vllm.v1.worker.kv_connector_model_runner_mixin.get_forward_context", lambda: None),
+                    KVConnectorModelRunnerMixin.maybe_get_kv_connector_output(step) as news,
+                ):
+                    sampled = self._forward(step)
+        order = {name: at for at, name in enumerate(sampled)}
+        return ModelRunnerOutput(list(sampled), order, list(sampled.values()), kv_connector_output=news)
+
+    def _current(self):
+        return mock.patch.object(kv_transfer_state, "_KV_CONNECTOR_AGENT", self.connector)
+
+    def _forward(self, step):
+        self.before_forward()
+        for name in step.finished_req_ids:
+            self.sequences.pop(name, None)
+        for name, words in self.words.items():
+            for block in step.new_block_ids_to_zero or ():
+                words[self._pages(name, block)] = 0
+        starts = {}
+        for new in step.scheduled_new_reqs:
+            self.sequences[new.req_id] = self._sequence(new)
+            starts[new.req_id] = new.num_computed_tokens
+        old = step.scheduled_cached_reqs
+        for name, blocks, start in zip(old.req_ids, old.new_block_ids, old.num_computed_tokens, strict=True):
+            sequence, starts[name] = self.sequences[name], start
+            if name in old.resumed_req_ids:
+                sequence.tables = [[] for _ in blocks]
+            for table, more in zip(sequence.tables, blocks or (), strict=False):
+                table += more
+        # A request may read what another writes in the same step, so all is written before any is checked.
+        sampled = {
+            name: self._write(name, starts[name], count, step.scheduled_spec_decode_tokens.get(name, []))
+            for name, count in step.num_scheduled_tokens.items()
+        }
+        for name in sampled:
+            self._check(name, starts[name])
+        return sampled
+
+    def _sequence(self, new):
+        tokens = new.prefill_token_ids or new.prompt_token_ids or [0] * len(new.prompt_embeds)
+        known = self.sequences.get(new.req_id)
+        extras = {at: row.tolist() for at, row in enumerate([] if new.prompt_embeds is None else new.prompt_embeds)}
+        extras.update(new.sampling_params.extra_args.get("content", {}))
+        context = new.sampling_params.extra_args.get("context", self.weights)
+        tokens = known.tokens if known and len(known.tokens) > len(tokens) else list(tokens)
+        return Sequence(tokens, mix(context), extras, [list(table) for table in new.block_ids])
+
+    def _write(self, name, start, count, drafts):
+        sequence, end = self.sequences[name], start + count - len(drafts)
+        self.computed += end - start
+        sampled = []
+        if end >= len(sequence.tokens):
+            for draft in [*drafts, None]:
+                sampled.append(next_token(sequence.state(len(sequence.tokens) - 1)))
+                sequence.tokens.append(sampled[-1])
+                if draft != sampled[-1]:
+                    break
+            end = len(sequence.tokens) - 1
+            self.drafts[name] = self._guess(sequence)
+        for layer, spec in self.specs.items():
+            if isinstance(spec, MambaSpec):
+                if start:
+                    assert self._holds(layer, sequence, [start - 1]), f"{name} went on from a wrong state"
+                self._put(layer, sequence, [end - 1], self._kv(layer, sequence, [end - 1]))
+            else:
+                self._put(layer, sequence, range(start, end), self._kv(layer, sequence, range(start, end)))
+                rejected = range(end, start + count)
+                self._put(layer, sequence, rejected, np.full(len(rejected), -1))
+        return sampled
+
+    def _guess(self, sequence):
+        """Two drafts, each right about half the time."""
+        state, drafts = sequence.state(len(sequence.tokens) - 1), []
+        for _ in range(2):
+            drafts.append(next_token(state + state // 1024 % 2))
+            state = mix(state, drafts[-1], None)
+        return drafts
+
+    def _check(self, name, start):
+        for layer, spec in self.specs.items():
+            if not isinstance(spec, MambaSpec):
+                first = max(0, start - spec.sliding_window + 1) if isinstance(spec, SlidingWindowSpec) else 0
+                assert self._holds(layer, self.sequences[name], range(first, start)), f"{name} read wrong KV in {layer}"
+
+    def _kv(self, layer, sequence, positions):
+        ahead = layer == self.draft_layer
+        head = self.head if getattr(self.specs[layer], "max_tp_shards", None) != 1 else 0
+        return np.array([sequence.state(at + ahead) for at in positions], dtype=np.int64) ^ mix(layer, head)
+
+    def _pages(self, layer, block):
+        parts = self.block_sizes[self.groups[layer]] // (self.kernel_block_size or 1) if self.kernel_block_size else 1
+        return slice(block * parts, (block + 1) * parts)
+
+    def _slots(self, layer, sequence, positions):
+        group, positions = self.groups[layer], np.array(positions, dtype=np.int64)
+        size, rows = self.block_sizes[group], self.words[layer].shape[2]
+        span = size * self.config.parallel_config.decode_context_parallel_size
+        blocks = np.array(sequence.tables[group], dtype=np.int64)[positions // span]
+        if isinstance(self.specs[layer], MambaSpec):
+            return blocks, slice(None), np.zeros_like(blocks)
+        slots = blocks * size + positions % span * size // span
+        return slots // rows, slice(None), slots % rows
+
+    def _mine(self, positions):
+        """With context parallelism, a rank keeps every n-th token."""
+        ranks = self.config.parallel_config.decode_context_parallel_size
+        return np.array(positions, dtype=np.int64) % ranks == self.head % ranks
+
+    def _cells(self, layer, values):
+        _, heads, _, width = self.words[layer].shape
+        return values[:, None, None] + np.arange(heads * width).reshape(heads, width)
+
+    def _put(self, layer, sequence, positions, values):
+        mine = self._mine(positions)
+        self.words[layer][self._slots(layer, sequence, np.array(positions)[mine])] = self._cells(layer, values[mine])
+
+    def _holds(self, layer, sequence, positions):
+        positions = np.array(positions, dtype=np.int64)[self._mine(positions)]
+        found = self.words[layer][self._slots(layer, sequence, positions)]
+        return np.array_equal(found, self._cells(layer, self._kv(layer, sequence, positions)))
