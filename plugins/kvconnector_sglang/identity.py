@@ -107,4 +107,4 @@ def _downloaded(path: str, revision: str | None) -> str:
         return path
     from huggingface_hub import snapshot_download
 
-    return str(snapshot_download(path, revision=revision, cache_dir=folder, allow_patterns=["*.json", "*.py"]))
+    return str(snapshot_download(path, revision=revision, cache_dir=folder, local_files_only=True))

@@ -1,5 +1,7 @@
 """Importing this makes SGLang's cache controllers usable on a CPU, in a process that runs no server."""
 
+import atexit
+import gc
 import importlib.abc
 import importlib.machinery
 import os
@@ -27,3 +29,12 @@ transformers.utils.is_torchvision_available()  # the answer is cached, so transf
 sys.meta_path.append(_NoTorchvision())
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+
+# SGLang's modules make millions of objects, and each collection that goes over them takes a second or more.
+gc.disable()
+for module in ("mem_cache.hybrid_cache.hybrid_cache_controller", "server_args"):
+    importlib.import_module(f"sglang.srt.{module}")
+importlib.import_module("kvconnector_sglang")
+gc.freeze()
+gc.enable()
+atexit.register(gc.unfreeze)  # or Triton reports its frozen objects as leaks

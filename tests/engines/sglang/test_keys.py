@@ -75,6 +75,16 @@ def test_every_mla_rank_reads_what_the_first_wrote_and_keeps_its_own_state(model
     assert [hits(model, kind="mla", ranks=2, rank=rank, sides=["mamba"]) for rank in (0, 1)] == [4, 4]
 
 
+def test_a_hub_id_is_found_in_the_download_dir(model, tmp_path):
+    repository, commit = tmp_path / "hub" / "models--someone--tiny", "a" * 40
+    for folder in ("refs", "snapshots"):
+        (repository / folder).mkdir(parents=True)
+    (repository / "refs" / "main").write_text(commit)
+    save_model(repository / "snapshots" / commit)
+    write(model)
+    assert hits("someone/tiny", options={"download_dir": str(tmp_path / "hub")}) == 4
+
+
 def test_dummy_weights_need_a_version_and_never_meet_the_real_ones(model, monkeypatch):
     dummy = {"load_format": "dummy"}
     with pytest.raises(ValueError, match="KVC_WEIGHTS_VERSION"):
