@@ -1,0 +1,18 @@
+.PHONY: bench bench-vllm
+.NOTPARALLEL: bench
+bench: bench-vllm bench-sglang
+
+VLLM_REQUIREMENTS := tests/engines/vllm/requirements
+
+bench-vllm: .venv-peers/bench.done
+	scripts/system-packages.sh
+	.venv-peers/bin/python -m tests.benchmarks.vllm_peers $(ARGS)
+
+# LMCache asks for the version of a distribution named vllm, which this build goes without.
+.venv-peers/bench.done: $(BUILD) $(wildcard $(VLLM_REQUIREMENTS)/*.txt) tests/benchmarks/overrides.txt
+	scripts/venv.sh .venv-peers --reinstall-package kvconnector --editable '.[mooncake-cpu]' \
+		--overrides $(VLLM_REQUIREMENTS)/overrides.txt --overrides tests/benchmarks/overrides.txt \
+		--requirements $(VLLM_REQUIREMENTS)/cpu.txt lmcache==0.5.7.post1 matplotlib
+	cd .venv-peers/lib/python*/site-packages && mkdir -p vllm-0.32.0+cpu.dist-info && \
+		printf 'Metadata-Version: 2.1\nName: vllm\nVersion: 0.32.0+cpu\n' > vllm-0.32.0+cpu.dist-info/METADATA
+	touch $@
