@@ -3,7 +3,8 @@
 import os
 import signal
 import time
-from contextlib import contextmanager
+from concurrent.futures import wait
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import pytest
@@ -154,21 +155,24 @@ def test_a_get_that_writes_after_it_failed_reaches_only_quarantined_staging(
 def test_a_failed_put_that_lands_in_another_object_costs_a_miss_and_is_repaired(start_cluster, monkeypatch):
     for name in ("MC_TCP_STATUS_TIMEOUT_SEC", "MC_TCP_PROGRESS_TIMEOUT_SEC"):
         monkeypatch.setenv(name, "1")
-    cluster, engine = start_cluster("64MB", "--client_ttl=600"), Engine(blocks=2, piece_bytes=256 << 10)
-    for _ in range(40):
-        with engine.connect() as connector:
-            connector.clear()
+    cluster = start_cluster("64MB", "--client_ttl=600")
+    # The new objects take the large one's place. Each has a writer of its own, so they overtake the old bytes.
+    large, engines = Engine(blocks=1, piece_bytes=2 << 20), [Engine(blocks=1, piece_bytes=64 << 10) for _ in range(4)]
+    with ExitStack() as stack:
+        failing = stack.enter_context(large.connect())
+        writers = [(engine, stack.enter_context(engine.connect()), chain(1, n)) for n, engine in enumerate(engines)]
+        for _ in range(40):
+            hits_resume(large, failing, chain(1))
+            failing.clear()
             with paused(cluster.holder.pid):
-                assert engine.save(connector, chain(1)).reason == "unavailable"
-                saving = connector.save_async(chain(1, name=1), engine.compute(chain(1, name=1)))
-                time.sleep(0.2)  # so that the old bytes and the new both wait at the holder
-            if not saving.result().blocks:
-                continue
+                assert failing.save(chain(1), large.ids).reason == "unavailable"
+                saves = [connector.save_async(prefix, engine.compute(prefix)) for engine, connector, prefix in writers]
+                time.sleep(0.3)  # so that the old bytes and the new all wait at the holder
+            wait(saves)
             time.sleep(0.2)
-            if (loaded := engine.load(connector, chain(1, name=1))).reason == "corrupt":
-                assert loaded.blocks == 0
-                assert np.isin(engine.memory, (0, 0xEE)).all(), "none of the object's bytes stayed in the engine"
-                assert engine.save(connector, chain(1, name=1)).blocks == 1
-                assert engine.load(connector, chain(1, name=1)).blocks == 1
-                return
+            for engine, connector, prefix in writers:
+                if engine.load(connector, prefix).reason == "corrupt":
+                    assert np.isin(engine.memory, (0, 0xEE)).all(), "none of the object's bytes stayed in the engine"
+                    assert engine.save(connector, prefix).blocks == engine.load(connector, prefix).blocks == 1
+                    return
     pytest.fail("Mooncake never corrupted an object, so this shows nothing")
