@@ -38,3 +38,6 @@ importlib.import_module("kvconnector_sglang")
 gc.freeze()
 gc.enable()
 atexit.register(gc.unfreeze)  # or Triton reports its frozen objects as leaks
+
+# SGLang allocates no host pool, however small, unless 10 GiB would be left free.
+sys.modules["sglang.srt.mem_cache.pool_host.base"].HICACHE_HOST_MEMORY_RESERVE_BYTES = 0
