@@ -77,6 +77,8 @@ def _variant(config: Any, group_spec: Any, names: list[str]) -> str:
         facts = {key: value for key, value in facts.items() if key not in _PLACEMENT}
         if (layer := config.compilation_config.static_forward_context.get(name)) is not None:
             facts["backend"] = layer.get_attn_backend().__qualname__
+            if facts["backend"] == "CPUMLABackend":
+                refuse("the CPU_MLA backend, whose answers change when it goes on from a cached prefix")
             facts.update((fact, getattr(layer, fact, None)) for fact in _LAYER_FACTS)
         if "mamba_type" in facts:
             facts["convolution"] = get_conv_state_layout()

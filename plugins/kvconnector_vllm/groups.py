@@ -77,6 +77,8 @@ def _check_deployment(config: Any) -> None:
         refuse("the external_launcher executor on several ranks, whose schedulers would disagree", "use mp or ray")
     if config.model_config.is_diffusion or config.attention_config.use_non_causal:
         refuse("non-causal attention, where a block depends on the tokens after it")
+    if config.model_config.pooler_config and not config.model_config.is_prefix_caching_supported:
+        refuse("a pooling model that reads every token's output, which a hit would skip")
     for option in ("use_replayssm", "use_kda_recoverssm"):
         if getattr(config.cache_config, option):
             refuse(f"{option}, which changes how recurrent state is kept", "turn it off")

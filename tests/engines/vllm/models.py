@@ -44,7 +44,7 @@ _KINDS = {
         "mamba_n_heads": 8,
         "mamba_d_head": 32,
         "mamba_d_state": 16,
-        "mamba_chunk_size": 2048,  # the CPU build fails on a prompt of several chunks
+        "mamba_chunk_size": 32,
     },
 }
 

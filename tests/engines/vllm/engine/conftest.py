@@ -4,6 +4,9 @@ import os
 
 import pytest
 
+pytest.register_assert_rewrite("tests.engines.vllm.engine.process")
+
+# ruff: noqa: E402
 from kvconnector_mooncake import throwaway_cluster
 from tests.engines.vllm import models
 from tests.engines.vllm.engine.process import ENVIRONMENT

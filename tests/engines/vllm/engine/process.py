@@ -164,12 +164,14 @@ def _serve(pipe, environment, model, options):
     os.setsid()
     os.environ.clear()
     os.environ.update(environment)
-    inside = _Inside(model, options)
+    inside = None
     with suppress(EOFError):
         while True:
             method, arguments, keywords = pipe.recv()
             try:
+                inside = inside or _Inside(model, options)
                 pipe.send((None, getattr(inside, method)(*arguments, **keywords)))
             except Exception:  # noqa: BLE001 - the test shows it
                 pipe.send((traceback.format_exc(), None))
-    inside.close()
+    if inside:
+        inside.close()

@@ -10,6 +10,9 @@ import pytest
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.plugins import load_general_plugins
 
+pytest.register_assert_rewrite("tests.engines.vllm.interface.rig")
+
+# ruff: noqa: E402
 from tests.engines.vllm import models
 from tests.engines.vllm.interface.rig import PATIENCE, Faults, Rig, model_config
 

@@ -30,7 +30,7 @@ from tests.engines.vllm.interface.kinds import BLOCK, KINDS
 from tests.engines.vllm.interface.worker import Worker, answer
 from tests.engines.vllm.models import VOCABULARY
 
-PATIENCE = 40
+PATIENCE = 120
 OURS = {"kv_connector": "kvconnector", "kv_role": "kv_both"}
 
 

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from vllm.config import PoolerConfig
 from vllm.v1.kv_cache_interface import (
     ChunkedLocalAttentionSpec,
     KVQuantMode,
@@ -140,6 +141,20 @@ SHAPE = {"block_size": BLOCK, "num_kv_heads": 2, "head_size": 4, "dtype": torch.
 def test_group_that_cannot_be_restored_is_refused_by_name(start, layer, named):
     with pytest.raises(kvc.ConfigError, match=named):
         start([layer, layer])
+
+
+@pytest.mark.parametrize(
+    ("part", "option", "value", "named"),
+    [
+        ("parallel_config", "distributed_executor_backend", "external_launcher", "external_launcher"),
+        ("attention_config", "use_non_causal", True, "non-causal"),
+        ("cache_config", "use_replayssm", True, "use_replayssm"),
+        ("model_config", "pooler_config", PoolerConfig(seq_pooling_type="MEAN"), "pooling model"),
+    ],
+)
+def test_deployment_that_cannot_be_served_is_refused_by_name(start, part, option, value, named):
+    with pytest.raises(kvc.ConfigError, match=named):
+        start(parallel=TP2, adjust=lambda config: setattr(getattr(config, part), option, value))
 
 
 def test_buffer_outside_every_group_is_refused_but_a_shared_layer_is_not(start):
