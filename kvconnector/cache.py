@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Sized
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -100,7 +100,7 @@ class PagedCache:
             raise ValueError(f"device must be 'cpu' or a GPU such as 'cuda:0', not {device!r}")
         rows: list[tuple[int, int, int]] = []
         for region in regions:
-            if len(region) != 3 or len(rows) == MAX_REGIONS:
+            if not isinstance(region, Sized) or len(region) != 3 or len(rows) == MAX_REGIONS:
                 raise ValueError(f"regions must be at most {MAX_REGIONS:,} triples of (address, stride, size)")
             address = whole_number("a region's address", region[0], 1)
             size = whole_number("a region's size", region[2], 1)

@@ -5,6 +5,7 @@ import json
 import os
 import pickle
 import re
+import threading
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -23,6 +24,7 @@ _CONFIG_FILES = (
     "quant_config.json",
     "quantize_config.json",
 )
+_MAIN_FILES = ("model*.safetensors", "adapter_model.safetensors", "consolidated*.safetensors")
 _TORCH_FILES = ("pytorch_model*.bin", "adapter_model.bin", "consolidated*.pth", "model*.pt")
 _MAX_HEADER_BYTES = 100_000_000  # the safetensors format's own limit
 _READERS = 16  # sampling a cold checkpoint waits on seeks, which overlap
@@ -43,7 +45,7 @@ def locate(name: str, revision: str | None) -> Path:
     try:
         patterns = ["*.json", "*.py", "*.safetensors"]
         folder = Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"))
-        if not any(folder.glob("*.safetensors")):
+        if not _has_main_safetensors(folder):
             folder = Path(snapshot_download(name, revision=revision, allow_patterns=list(_TORCH_FILES)))
     except (OSError, ValueError) as error:
         raise ConfigError(f"{name!r} is not a folder, and the Hub did not provide it: {printable(error)}") from None
@@ -64,19 +66,27 @@ def configuration(folder: Path) -> dict[str, Any]:
 
 
 def tensor_digests(folder: Path, full: bool) -> list[bytes]:
-    """Digest every tensor in the folder's safetensors files or, where it has none, in its PyTorch files."""
-    files, read = {*folder.glob("*.safetensors"), *_indexed_files(folder)}, _safetensors_digests
-    if not files:
-        files, read = {path for pattern in _TORCH_FILES for path in folder.glob(pattern)}, _torch_digests
+    """Digest every tensor in the folder's safetensors files and, unless those are the model, its PyTorch files."""
+    files = {*folder.glob("*.safetensors"), *_indexed_files(folder)}
+    if not _has_main_safetensors(folder):
+        files.update(path for pattern in _TORCH_FILES for path in folder.glob(pattern))
+    one_at_a_time = threading.Lock()  # an old PyTorch file is read into memory whole
 
     def digests_of(path: Path) -> list[bytes]:
         try:
-            return read(path, full)
+            if path.suffix == ".safetensors":
+                return _safetensors_digests(path, full)
+            with one_at_a_time:
+                return _torch_digests(path, full)
         except (AttributeError, KeyError, OSError, RuntimeError, TypeError, ValueError, pickle.PickleError) as error:
             raise ConfigError(f"the weights in {str(path)!r} cannot be read: {printable(error)}") from None
 
-    with ThreadPoolExecutor(_READERS if read is _safetensors_digests else 1) as pool:
+    with ThreadPoolExecutor(_READERS) as pool:
         return [digest for digests in pool.map(digests_of, sorted(files)) for digest in digests]
+
+
+def _has_main_safetensors(folder: Path) -> bool:
+    return any(any(folder.glob(pattern)) for pattern in _MAIN_FILES)
 
 
 def _indexed_files(folder: Path) -> set[Path]:

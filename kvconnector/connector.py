@@ -220,6 +220,7 @@ class Connector:
         start = whole_number("start", start)
         if aligned and start % step:
             raise ValueError(f"start must fall between two blocks of every group: a multiple of {step}, not {start}")
+        start = min(start, -(-len(prefix.keys) // step) * step)
         last = len(prefix.keys) if limit is None else min(len(prefix.keys), whole_number("limit", limit))
         last = last // step * step if aligned else last
         parts = []

@@ -1,7 +1,9 @@
 """The arithmetic of cache groups: which blocks a call needs, and which length they add up to."""
 
+import itertools
 import math
-from collections.abc import Iterable, Sequence, Sized
+from array import array
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,8 @@ from kvconnector.part import HOLE, Part
 from kvconnector.prefix import Prefix
 from kvconnector.result import Reason, Transfer
 from kvconnector.transfer.kernel import Int64s, Mask
+
+_IDS_AT_ONCE = 8192
 
 
 def alignment(layouts: Iterable[Layout], prefix: Prefix) -> int:
@@ -30,36 +34,47 @@ def alignment(layouts: Iterable[Layout], prefix: Prefix) -> int:
 
 def block_table(block_ids: Any, cache: PagedCache, first: int, end: int) -> Int64s:
     """Check the ids at places `first` to `end` of a request's block table, and return the table as an array."""
-    if isinstance(block_ids, str | bytes | set | dict) or not isinstance(block_ids, Sized):
-        raise ValueError(f"block_ids must be a sequence of block ids, not {type(block_ids).__name__}")
+    if not isinstance(block_ids, list | tuple | range | array) and getattr(block_ids, "ndim", 0) != 1:
+        raise ValueError(
+            f"block_ids must be a flat sequence of block ids, such as a list, not {type(block_ids).__name__}"
+        )
     table = np.full(end, HOLE, dtype=np.int64)
     if first >= end:
         return table
     if len(block_ids) < end:
         raise ValueError(f"block_ids has {len(block_ids)} entries for {end} blocks; it starts at block 0")
-    used = block_ids[first:end]  # type: ignore[index]
-    listed = used.tolist() if hasattr(used, "tolist") else list(used)
-    present = [place for place, block in enumerate(listed, first) if block is not None]
-    if len(present) < len(listed) and cache.layout.window is None:
-        raise ValueError("block_ids has a None, but only a group with a window may have holes")
-    ids = [block for block in listed if block is not None]
-    for block in ids:
-        if isinstance(block, bool) or not isinstance(block, int | np.integer) or not 0 <= block < cache.num_blocks:
-            raise ValueError(f"block id {block!r} is not an integer from 0 to {cache.num_blocks - 1}")
-    if len(set(ids)) < len(ids):
-        values, counts = np.unique(ids, return_counts=True)
-        raise ValueError(f"block id {values[counts.argmax()]} is repeated in block_ids")
-    table[present] = ids
+    for at in range(first, end, _IDS_AT_ONCE):
+        used = block_ids[at : min(end, at + _IDS_AT_ONCE)]
+        listed = used.tolist() if hasattr(used, "tolist") else used
+        for block in listed:
+            if block is None and cache.layout.window is None:
+                raise ValueError("block_ids has a None, but only a group with a window may have holes")
+            if block is not None and not (_is_integer(block) and 0 <= block < cache.num_blocks):
+                raise ValueError(f"block id {block!r} is not an integer from 0 to {cache.num_blocks - 1}")
+        table[at : at + len(listed)] = [HOLE if block is None else block for block in listed]
+    ids = np.sort(table[first:])
+    if (repeated := (ids[1:] == ids[:-1]) & (ids[1:] != HOLE)).any():
+        raise ValueError(f"block id {ids[repeated.argmax()]} is repeated in block_ids")
     return table
+
+
+def _is_integer(value: object) -> bool:
+    return type(value) is int or isinstance(value, np.integer)
 
 
 def restorable(parts: Sequence[Part], start: int, end: int, step: int) -> int:
     """Return the furthest cut up to `end` at which every part has what it needs, given the blocks before `start`."""
-    cuts = np.arange(start + step, end + 1, step)
     for part in parts:
-        missing_before = np.concatenate([[0], np.cumsum(~part.done())])
+        if part.window_blocks is None and (missing := ~part.done()[start // part.ratio :]).any():
+            end = min(end, start + int(missing.argmax()) * part.ratio)
+    windowed = [part for part in parts if part.window_blocks]
+    if not windowed:
+        return start + (end - start) // step * step
+    cuts = np.arange(start + step, end + 1, step, dtype=np.int32)
+    for part in windowed:
+        missing_before = np.cumsum(np.append(False, ~part.done()), dtype=np.int32)
         ends = cuts // part.ratio
-        begins = np.maximum(start // part.ratio, ends - (part.window_blocks or end))
+        begins = np.maximum(start // part.ratio, ends - min(part.window_blocks or end, end))
         cuts = cuts[missing_before[ends] == missing_before[begins]]
     return int(cuts[-1]) if len(cuts) else start
 
@@ -84,21 +99,23 @@ def first_failure(parts: Sequence[Part], cut: int, otherwise: Reason) -> Reason:
     for part in parts:
         pending = np.flatnonzero(part.pending()[cut // part.ratio :]) + cut // part.ratio
         if len(pending):
-            reason = part.failures.get(int(pending[0]), otherwise)
+            reason = part.fault(int(pending[0])) or otherwise
             failures.append(((int(pending[0]) + 1) * part.ratio, reason == "miss", reason))
     return min(failures)[2] if failures else otherwise
 
 
 def transfer(parts: Sequence[Part], start: int, cut: int, reason: Reason | None) -> Transfer:
     """Describe the run from `start` to `cut`, each block in the tiers of the first group that moved it."""
-    tiers: list[tuple[str, ...]] = [()] * (cut - start)
+    names = list(dict.fromkeys(name for part in parts for name in part.tiers))
+    codes = np.zeros(cut - start, dtype=np.min_scalar_type(1 << len(names)))  # a bit for each tier
     for part in sorted(parts, key=lambda part: part.window_blocks is not None):
-        if all(tiers):
-            break
-        held = {name: np.repeat(mask, part.ratio)[start:cut].tolist() for name, mask in list(part.tiers.items())}
-        for at in range(len(tiers)):
-            tiers[at] = tiers[at] or tuple(name for name, mask in held.items() if mask[at])
-    # Blocks that no group needs were skipped thanks to the ones after them.
-    for at in reversed(range(len(tiers) - 1)):
-        tiers[at] = tiers[at] or tiers[at + 1]
-    return Transfer._of(tiers, parts[0].prefix.block_size, reason)
+        unnamed = codes == 0
+        for name, mask in part.tiers.items():
+            codes[unnamed & np.repeat(mask, part.ratio)[start:cut]] |= 1 << names.index(name)
+    firsts = np.flatnonzero(np.diff(codes, prepend=codes[:1] + 1)).tolist()
+    runs: list[tuple[tuple[str, ...], int]] = []
+    for first, end in reversed(list(itertools.pairwise([*firsts, len(codes)]))):
+        tiers = tuple(name for bit, name in enumerate(names) if int(codes[first]) >> bit & 1)
+        # Blocks that no group needs were skipped thanks to the ones after them.
+        runs.append((tiers or (runs[-1][0] if runs else ()), end - first))
+    return Transfer._of(reversed(runs), parts[0].prefix.block_size, reason)

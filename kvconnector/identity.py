@@ -62,6 +62,8 @@ class ModelIdentity:
         `settings` override the environment as in `connect`; `fingerprint` and `weights_version` matter here.
         """
         chosen = Settings.load(**settings)
+        if not isinstance(path_or_hub_id, str | os.PathLike):
+            raise ValueError(f"a model is named by a path or a Hub id, not by {path_or_hub_id!r}")
         name = os.fspath(path_or_hub_id)
         folder = checkpoint.locate(name, revision)
         digests = checkpoint.tensor_digests(folder, full=chosen.fingerprint == "full")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -32,7 +32,7 @@ class Part:
     table: Int64s | None = None  # the block id at each place, or HOLE
     ready: Event | None = None  # passes once the device has done what was queued before the call
     tiers: dict[str, Mask] = field(default_factory=dict)
-    failures: dict[int, Reason] = field(default_factory=dict)
+    failures: dict[Reason, Mask] = field(default_factory=dict)  # faults in the order met; a miss needs no record
 
     @property
     def ratio(self) -> int:
@@ -45,7 +45,7 @@ class Part:
         return None if layout.window is None else -(-layout.window // layout.block_size)
 
     @cached_property
-    def keys(self) -> list[bytes]:
+    def keys(self) -> Sequence[bytes]:
         """The stored key at each place."""
         return self.scope.stored_keys(self.prefix.keys[self.ratio - 1 : len(self.wanted) * self.ratio : self.ratio])
 
@@ -62,17 +62,21 @@ class Part:
     def lacking(self) -> Mask:
         """Say which pending places the tiers so far answered for: they are missing or corrupt there."""
         lacking = self.pending()
-        lacking[[place for place, reason in self.failures.items() if reason not in ("miss", "corrupt")]] = False
+        for reason, places in list(self.failures.items()):
+            if reason != "corrupt":
+                lacking &= ~places
         return lacking
 
     def succeed(self, places: list[int], tier: str) -> None:
         self.tiers.setdefault(tier, np.zeros_like(self.wanted))[places] = True
 
-    def fail(self, places: Iterable[int], reason: Reason) -> None:
-        """Record a reason. A fault in one tier says more than a miss in another, so it stays."""
-        for place in places:
-            if self.failures.get(place, "miss") == "miss":
-                self.failures[place] = reason
+    def fail(self, places: list[int] | Mask, reason: Reason) -> None:
+        if reason != "miss":
+            self.failures.setdefault(reason, np.zeros_like(self.wanted))[places] = True
+
+    def fault(self, place: int) -> Reason | None:
+        """Return the first fault met at `place`, which says more than a miss in another tier."""
+        return next((reason for reason, places in list(self.failures.items()) if places[place]), None)
 
     def only(self, wanted: Mask) -> Part:
         """Return a part over the same blocks with nothing recorded yet."""

@@ -81,7 +81,8 @@ class Plans:
         for visit in visits:
             for part, outcome in zip(span.parts, visit.parts, strict=True):
                 part.tiers.update(outcome.tiers)
-                part.failures = outcome.failures | part.failures
+                for fault, places in outcome.failures.items():
+                    part.fail(places, fault)
         cut = groups.stored(span.parts, span.start, span.end, span.step)
         reason = groups.first_failure(span.parts, cut, "unavailable") if cut < span.end else None
         saved = groups.transfer(span.parts, span.start, cut, reason)

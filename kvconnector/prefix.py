@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import itertools
-from collections.abc import Iterable, Sequence, Sized
+from collections.abc import Iterable, Mapping, Sequence, Set, Sized
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -91,7 +91,7 @@ class Prefix:
         """
         block_size = whole_number("block_size", block_size, 1)
         first_block = whole_number("first_block", first_block)
-        if isinstance(hashes, str | bytes) or not isinstance(hashes, Sized):
+        if isinstance(hashes, str | bytes | Set | Mapping) or not isinstance(hashes, Sized):
             raise ValueError("hashes must be a sequence with one hash for each full block")
         end = first_block + len(hashes)
         _check_length(end * block_size)
@@ -166,6 +166,8 @@ def _hashed_key(context: bytes, value: bytes | str) -> bytes:
 
 
 def _ordered(media: Iterable[Media] | None) -> tuple[Media, ...]:
+    if media is not None and not isinstance(media, Iterable):
+        raise ValueError(f"media must be a list of Media items, not {type(media).__name__}")
     items = list(media or ())
     for item in items:
         if not isinstance(item, Media):

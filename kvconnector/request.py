@@ -39,12 +39,14 @@ class Request:
     """
 
     def __init__(self, verb: Verb, part: Part, gate: Gate, mover: Mover, tier: str, transient: bool = False) -> None:
-        self.wanted: list[int] = np.flatnonzero(part.pending()).tolist()
+        self._allowed = part.pending()
+        places = np.flatnonzero(self._allowed)
+        unbroken = len(places) and places[-1] - places[0] == len(places) - 1
+        self.wanted: Sequence[int] = range(places[0], places[-1] + 1) if unbroken else places.tolist()
         self.transient = transient
         """The block is the warm-up's and is removed at once: evict nothing for it."""
         self._part, self._gate, self._mover, self._tier = part, gate, mover, tier
         self._verb = verb
-        self._allowed = frozenset(self.wanted)
         self._verified = np.zeros_like(part.wanted)
 
     @property
@@ -134,7 +136,7 @@ class Request:
                 self._part.succeed(places, tier or self._tier)
 
     def _check_wanted(self, places: Sequence[int]) -> None:
-        if not self._allowed.issuperset(places):
+        if places and not (min(places) >= 0 and max(places) < len(self._allowed) and self._allowed[list(places)].all()):
             raise ValueError("a backend may touch only the places in `request.wanted`")
 
     def _arguments(

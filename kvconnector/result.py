@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
@@ -10,6 +10,7 @@ from typing import Literal
 from kvconnector.errors import whole_number
 
 Reason = Literal["miss", "corrupt", "timeout", "full", "unavailable"]
+Run = tuple[tuple[str, ...], int]  # some tiers, and how many consecutive blocks lie in them
 
 
 @dataclass(frozen=True)
@@ -24,19 +25,27 @@ class Transfer:
     tokens: int
     by_tier: dict[str, int]
     reason: Reason | None
-    _tiers: tuple[tuple[str, ...], ...] = field(default=(), repr=False, compare=False)  # of each block, in order
+    _runs: tuple[Run, ...] = field(default=(), repr=False, compare=False)
 
     @classmethod
-    def _of(cls, tiers: Iterable[tuple[str, ...]], block_size: int, reason: Reason | None) -> Transfer:
-        run = tuple(tiers)
+    def _of(cls, runs: Iterable[Run], block_size: int, reason: Reason | None) -> Transfer:
+        kept = tuple(run for run in runs if run[1] > 0)
         by_tier: dict[str, int] = {}
-        for names, blocks in Counter(run).items():
+        for names, count in kept:
             for name in names:
-                by_tier[name] = by_tier.get(name, 0) + blocks
-        return cls(len(run), len(run) * block_size, by_tier, reason, run)
+                by_tier[name] = by_tier.get(name, 0) + count
+        blocks = sum(count for _, count in kept)
+        return cls(blocks, blocks * block_size, by_tier, reason, kept)
 
     def head(self, blocks: int) -> Transfer:
         """Keep the first `blocks` blocks, as after a roll-back. Each block given back leaves its own tier's count."""
         if whole_number("blocks", blocks) >= self.blocks:
             return self
-        return self._of(self._tiers[:blocks], self.tokens // self.blocks, self.reason)
+        starts = itertools.accumulate((count for _, count in self._runs), initial=0)
+        runs = ((names, min(count, blocks - start)) for (names, count), start in zip(self._runs, starts, strict=False))
+        return self._of(runs, self.tokens // self.blocks, self.reason)
+
+    def __add__(self, later: Transfer) -> Transfer:
+        """Join the result of a call that began where this one ended."""
+        block_size = (self.tokens + later.tokens) // max(1, self.blocks + later.blocks)
+        return self._of(self._runs + later._runs, block_size, later.reason)

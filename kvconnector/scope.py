@@ -1,13 +1,16 @@
 """Scope: the namespace, model and layout that a stored key is bound to."""
 
 import hashlib
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 from kvconnector import encoding
 from kvconnector.identity import ModelIdentity
 from kvconnector.layout import Layout
+
+_MOST_KEPT = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,25 @@ class Scope:
             {"namespace": self.namespace, **model, "version": self.weights_version, "layout": self.layout.to_json()}
         )
 
-    def stored_keys(self, prefix_keys: Iterable[bytes]) -> list[bytes]:
+    def stored_keys(self, prefix_keys: Sequence[bytes]) -> Sequence[bytes]:
         """Bind the keys of a `Prefix` to this scope."""
         before = encoding.field("scope", self.digest) + encoding.header("block", b"b", 32)
+        if len(prefix_keys) > _MOST_KEPT:
+            return _Derived(before, prefix_keys)
         return [hashlib.sha256(before + key).digest() for key in prefix_keys]
+
+
+@dataclass(frozen=True)
+class _Derived(Sequence[bytes]):
+    """Derives each key when it is asked for, so that a very long chain takes no memory."""
+
+    before: bytes
+    prefix_keys: Sequence[bytes] = field(repr=False)
+
+    def __len__(self) -> int:
+        return len(self.prefix_keys)
+
+    def __getitem__(self, place: Any) -> Any:
+        if isinstance(place, slice):
+            return _Derived(self.before, self.prefix_keys[place])
+        return hashlib.sha256(self.before + self.prefix_keys[place]).digest()

@@ -113,6 +113,13 @@ class EnvSettings(BaseSettings):
         return value
 
     @classmethod
+    def settings_customise_sources(cls, settings_cls: type[BaseSettings], *sources: Any, **named: Any) -> Any:
+        """Let a blank variable fall through to the file, as an empty one does."""
+        environment = named["env_settings"]
+        environment.env_vars = {name: text for name, text in environment.env_vars.items() if text and text.strip()}
+        return named["init_settings"], environment, named["dotenv_settings"]
+
+    @classmethod
     def load(cls: type[_S], env_file: str | os.PathLike[str] | None = None, **overrides: Any) -> _S:
         """Read the settings. `overrides` beat the environment, which beats `env_file` (by default KVC_ENV_FILE).
 

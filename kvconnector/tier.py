@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from contextlib import ExitStack
 
-import numpy as np
 import tenacity
 
 from kvconnector import warmup
@@ -196,11 +195,11 @@ def open_tiers(settings: Settings, mover: Mover, metrics: Metrics, lookup_only: 
 def give_up(parts: Sequence[Part], reason: Reason) -> None:
     """Give `reason` to every block that is still pending."""
     for part in parts:
-        part.fail(np.flatnonzero(part.pending()).tolist(), reason)
+        part.fail(part.pending(), reason)
 
 
 def _corrupt(part: Part) -> int:
-    return list(part.failures.values()).count("corrupt")
+    return int(part.failures["corrupt"].sum()) if "corrupt" in part.failures else 0
 
 
 def _explain(error: BaseException) -> str:

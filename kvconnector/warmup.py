@@ -30,7 +30,7 @@ def run(ask: Callable[[Verb, Part], None], namespace: str, can_remove: bool) -> 
     def attempt(verb: Verb, block: int) -> str | None:
         part = Part(scope, prefix, np.array([True]), cache, np.array([block], dtype=np.int64))
         ask(verb, part)
-        return None if part.done()[0] else part.failures.get(0, "miss")
+        return None if part.done()[0] else part.fault(0) or "miss"
 
     try:
         for _ in range(_TRIES):

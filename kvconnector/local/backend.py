@@ -1,6 +1,6 @@
 """The `local` backend: serves each request from DRAM and disk together."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from kvconnector.backend import Backend, Request, Status
 from kvconnector.errors import ConfigError
@@ -31,7 +31,8 @@ class LocalBackend(Backend):
             raise ConfigError("KVC_DRAM_SIZE and KVC_DISK_SIZE are both 0, which leaves the local backend no tier")
         dram = Folder(settings.dram_dir or capacity.default_dram_dir(), "dram", "KVC_DRAM_DIR")
         disk = Folder(settings.disk_dir or capacity.default_disk_dir(), "disk", "KVC_DISK_DIR")
-        self._dram = Handle(Dram, dram, settings.dram_size, self.count_fault)
+        mark = 0 if settings.disk_size == 0 else disk.mark
+        self._dram = Handle(Dram, dram, settings.dram_size, self.count_fault, disk=mark)
         self._disk = Handle(Disk, disk, settings.disk_size, self.count_fault)
         self._dram.open(within(_OPEN_SECONDS))
         self._disk.open(within(_OPEN_SECONDS))
@@ -39,26 +40,24 @@ class LocalBackend(Backend):
         self._writeback = Writeback(self._dram, self._disk)
 
     def lookup(self, request: Request) -> None:
-        for tier, entries in zip(("dram", "disk"), self._locate(request, Blocks.of(request)), strict=True):
-            request.report(list(entries), Status.OK, tier)
+        for in_dram, on_disk in self._locate(request, Blocks.of(request)):
+            request.report(list(in_dram), Status.OK, "dram")
+            request.report(list(on_disk), Status.OK, "disk")
 
     def load(self, request: Request) -> None:
-        blocks = Blocks.of(request)
-        in_dram, on_disk = self._locate(request, blocks)
-        if not (present := sorted([*in_dram, *on_disk])):
-            return
-        use = Use(blocks, present[-1] + 1)
-        damaged = False
+        use, damaged = Use(Blocks.of(request), len(request.keys)), False
         # Damage does not end the load: only a block that was read can be found corrupt, and so be stored afresh.
-        for batch in blocks.batches(present, _READ_BYTES):
-            good, bad = self._read_dram(request, blocks, {place: in_dram[place] for place in batch if place in in_dram})
-            request.report(good, Status.OK, "dram")
-            recovered, bad_on_disk = self._read_disk(request, use, sorted(set(batch) - set(good)), request.scatter)
-            corrupt = {*bad, *bad_on_disk} - set(recovered)
-            request.report(sorted(corrupt), Status.CORRUPT)
-            if bad and not corrupt:
-                self.count_fault("corrupt", "a block in DRAM was damaged, and was read from the disk instead")
-            damaged = damaged or bool(bad or corrupt)
+        for in_dram, on_disk in self._locate(request, use.blocks):
+            for batch in use.blocks.batches(sorted([*in_dram, *on_disk]), _READ_BYTES):
+                entries = {place: in_dram[place] for place in batch if place in in_dram}
+                good, bad = self._read_dram(request, use.blocks, entries)
+                request.report(good, Status.OK, "dram")
+                recovered, bad_on_disk = self._read_disk(request, use, sorted(set(batch) - set(good)), request.scatter)
+                corrupt = {*bad, *bad_on_disk} - set(recovered)
+                request.report(sorted(corrupt), Status.CORRUPT)
+                if bad and not corrupt:
+                    self.count_fault("corrupt", "a block in DRAM was damaged, and was read from the disk instead")
+                damaged = damaged or bool(bad or corrupt)
         if damaged:
             self._writeback.settle(within(BRIEF, _clock(request)))
         if not request.transient:
@@ -67,20 +66,22 @@ class LocalBackend(Backend):
     def save(self, request: Request) -> None:
         blocks, remaining = Blocks.of(request), _clock(request)
         use = Use(blocks, request.wanted[-1] + 1)
-        known = self._dram.find(blocks, request.wanted, remaining)
-        request.report(list(known), Status.OK, "dram")
-        waiting = [place for place in request.wanted if place not in known]
-        done = 0
-        for batch in blocks.batches(waiting, _WRITE_BYTES):
-            written = self._write_dram(request, use, batch)
-            done += written
-            if written < len(batch):
+        overflow = 0  # blocks that went straight to the disk
+        for wanted in blocks.batches(request.wanted):
+            known = self._dram.find(blocks, wanted, remaining)
+            request.report(list(known), Status.OK, "dram")
+            waiting = [place for place in wanted if place not in known]
+            while waiting and not overflow:
+                batch = blocks.batches(waiting, _WRITE_BYTES)[0]
+                waiting = waiting[(written := self._write_dram(request, use, batch)) :]
+                if written < len(batch):
+                    break
+            written = self._write_disk(request, blocks, waiting, overflow) if waiting else 0
+            overflow += written
+            if written < len(waiting):
+                self._raise_if_all_down()
+                request.report(waiting[written:], Status.FULL)
                 break
-        if done < len(waiting):
-            done += self._write_disk(request, blocks, waiting[done:])
-        if done < len(waiting):
-            self._raise_if_all_down()
-            request.report(waiting[done:], Status.FULL)
         if not request.transient:
             self._writeback.used(use)
 
@@ -96,27 +97,24 @@ class LocalBackend(Backend):
         request.report(request.wanted, Status.OK)
 
     def prefetch(self, request: Request) -> None:
-        blocks = Blocks.of(request)
-        in_dram, on_disk = self._locate(request, blocks)
-        if not self._dram.enabled or not (in_dram or on_disk):
-            return
-        use = Use(blocks, max([*in_dram, *on_disk]) + 1)
-        self._read_disk(request, use, sorted(on_disk), None)
+        use = Use(Blocks.of(request), len(request.keys))
+        for _, on_disk in self._locate(request, use.blocks) if self._dram.enabled else ():
+            self._read_disk(request, use, sorted(on_disk), None)
         self._writeback.used(use)
 
     def clear(self) -> bool:
         remaining = within(_CLEAR_SECONDS)
 
         def clear(store: Dram | Disk) -> bool:
-            after = -1
-            while True:  # in batches, so that running engines get their turn at the lock
-                with store.database.reading(remaining) as session:
-                    entries = index.in_namespace(session, self.settings.namespace, after)
-                if not entries:
-                    return True
+            while remaining():  # in batches, so that running engines get their turn at the lock
+                with store.database.writing(remaining) as session:
+                    index.prune_scopes(session)
+                    entries = index.in_namespace(session, self.settings.namespace)
                 store.condemn(entries)
                 store.settle(remaining)
-                after = entries[-1].position
+                if not entries:
+                    return True
+            return False
 
         with self._writeback.paused():  # or a block on its way to the disk would outlive the clearing
             outcomes = [self._dram.attempt(clear, remaining), self._disk.attempt(clear, remaining)]
@@ -130,22 +128,18 @@ class LocalBackend(Backend):
         self._dram.close()
         self._disk.close()
 
-    def _locate(self, request: Request, blocks: Blocks) -> tuple[dict[int, Entry], dict[int, Entry]]:
-        """Return the wanted blocks in DRAM and the others on disk, up to the first gap where that ends a run."""
+    def _locate(self, request: Request, blocks: Blocks) -> Iterator[tuple[dict[int, Entry], dict[int, Entry]]]:
+        """Yield batches of the wanted blocks in DRAM and the others on disk, up to a gap where that ends a run."""
         remaining = _clock(request)
-        in_dram: dict[int, Entry] = {}
-        on_disk: dict[int, Entry] = {}
         for batch in blocks.batches(request.wanted):
-            in_dram |= self._dram.find(blocks, batch, remaining)
-            on_disk |= self._disk.find(blocks, [place for place in batch if place not in in_dram], remaining)
-            gaps = [place for place in batch if place not in in_dram and place not in on_disk]
-            if gaps and not blocks.windowed:
-                for place in batch[batch.index(gaps[0]) :]:
-                    in_dram.pop(place, None)
-                    on_disk.pop(place, None)
-                break
-        self._raise_if_all_down()
-        return in_dram, on_disk
+            in_dram = self._dram.find(blocks, batch, remaining)
+            on_disk = self._disk.find(blocks, [place for place in batch if place not in in_dram], remaining)
+            self._raise_if_all_down()
+            gap = next((place for place in batch if place not in in_dram and place not in on_disk), None)
+            if gap is not None and not blocks.windowed:
+                yield {at: in_dram[at] for at in in_dram if at < gap}, {at: on_disk[at] for at in on_disk if at < gap}
+                return
+            yield in_dram, on_disk
 
     def _read_dram(self, request: Request, blocks: Blocks, entries: dict[int, Entry]) -> tuple[list[int], list[int]]:
         remaining = _clock(request)
@@ -199,13 +193,15 @@ class LocalBackend(Backend):
                 break
         return done
 
-    def _write_disk(self, request: Request, blocks: Blocks, places: Sequence[int]) -> int:
-        """Store leading `places` straight on the disk, but not so many that they evict their own chain's head."""
+    def _write_disk(self, request: Request, blocks: Blocks, places: Sequence[int], earlier: int) -> int:
+        """Store leading `places` straight on the disk, but not so many that they evict the `earlier` ones."""
         remaining = _clock(request)
 
         def write(disk: Disk) -> int:
             done = 0
-            for batch in blocks.batches(places[: disk.usable_bytes() // blocks.slot], staging.BATCH_BYTES):
+            for batch in blocks.batches(
+                places[: max(0, disk.usable_bytes() // blocks.slot - earlier)], staging.BATCH_BYTES
+            ):
                 stored = disk.safe(blocks, batch, remaining)
                 if waiting := [place for place in batch if place not in stored]:
                     with staging.staged(blocks, waiting) as staged:

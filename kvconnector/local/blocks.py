@@ -45,19 +45,19 @@ class Blocks:
     size: int
     windowed: bool
     keys: Sequence[bytes] = field(repr=False)
-    parents: Sequence[bytes | None] = field(repr=False)
+    parent_of: Callable[[int], bytes | None] = field(repr=False)
     depths: Sequence[int] = field(repr=False)
 
     @classmethod
     def of(cls, request: Request) -> Blocks:
-        keys, first = request.keys, request.first_block
+        keys, first, parent = request.keys, request.first_block, request.parent
         return cls(
             scope=int.from_bytes(request.scope[:8], "little", signed=True),
             description=request.description,
             size=request.layout.block_bytes,
             windowed=request.layout.window is not None,
             keys=keys,
-            parents=[request.parent, *keys[:-1]],
+            parent_of=lambda place: keys[place - 1] if place else parent,
             depths=range(first, first + len(keys)),
         )
 

@@ -13,6 +13,7 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from kvconnector.local import forks
 from kvconnector.local.blocks import Clock, within
 from kvconnector.local.folder import open_private
 
@@ -80,7 +81,7 @@ class Database:
     @staticmethod
     def create(path: Path, schema: str) -> None:
         os.close(open_private(path, os.O_CREAT | os.O_WRONLY))
-        with _translated(path), closing(sqlite3.connect(path, isolation_level=None)) as connection:
+        with forks.held_off(), _translated(path), closing(sqlite3.connect(path, isolation_level=None)) as connection:
             connection.executescript(f"PRAGMA synchronous = NORMAL; BEGIN; {schema} COMMIT; PRAGMA journal_mode = WAL;")
 
     def __init__(self, path: Path, remaining: Clock) -> None:
@@ -120,7 +121,7 @@ class Database:
     @contextmanager
     def reading(self, remaining: Clock) -> Iterator[Session]:
         """Lend a session, each of whose statements sees one consistent state."""
-        with _translated(self._path):
+        with forks.held_off(), _translated(self._path):
             try:
                 connection = self._idle.pop()
             except IndexError:
@@ -188,7 +189,7 @@ class _SharedIndex:
 
 def _close_all(connections: list[sqlite3.Connection]) -> None:
     while connections:
-        with suppress(sqlite3.Error):
+        with forks.held_off(), suppress(sqlite3.Error):
             connections.pop().close()
 
 

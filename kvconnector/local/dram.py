@@ -54,8 +54,9 @@ class Dram:
         os.close(open_private(store / "arena", os.O_CREAT | os.O_WRONLY))
         Database.create(store / "index.db", index.SCHEMA + space.SCHEMA + eviction.SCHEMA)
 
-    def __init__(self, store: Path, size: int | None, remaining: Clock) -> None:
-        self.store = store
+    def __init__(self, store: Path, size: int | None, remaining: Clock, *, disk: int) -> None:
+        """`disk` marks the blocks that wait for this process's disk folder, so that they go to no other. 0 is none."""
+        self.store, self._disk = store, disk
         self.database = Database(store / "index.db", remaining)
         with self.database.reading(remaining) as session:
             stored = index.counter(session, "capacity")
@@ -97,7 +98,7 @@ class Dram:
         blocks = use.blocks
         with self._writing(remaining, use) as (session, owner):
             search = eviction.Search(
-                session, self._arena, blocks.slot, len(places), policy.lowest_rank(use.tick), evict
+                session, self._arena, blocks.slot, len(places), policy.lowest_rank(use.tick), evict, self._disk
             )
             positions = dict(zip(places, sorted(search.run()), strict=False))
             if any(not 0 <= position <= self._arena.size - blocks.slot for position in positions.values()):
@@ -139,15 +140,15 @@ class Dram:
 
     def dirty_blocks(self, most_bytes: int, remaining: Clock) -> tuple[Blocks, dict[int, Entry]] | None:
         """Return blocks of one scope that are not on disk yet, the next to be evicted first."""
-        query = "SELECT * FROM blocks WHERE dirty ORDER BY rank LIMIT :count"
+        query = "SELECT * FROM blocks WHERE dirty AND dirty = :disk ORDER BY rank LIMIT :count"
         with self.database.reading(remaining) as session:
-            if not (first := index.describe(session, query, count=1)):
+            if not (first := index.describe(session, query, disk=self._disk, count=1)):
                 return None
-            return index.describe(session, query, count=max(1, min(1024, most_bytes // first[0].slot)))
+            return index.describe(session, query, disk=self._disk, count=max(1, min(1024, most_bytes // first[0].slot)))
 
     def count_dirty(self, remaining: Clock) -> int:
         with self.database.reading(remaining) as session:
-            return int(session.run("SELECT count(*) FROM blocks WHERE dirty"))
+            return int(session.run("SELECT count(*) FROM blocks WHERE dirty AND dirty = :disk", disk=self._disk))
 
     def make_dirty(self, blocks: Blocks, places: Sequence[int], remaining: Clock) -> None:
         """Have those of `places` that are stored here written to the disk."""
@@ -157,7 +158,7 @@ class Dram:
             if not session.run(f"SELECT 1 FROM blocks WHERE {these} LIMIT 1", **keys):
                 return
         with self._writing(remaining) as (session, _):
-            session.run(f"UPDATE blocks SET dirty = 1 WHERE {these}", **keys)
+            session.run(f"UPDATE blocks SET dirty = :disk WHERE {these}", disk=self._disk, **keys)
 
     def make_clean(self, entries: Sequence[Entry], remaining: Clock) -> None:
         with self._writing(remaining) as (session, _):
@@ -178,7 +179,7 @@ class Dram:
                 if position in mine and place not in rivals
             }
             ranks = [policy.rank(use.tick, blocks.depths[place], blocks.windowed) for place in entries]
-            index.insert(session, blocks, entries, ranks, dirty=dirty)
+            index.insert(session, blocks, entries, ranks, dirty=self._disk * dirty)
             space.free(session, [(positions[place], blocks.slot) for place in rivals if positions[place] in mine])
         return [place for place in positions if place in entries or place in rivals]
 
@@ -236,8 +237,9 @@ class Dram:
         if use.ticked_in == self.store:
             return
         use.tick, use.ticked_in, blocks = index.next_tick(session), self.store, use.blocks
-        ranks = [policy.rank(use.tick, depth, blocks.windowed) for depth in blocks.depths[: use.end]]
-        index.set_ranks(session, blocks.keys[: use.end], ranks)
+        for places in blocks.batches(range(use.end)):
+            ranks = [policy.rank(use.tick, blocks.depths[place], blocks.windowed) for place in places]
+            index.set_ranks(session, blocks.keys_at(places), ranks)
 
 
 def drained(waiting: deque[_T]) -> list[_T]:

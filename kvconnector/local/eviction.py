@@ -11,7 +11,7 @@ from kvconnector.local.database import Session
 
 SCHEMA = """
 CREATE INDEX blocks_by_rank ON blocks (rank);
-CREATE INDEX dirty_blocks ON blocks (rank) WHERE dirty;
+CREATE INDEX dirty_blocks ON blocks (dirty, rank) WHERE dirty;
 """
 
 _HEADROOM = 8 << 20  # left free on the file system, for the index and for everybody else
@@ -36,6 +36,7 @@ class Search:
     count: int
     below: int
     evict: Evict
+    disk: int  # a block that waits for another disk cannot be written from here, so it counts as clean
     met_dirty: bool = False  # a block that is not on disk yet stood in the way
     out_of_room: bool = False  # the file system is full before the capacity is
 
@@ -89,7 +90,7 @@ class Search:
         ):
             if lacking <= 0:
                 break
-            if dirty and self.evict is Evict.CLEAN:
+            if dirty == self.disk != 0 and self.evict is Evict.CLEAN:
                 self.met_dirty = True
                 break
             victims.append((position, size))
@@ -105,6 +106,6 @@ class Search:
         rows = self.session.numbers("position, slot, rank, dirty", space.overlapping("blocks"), **span)
         if any(rank >= self.below for _, _, rank, _ in rows):
             return []
-        if self.evict is Evict.CLEAN and any(dirty for *_, dirty in rows):
+        if self.evict is Evict.CLEAN and any(dirty == self.disk != 0 for *_, dirty in rows):
             return []
         return [(position, size) for position, size, _, _ in rows]

@@ -1,6 +1,7 @@
 """A tier's private folder, and the one versioned store inside it."""
 
 import fcntl
+import hashlib
 import os
 import re
 import secrets
@@ -41,6 +42,11 @@ class Folder:
     @property
     def path(self) -> Path:
         return self.root / self.tier
+
+    @property
+    def mark(self) -> int:
+        """A number that stands for this folder, and is never 0."""
+        return int.from_bytes(hashlib.sha256(os.fsencode(os.path.realpath(self.path))).digest()[:6], "little") + 1
 
     def store(self, create: Callable[[Path], None], remaining: Clock) -> Path:
         """Return the store, having `create` fill a new one if there is none."""

@@ -22,11 +22,14 @@ _NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 class Handle(Generic[_S]):
     """A store's files close when the last call that uses them returns, so replacing it waits for nobody."""
 
-    def __init__(self, kind: type[_S], folder: Folder, size: int | None, on_fault: Callable[[str, str], None]) -> None:
+    def __init__(
+        self, kind: type[_S], folder: Folder, size: int | None, on_fault: Callable[[str, str], None], **options: int
+    ) -> None:
         self.enabled = size != 0
         self.outage: str | None = None  # why the last attempt failed, unless it was for lack of space or time
         self._kind: type[_S] = kind
         self._folder, self._size, self._on_fault = folder, size, on_fault
+        self._options = options
         self._store: _S | None = None
         self._lock = threading.Lock()
 
@@ -84,7 +87,7 @@ class Handle(Generic[_S]):
             self._discard(store, "one of its files was deleted or cut")
         path = self._folder.store(self._kind.create, remaining)
         try:
-            opened = self._kind(path, self._size, remaining)
+            opened = self._kind(path, self._size, remaining, **self._options)
         except OSError as error:
             if not isinstance(error, Damaged | FileNotFoundError) and path.exists():
                 raise

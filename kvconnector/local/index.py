@@ -22,6 +22,7 @@ CREATE TABLE blocks (
     rank INTEGER NOT NULL,
     dirty INTEGER NOT NULL
 );
+CREATE INDEX blocks_by_scope ON blocks (scope);
 """
 
 KEY = "substr(:keys, 32 * item.key + 1, 32)"
@@ -73,16 +74,18 @@ def find(session: Session, blocks: Blocks, places: Sequence[int]) -> dict[int, E
 
 
 def insert(
-    session: Session, blocks: Blocks, entries: dict[int, Entry], ranks: Sequence[int], *, dirty: bool = False
+    session: Session, blocks: Blocks, entries: dict[int, Entry], ranks: Sequence[int], *, dirty: int = 0
 ) -> None:
     """Add blocks whose keys and positions are both free."""
-    session.run(
-        "INSERT OR IGNORE INTO scopes VALUES (:id, :size, :windowed, :description)",
-        id=blocks.scope,
-        size=blocks.size,
-        windowed=blocks.windowed,
-        description=blocks.description,
-    )
+    if not session.run("SELECT 1 FROM scopes WHERE id = :id", id=blocks.scope):
+        prune_scopes(session)
+        session.run(
+            "INSERT INTO scopes VALUES (:id, :size, :windowed, :description)",
+            id=blocks.scope,
+            size=blocks.size,
+            windowed=blocks.windowed,
+            description=blocks.description,
+        )
     keys = b"".join(blocks.keys_at(list(entries)))
     position, crc, generation, depth, rank = map(column, range(5))
     session.run(
@@ -93,7 +96,7 @@ def insert(
             (*entry, blocks.depths[place], rank) for (place, entry), rank in zip(entries.items(), ranks, strict=True)
         ],
         keys=keys,
-        parents=b"".join(blocks.parents[place] or _NO_PARENT for place in entries),
+        parents=b"".join(blocks.parent_of(place) or _NO_PARENT for place in entries),
         none=_NO_PARENT,
         slot=blocks.slot,
         scope=blocks.scope,
@@ -103,6 +106,11 @@ def insert(
     findable = f"SELECT count(*) FROM json_each(:places) AS item CROSS JOIN blocks ON blocks.key = {KEY}"
     if session.run(findable, places=list(entries), keys=keys) != len(entries):
         raise Damaged("the index cannot find the keys that it was just given")
+
+
+def prune_scopes(session: Session) -> None:
+    """Forget the scopes that have no block left."""
+    session.run("DELETE FROM scopes WHERE NOT EXISTS (SELECT 1 FROM blocks WHERE scope = scopes.id)")
 
 
 def set_ranks(session: Session, keys: Sequence[bytes], ranks: list[int]) -> None:
@@ -122,8 +130,8 @@ def delete(session: Session, positions: Sequence[int]) -> None:
         session.run("DELETE FROM blocks WHERE position IN (SELECT value FROM json_each(:at))", at=list(positions))
 
 
-def in_namespace(session: Session, namespace: str, after: int) -> list[Entry]:
-    """Return a batch of the namespace's blocks, those with the lowest positions beyond `after`."""
+def in_namespace(session: Session, namespace: str) -> list[Entry]:
+    """Return a batch of the namespace's blocks."""
     try:
         described = session.rows("id, description", "SELECT * FROM scopes")
         scopes = [scope for scope, description in described if json.loads(description)["namespace"] == namespace]
@@ -131,9 +139,7 @@ def in_namespace(session: Session, namespace: str, after: int) -> list[Entry]:
         raise Damaged("the index holds an impossible scope") from None
     rows = session.numbers(
         "position, crc, generation",
-        "SELECT * FROM blocks WHERE position > :after AND scope IN (SELECT value FROM json_each(:scopes)) "
-        "ORDER BY position LIMIT 4096",
-        after=after,
+        "SELECT * FROM blocks WHERE scope IN (SELECT value FROM json_each(:scopes)) LIMIT 4096",
         scopes=scopes,
     )
     return [Entry(*row) for row in rows]
@@ -163,7 +169,7 @@ def describe(session: Session, query: str, **parameters: object) -> tuple[Blocks
             "size, windowed, description", "SELECT * FROM scopes WHERE id = :id", id=scope
         )
         keys, parents = ([bytes.fromhex(row[at]) for row in rows] for at in (2, 3))
-        blocks = Blocks(scope, description, size, bool(windowed), keys, parents, [row[4] for row in rows])
+        blocks = Blocks(scope, description, size, bool(windowed), keys, parents.__getitem__, [row[4] for row in rows])
         json.loads(description)
         sound = size > 0 and all(len(key) == 32 for key in keys) and all(len(key) in (0, 32) for key in parents)
         sound = sound and all(type(value) is int and value >= 0 for row in rows for value in row[4:])

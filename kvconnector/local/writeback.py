@@ -115,13 +115,16 @@ class Writeback:
     def _refresh(self, blocks: Blocks, end: int, remaining: Clock) -> None:
         """Mark the blocks of a chain in use as dirty where the disk has lost them, or soon will."""
 
-        def at_risk(disk: Disk) -> list[int]:
-            # A chain that fills the log would push out its own blocks each time that it was written again.
-            places = range(min(end, disk.usable_bytes() // 2 // blocks.slot))
-            return sorted(set(places) - disk.safe(blocks, places, remaining))
+        # A chain that fills the log would push out its own blocks each time that it was written again.
+        fit = (self._disk.attempt(Disk.usable_bytes, remaining) or 0) // 2 // blocks.slot
 
-        if places := self._disk.attempt(at_risk, remaining):
-            self._dram.attempt(lambda dram: dram.make_dirty(blocks, places, remaining), remaining)
+        def refresh(places: Sequence[int]) -> None:
+            safe = self._disk.attempt(lambda disk: disk.safe(blocks, places, remaining), remaining)
+            if safe is not None and (at_risk := sorted(set(places) - safe)):
+                self._dram.attempt(lambda dram: dram.make_dirty(blocks, at_risk, remaining), remaining)
+
+        for places in blocks.batches(range(min(end, fit))):
+            refresh(places)
 
     def _flush(self, remaining: Clock) -> int:
         """Write one batch of dirty blocks to the disk, and return how many were dealt with."""

@@ -18,6 +18,7 @@ class _Stream:
     stream: Any
 
     def submit(self, work: Callable[[], None]) -> Event:
+        _cuda.set_device(self.stream.device)
         with _cuda.stream(self.stream):
             work()
         event: Event = self.stream.record_event(_cuda.Event(blocking=True))
@@ -26,11 +27,12 @@ class _Stream:
 
 @dataclass(frozen=True)
 class Cuda:
-    """One GPU."""
+    """One GPU. All but `mark` run on our own threads, which must leave GPU 0 or they would make a context on it."""
 
     device: torch.device
 
     def stream(self) -> Stream:
+        _cuda.set_device(self.device)
         return _Stream(_cuda.Stream(self.device))
 
     def mark(self) -> Event:
@@ -38,8 +40,8 @@ class Cuda:
         return event
 
     def pinned(self, size: int) -> torch.Tensor:
-        with _cuda.device(self.device):  # or pinning would make a context on GPU 0
-            return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+        _cuda.set_device(self.device)
+        return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
 
 
 def of_tensors(tensors: Sequence[torch.Tensor], regions: Int64s, num_blocks: int) -> DeviceMemory:

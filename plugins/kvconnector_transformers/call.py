@@ -56,12 +56,24 @@ def read(model: Any, input_ids: Any, arguments: dict[str, Any]) -> Call:
         raise Uncacheable(f"it uses {mode}")
     if model.training or torch.is_autocast_enabled(model.device.type):
         raise Uncacheable("it runs in training mode or under autocast")
+    if _has_hooks(model):
+        raise Uncacheable("the model has forward hooks, which may change its KV")
     if not isinstance(input_ids, torch.Tensor) or input_ids.ndim != 2 or not input_ids.numel():
         raise Uncacheable("it has no batch of token ids")
     mask = arguments.get("attention_mask")
     mask = _implied_mask(input_ids, config) if mask is None else mask
     beams = config.num_beams or 1
     return Call(mask, _padding(model, input_ids, mask), max(beams, config.num_return_sequences or 1), beams > 1)
+
+
+def _has_hooks(model: Any) -> bool:
+    """Say whether anybody but transformers itself has hooked into the forward pass."""
+    tables = [torch.nn.modules.module._global_forward_hooks, torch.nn.modules.module._global_forward_pre_hooks]
+    tables += [table for module in model.modules() for table in (module._forward_hooks, module._forward_pre_hooks)]
+    origins = (
+        str(getattr(getattr(hook, "func", hook), "__module__", "")) for table in tables for hook in table.values()
+    )
+    return not all(origin.startswith("transformers.") for origin in origins)
 
 
 def _implied_mask(input_ids: torch.Tensor, config: Any) -> torch.Tensor:

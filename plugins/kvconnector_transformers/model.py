@@ -32,6 +32,7 @@ class CachedModel:
         self._block_size, self._settings = block_size, settings
         self._lock = threading.Lock()
         self._warned: set[str] = set()
+        self._sparse_edits = False
         self._connect()
 
     @property
@@ -39,12 +40,15 @@ class CachedModel:
         """The connector in use, for its settings and metrics."""
         return self._connector
 
-    def generate(self, input_ids: Any = None, *, salt: str | None = None, **arguments: Any) -> Any:
+    def generate(
+        self, input_ids: Any = None, generation_config: Any = None, *, salt: str | None = None, **arguments: Any
+    ) -> Any:
         """Return what `model.generate` does. Requests with different `salt` share no KV.
 
         A call whose KV depends on more than its tokens, such as one with images, runs without the store.
         """
         input_ids = arguments.pop("inputs", None) if input_ids is None else input_ids
+        arguments["generation_config"] = generation_config
         with self._lock:
             self.loaded, self.saved = [], []
             try:
@@ -95,6 +99,7 @@ class CachedModel:
     def _identify(self, fingerprint: str | None = None) -> kvc.ModelIdentity:
         weights = dict(self.model.named_parameters()) | dict(self.model.named_buffers())
         config = json.loads(self.model.config.to_json_string(use_diff=False))
+        fingerprint = fingerprint or ("full" if self._sparse_edits else None)
         settings = self._settings | ({"fingerprint": fingerprint} if fingerprint else {})
         name = str(self.model.config.name_or_path)
         return kvc.ModelIdentity.from_tensors(weights, config=config, name=name, **settings)
@@ -106,6 +111,8 @@ class CachedModel:
             self._connect()
             stale.close()
         elif (weights := self._identify("sampled")) != self._weights or self._edits() != self._versions:
+            # An edit that the samples did not catch, such as to a few embeddings, takes every byte to tell apart.
+            self._sparse_edits |= weights == self._weights
             self._connector.switch_model(self._identify())
             self._weights, self._versions = weights, self._edits()
 

@@ -1,6 +1,5 @@
 """Pages: the bounded paged memory that a transformers cache passes through, a few blocks at a time."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -24,25 +23,25 @@ class Pages:
 
     def load(self, connector: Connector, prefix: Prefix, kv: Sequence[torch.Tensor]) -> Transfer:
         """Fill `kv` from its first token on."""
-        parts = []
+        total = Transfer(0, 0, {}, None)
         for start, end, table in self._rounds(0, len(prefix.keys)):
-            parts.append(loaded := connector.load(prefix.head(end), table, start))
+            total += (loaded := connector.load(prefix.head(end), table, start))
             for pages, tokens in self._pairs(kv, start, loaded.blocks):
                 tokens.copy_(pages)
             if loaded.reason:
                 break
-        return _total(parts)
+        return total
 
     def save(self, connector: Connector, prefix: Prefix, kv: Sequence[torch.Tensor], start: int) -> Transfer:
         """Store the blocks of `kv` from `start` on."""
-        parts = []
+        total = Transfer(0, 0, {}, None)
         for first, end, table in self._rounds(start, len(prefix.keys)):
             for pages, tokens in self._pairs(kv, first, end - first):
                 pages.copy_(tokens)
-            parts.append(saved := connector.save(prefix.head(end), table, first))
+            total += (saved := connector.save(prefix.head(end), table, first))
             if saved.blocks < end - first:
                 break
-        return _total(parts)
+        return total
 
     def _rounds(self, start: int, end: int) -> Iterator[tuple[int, int, list[int | None]]]:
         for first in range(start, end, self._count):
@@ -55,9 +54,3 @@ class Pages:
         for pool, tensor in zip(self._pool, kv, strict=True) if blocks else ():
             tokens = tensor[:, first * size : (first + blocks) * size]
             yield pool[:blocks], tokens.view(len(tensor), blocks, size, -1).transpose(0, 1)
-
-
-def _total(parts: Sequence[Transfer]) -> Transfer:
-    by_tier = sum((Counter(part.by_tier) for part in parts), Counter[str]())
-    blocks, tokens = sum(part.blocks for part in parts), sum(part.tokens for part in parts)
-    return Transfer(blocks, tokens, dict(by_tier), parts[-1].reason if parts else None)

@@ -40,7 +40,7 @@ def test_start_skips_blocks_and_counts_from_there(engine, connector):
     assert (engine.memory[:, engine.ids[:4] + engine.ids[8:]] == 0xEE).all()
 
 
-@pytest.mark.parametrize(("blocks", "start"), [(0, 0), (4, 4), (4, 9)])
+@pytest.mark.parametrize(("blocks", "start"), [(0, 0), (4, 4), (4, 9), (4, 2**63)])
 def test_nothing_to_move_is_no_failure_and_no_negative_count(engine, connector, blocks, start):
     nothing = kvc.Transfer(0, 0, {}, None)
     assert connector.save(chain(blocks), [], start) == connector.load(chain(blocks), [], start) == nothing
@@ -62,6 +62,7 @@ def test_a_block_table_is_any_sequence_and_its_surplus_is_ignored(connector, tab
         ([0, 1.0, 2], "1.0 is not"),
         ([0, None, 2], "holes"),
         (None, "sequence"),
+        (torch.tensor(1), "sequence"),
     ],
 )
 @pytest.mark.parametrize("call", ["load", "save", "load_async", "save_async"])
@@ -176,6 +177,28 @@ def test_a_forked_child_is_told_to_connect_again_and_then_works():
         "4 3",
         "3",
     ]
+
+
+def test_a_child_forked_in_the_middle_of_saves_can_use_the_store():
+    code = """
+        import itertools, signal, threading
+        engine, forked = Engine(), threading.Event()
+        with engine.connect(dram_size="4m", disk_size=0) as connector:
+            def churn():
+                for name in itertools.takewhile(lambda _: not forked.is_set(), itertools.count(100)):
+                    connector.save(chain(30, name), engine.ids)
+            (saving := threading.Thread(target=churn)).start()
+            for name in range(15):
+                if not os.fork():
+                    signal.alarm(60)
+                    with engine.connect(disk_size=0) as own:
+                        saved = engine.save(own, chain(3, name))
+                    os._exit(saved.blocks)
+                print(os.waitstatus_to_exitcode(os.wait()[1]))
+            forked.set()
+            saving.join()
+    """
+    assert run(code).split() == ["3"] * 15
 
 
 def test_connecting_and_closing_leaks_no_descriptor_or_thread():

@@ -57,6 +57,14 @@ def test_pytorch_files_are_read_too(tmp_path):
     assert identify(folders[0]) == identify(folders[1]) != identify(folders[2])
 
 
+def test_a_stray_safetensors_file_does_not_hide_the_weights(tmp_path):
+    save_file({"head": torch.ones(2)}, write(tmp_path, {}) / "value_head.safetensors")
+    torch.save(weights(), tmp_path / "pytorch_model.bin")
+    before = identify(tmp_path)
+    torch.save({name: -tensor for name, tensor in weights().items()}, tmp_path / "pytorch_model.bin")
+    assert identify(tmp_path) != before
+
+
 def test_without_weights_a_version_is_asked_for(tmp_path):
     with pytest.raises(kvc.ConfigError, match="KVC_WEIGHTS_VERSION"):
         identify(write(tmp_path, {}))

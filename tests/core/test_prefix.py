@@ -146,6 +146,8 @@ def test_media_that_would_need_pickling_is_refused(data):
         (lambda: kvc.Prefix.from_tokens([1], 16, media=items((0, 10), (9, 4))), "overlap"),
         (lambda: kvc.Prefix.from_hashes([12], 16), "block hash"),
         (lambda: kvc.Prefix.from_hashes(["a", "a"], 16), "chained"),
+        (lambda: kvc.Prefix.from_hashes({"a", "b"}, 16), "sequence"),
+        (lambda: kvc.Prefix.from_tokens([1], 16, media=kvc.Media(0, 1, "a")), "list of Media"),
         (lambda: kvc.Media(0, 0, "a"), "length"),
         (lambda: kvc.Media(0, 1, ""), "digest"),
         (lambda: kvc.Prefix.from_tokens([1], 16).head(-1), "blocks"),

@@ -66,7 +66,7 @@ def test_arguments_beat_the_environment_which_beats_the_file(monkeypatch, tmp_pa
     path = tmp_path / "settings.env"
     lines = ["# saved on Windows", "KVC_NAMESPACE=file", 'KVC_TIMEOUT = "3"', "export KVC_DP_ID=4", "KVC_ROLE=Decode"]
     path.write_text("\r\n".join(lines), encoding="utf-8-sig")
-    for name, value in {"ENV_FILE": str(path), "NAMESPACE": "environment", "TIMEOUT": "5", "DP_ID": ""}.items():
+    for name, value in {"ENV_FILE": str(path), "NAMESPACE": "environment", "TIMEOUT": "5", "DP_ID": " "}.items():
         monkeypatch.setenv(f"KVC_{name}", value)
     settings = Settings.load(namespace="argument")
     assert (settings.namespace, settings.timeout, settings.dp_id, settings.role) == ("argument", 5, 4, "decode")

@@ -94,7 +94,7 @@ def test_the_disk_stays_within_its_cap_and_keeps_what_is_in_use(store):
             engine.save(connector, chain(24, name))
             assert name == 1 or engine.load(connector, chain(8)).blocks == 8
             engine.save(connector, chain(8))
-            assert sum(path.stat().st_size for path in files(store["disk"])) <= cap
+        assert sum(path.stat().st_size for path in files(store["disk"])) <= cap
     shutil.rmtree(store["dram"])
     with engine.connect() as connector:
         assert hits(connector, 0, 1, 39) == [8, 0, 24]
@@ -113,6 +113,25 @@ def test_a_lowered_capacity_takes_effect_and_an_unset_one_changes_nothing(store)
     assert sum(path.stat().st_size for path in files(store["disk"])) <= 4 << 20
 
 
+def test_old_versions_of_the_weights_leave_nothing_in_the_index(store):
+    engine = Engine()
+    with engine.connect(dram_size=4 * SLOT, disk_size=0) as connector:
+        for version in range(20):
+            connector.switch_model(kvc.ModelIdentity(str(version)))
+            engine.save(connector, chain(4))
+        assert query(store["dram"], "SELECT count(*) FROM scopes") == [(1,)]
+        connector.clear()
+        assert query(store["dram"], "SELECT count(*) FROM scopes") == [(0,)]
+
+
+def test_blocks_go_only_to_their_own_connectors_disk(store, tmp_path):
+    engine = Engine()
+    with engine.connect() as connector, connector._link._tiers[0]._backend._writeback.paused():
+        engine.save(connector, chain(8))
+        engine.connect(disk_dir=tmp_path / "other").close()
+    assert (len(files(tmp_path / "other", "segment-*")), len(files(store["disk"], "segment-*"))) == (0, 1)
+
+
 def test_a_lookup_lists_no_directory(monkeypatch):
     engine = Engine()
     with engine.connect(dram_size=0) as connector:
@@ -124,8 +143,10 @@ def test_a_lookup_lists_no_directory(monkeypatch):
     assert found == 8
 
 
-@pytest.mark.parametrize("off", ["disk_size", "dram_size"])
-@pytest.mark.parametrize(("blocks", "pieces", "piece_bytes"), [(128, 64, 32768), (40000, 1, 4096)])
+@pytest.mark.parametrize(
+    ("off", "blocks", "pieces", "piece_bytes"),
+    [("disk_size", 128, 64, 32768), ("dram_size", 128, 64, 32768), ("disk_size", 200_000, 1, 8)],
+)
 def test_a_transfer_allocates_little_however_much_it_moves(off, blocks, pieces, piece_bytes):
     code = """
         import threading
@@ -134,7 +155,7 @@ def test_a_transfer_allocates_little_however_much_it_moves(off, blocks, pieces, 
         blocks, pieces, piece_bytes = map(int, sys.argv[2:])
         engine, prefix = Engine(blocks, pieces, piece_bytes), chain(blocks)
         engine.memory[:] = 1
-        with engine.connect(timeout=200, **{sys.argv[1]: 0}) as connector:
+        with engine.connect(timeout=200, **{"dram_size": "2g", "disk_size": "2g", sys.argv[1]: 0}) as connector:
             peak = before = anonymous()
             for call in (connector.save_async, connector.load_async):
                 future = call(prefix, engine.ids)

@@ -66,6 +66,7 @@ def test_a_prompt_longer_than_the_pool_moves_in_rounds(monkeypatch):
     with CachedModel(make()) as cached:
         check(cached, prompt(180))
         assert check(cached, prompt(180))[0] == [176]
+        assert cached.loaded[0].head(7).by_tier == {"dram": 7}
 
 
 def test_a_padded_batch_shares_kv_with_single_requests():
@@ -102,10 +103,11 @@ def test_a_damaged_store_still_gives_the_right_answer(store):
     [
         lambda model: model.model.layers[0].self_attn.k_proj.weight.data.mul_(2),
         lambda model: model.load_state_dict(make(seed=1).state_dict()),
+        lambda model: model.model.embed_tokens.weight.detach()[10:30].mul_(-1),
         lambda model: model.double(),
         lambda model: model.set_attn_implementation("eager"),
     ],
-    ids=["edited", "reloaded", "cast", "another kernel"],
+    ids=["edited", "reloaded", "edited between the samples", "cast", "another kernel"],
 )
 def test_a_model_changed_between_calls_misses(change):
     with CachedModel(make()) as cached:
@@ -131,6 +133,13 @@ def test_a_call_whose_kv_depends_on_more_than_tokens_runs_without_the_store(opti
     assert [reason in message for message in caplog.messages if "kvconnector" in message] == [True]
 
 
+def test_kv_computed_under_a_hook_is_never_stored():
+    with CachedModel(make()) as cached:
+        with cached.model.model.layers[0].mlp.register_forward_hook(lambda module, given, output: -output):
+            assert check(cached, prompt(40))[0] == []
+        assert check(cached, prompt(40))[0] == [0]
+
+
 LONGROPE = {"short_factor": [1.0] * 4, "long_factor": [2.0] * 4, "original_max_position_embeddings": 64, "factor": 2.0}
 
 
@@ -144,7 +153,9 @@ LONGROPE = {"short_factor": [1.0] * 4, "long_factor": [2.0] * 4, "original_max_p
         (lambda: make("bert", **SMALL), "BertLMHeadModel.*(cache|after it)"),
         (lambda: make().train(), "training mode"),
         (
-            lambda: transformers.T5ForConditionalGeneration(transformers.T5Config(vocab_size=128, d_model=16, num_layers=1)).eval(),
+            lambda: transformers.T5ForConditionalGeneration(
+                transformers.T5Config(vocab_size=128, d_model=16, num_layers=1)
+            ).eval(),
             "T5ForConditionalGeneration.*encoder-decoder",
         ),
     ],
