@@ -8,7 +8,7 @@ bench-vllm: .venv-peers/bench.done
 	scripts/system-packages.sh
 	.venv-peers/bin/python -m tests.benchmarks.vllm_peers $(ARGS)
 
-# LMCache asks for the version of a distribution named vllm, which this build goes without.
+# Parts of vLLM ask for the version of a distribution named vllm, which this build goes without.
 .venv-peers/bench.done: $(BUILD) $(wildcard $(VLLM_REQUIREMENTS)/*.txt) tests/benchmarks/overrides.txt
 	scripts/venv.sh .venv-peers --reinstall-package kvconnector --editable '.[mooncake-cpu]' \
 		--overrides $(VLLM_REQUIREMENTS)/overrides.txt --overrides tests/benchmarks/overrides.txt \

@@ -4,7 +4,7 @@ import statistics
 
 from tests.benchmarks.vllm_contenders import CONTENDERS, LIMIT
 
-# Each has a contrast of about 4 to 1 with both a white page and a near-black one.
+# Middle tones, which show on a white page and on a near-black one.
 INK, OURS, THEIRS = "#767d86", "#2f7fe0", "#9aa1aa"
 
 
