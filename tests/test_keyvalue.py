@@ -219,10 +219,31 @@ def test_blocks_that_arrived_before_a_failure_count_and_its_buffer_is_never_used
     backend.get = get
     loaded = engine.load(connector, chain(12))
     assert (loaded.blocks, loaded.reason) == (6, "unavailable")
-    assert not np.frombuffer(failed[0], np.uint8).any(), "its pages went back to the system"
     failed[0][:] = b"\xff" * len(failed[0])
     assert engine.load(connector, chain(12)).blocks == 12
     assert later and not any(memory is failed[0] for memory in later)
+
+
+def test_a_failed_put_can_still_read_its_bytes_until_later_failures_take_its_pages(backend, engine, connector):
+    in_flight = []
+
+    def put(self, names, buffers, seconds):
+        in_flight.append((names, buffers))
+        raise TimeoutError("the store is slow")
+
+    def save_slowly(name):
+        backend.put = put
+        assert engine.save(connector, chain(2, name)).reason == "timeout"
+        del backend.put
+        assert engine.save(connector, chain(1, 100 + name)).blocks == 1  # for the breaker's sake
+
+    save_slowly(0)
+    names, buffers = in_flight[0]
+    backend.values.update(zip(names, map(bytearray, buffers), strict=True))
+    assert engine.load(connector, chain(2)).blocks == 2
+    for name in range(1, 5):
+        save_slowly(name)
+    assert not np.frombuffer(buffers[0], np.uint8).any(), "its pages went back to the system"
 
 
 def test_a_get_that_answers_after_the_deadline_reaches_neither_the_engine_nor_another_load(backend, engine):

@@ -20,6 +20,7 @@ _LOAD_BUFFERS, _LOAD_BATCH = 8, 32 << 20
 _SAVE_BUFFERS, _SAVE_BATCH = 4, 16 << 20
 _FIRST_PROBE, _LARGEST_PROBE = 32, 1024
 _MAX_REMEMBERED = 4096
+_KEPT_INTACT = 4  # a put that outlives its call would store zeros if its pages went at once
 _MAP_NORESERVE = 0x4000  # or quarantined addresses would count as memory, and in the end make a fork fail
 
 _Move = Callable[[Sequence[str], Sequence[memoryview], float], Iterable[Status]]
@@ -72,9 +73,9 @@ class KeyValueBackend(Backend):
         return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
 
     def quarantine(self, memory: mmap.mmap) -> None:
-        """Take staging memory that will not be used again, but that a failed call may still write to."""
+        """Take staging memory that will not be used again, but that a failed call may still read or write."""
         _quarantined.append(memory)
-        for recent in _quarantined[-64:]:  # the earlier ones again, as late writes bring pages back
+        for recent in _quarantined[-64:-_KEPT_INTACT]:  # each several times, as late writes bring pages back
             with suppress(OSError):  # locked pages have to stay
                 recent.madvise(mmap.MADV_DONTNEED)
 

@@ -4,7 +4,6 @@ import mmap
 import secrets
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from typing import Any, cast
 
 from kvconnector import ConfigError
@@ -86,9 +85,6 @@ class MooncakeBackend(KeyValueBackend):
         return SharedStaging.of_size(size)
 
     def quarantine(self, memory: mmap.mmap) -> None:
-        # Late writes go through the client's own mapping, so ours can go.
-        with suppress(OSError):  # locked pages have to stay
-            memory.madvise(mmap.MADV_REMOVE)
         self._client.quarantine(cast(SharedStaging, memory))
 
     def close(self) -> None:

@@ -26,7 +26,7 @@ class _Run:
     process: Process
     idle_links: list[socket.socket] = field(default_factory=list)
     staging: set[int] = field(default_factory=set)
-    quarantined: int = 0
+    quarantined: list[SharedStaging] = field(default_factory=list)
 
 
 class Client:
@@ -72,12 +72,16 @@ class Client:
         return answer["result"]
 
     def quarantine(self, staging: SharedStaging) -> None:
-        """Count staging that the client may still write to. Only its end frees that, and cures it if it is wedged."""
+        """Keep staging that the client may still use until it ends, which also cures it if it is wedged.
+
+        The pages may not go sooner: a put that is merely late would store zeros.
+        """
         with self._changed:
             if (run := self._run) is None or staging.serial not in run.staging:
+                staging.discard()
                 return
-            run.quarantined += 1
-        if run.quarantined >= _MAX_QUARANTINED:
+            run.quarantined.append(staging)
+        if len(run.quarantined) >= _MAX_QUARANTINED:
             run.process.stop()
 
     def close(self) -> None:
@@ -139,6 +143,8 @@ class Client:
                 self._run = None
                 for link in run.idle_links:
                     link.close()
+            for staging in run.quarantined:
+                staging.discard()
             if not self._closed.is_set():
                 what = "holder of this worker's segment" if self._segment_bytes else "client"
                 self._on_fault("restart", f"the {what} hung, failed or was killed, and is being replaced")

@@ -5,6 +5,7 @@ import itertools
 import mmap
 import os
 import weakref
+from contextlib import suppress
 
 _MFD_CLOEXEC = 1
 _serials = itertools.count()
@@ -32,6 +33,11 @@ class SharedStaging(mmap.mmap):
         # Not at exit, when a connector's own exit hook may still be finishing saves.
         weakref.finalize(staging, os.close, descriptor).atexit = False
         return staging
+
+    def discard(self) -> None:
+        """Give the pages back. They read as zeros from then on, in every process."""
+        with suppress(OSError):  # locked pages have to stay
+            self.madvise(mmap.MADV_REMOVE)
 
     def offset_of(self, view: memoryview) -> int:
         """Return where a view of this memory begins."""
