@@ -157,7 +157,7 @@ def _open_driver(core: Settings, own: AttentionStoreSettings) -> Driver:
     if own.driver != "embedded":
         try:
             library = Library.load()
-        except (ImportError, OSError) as error:
+        except Exception as error:  # foreign code: the wrong protobuf, for one, gives a TypeError
             problem = f"attentionstore_sdk cannot be imported ({printable(error)})"
             if own.driver == "sdk":
                 raise ConfigError(

@@ -24,7 +24,7 @@ class Library:
 
     @classmethod
     def load(cls) -> Library:
-        """Raises `ImportError`, or an `OSError` for a missing system library."""
+        """Raises whatever importing the SDK does."""
         from attentionstore_sdk.api.common.common_pb2 import MEDIA_HBM
         from attentionstore_sdk.utils.err import AttentionStoreSDKError
 

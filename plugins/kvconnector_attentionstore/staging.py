@@ -6,7 +6,7 @@ import struct
 import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from kvconnector.backend import Request
@@ -17,6 +17,7 @@ _ALIGNMENT = 128  # so that each half of a record starts on a cache line
 _TRAILER = struct.Struct("<32sI")
 _KEPT_INTACT = 4
 _LONGEST_QUARANTINE = 1024
+_MAP_NORESERVE = 0x4000  # or quarantined addresses would count as memory, and in the end make a fork fail
 
 # Shared by the process and never unmapped: the SDK's threads may outlive any backend.
 _quarantine: deque[mmap.mmap] = deque()
@@ -101,7 +102,7 @@ class Staging:
             for at in reversed(range(len(self._idle))):
                 if len(self._idle[at]) >= size:
                     return self._idle.pop(at)
-        memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+        memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
         memory.madvise(mmap.MADV_DONTDUMP)  # a core dump would give away prompts
         return memory
 
@@ -109,6 +110,7 @@ class Staging:
         """Nothing tells when the SDK has let go, so give up the pages but keep the addresses out of use."""
         _quarantine.append(memory)
         if len(_quarantine) > _KEPT_INTACT:
-            _quarantine[-_KEPT_INTACT - 1].madvise(mmap.MADV_DONTNEED)
+            with suppress(OSError):  # locked pages have to stay
+                _quarantine[-_KEPT_INTACT - 1].madvise(mmap.MADV_DONTNEED)
         if len(_quarantine) > _LONGEST_QUARANTINE:
             self._idle.append(_quarantine.popleft())

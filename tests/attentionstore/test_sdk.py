@@ -1,7 +1,9 @@
 """What the SDK is asked, and what happens when it misbehaves."""
 
 import ctypes
+import re
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -230,6 +232,28 @@ def test_buffer_that_the_sdk_may_still_write_to_is_not_used_again(sdk, engine, c
         assert engine.load(connector, chain(4)).blocks == 4
     connector.close()
     write_late(None, lambda: 0)  # which would be a segmentation fault, had closing unmapped them
+
+
+def committed_bytes():
+    """The size of this process's mappings that the kernel has to find memory for when it forks."""
+    mappings = re.findall(r"(?ms)^Size: +(\d+) kB.*?^VmFlags:(.*?)$", Path("/proc/self/smaps").read_text())
+    return sum(int(size) << 10 for size, flags in mappings if "ac" in flags.split())
+
+
+def test_buffers_given_up_to_a_full_store_do_not_count_as_memory(sdk, engine, connector):
+    sdk.hooks["write"] = lambda call, proceed: 0
+    before = committed_bytes()
+    assert {engine.save(connector, chain(1)).reason for _ in range(64)} == {"full"}
+    assert committed_bytes() - before < 512 << 20
+
+
+def test_buffers_that_the_sdk_has_locked_can_be_given_up(sdk, engine, connector):
+    def lock_and_refuse(call, proceed):
+        assert ctypes.CDLL(None).mlock(ctypes.c_void_p(call.pieces[0][0][0]), ctypes.c_size_t(1)) == 0
+        return 0
+
+    sdk.hooks["write"] = lock_and_refuse
+    assert {engine.save(connector, chain(1)).reason for _ in range(8)} == {"full"}
 
 
 def test_read_that_hangs_ends_at_the_deadline_and_its_late_bytes_go_nowhere(sdk, engine, connector):

@@ -35,12 +35,20 @@ def test_embedded_driver_when_asked_for_leaves_the_sdk_alone(sdk, monkeypatch, c
     assert not sdk.calls and not caplog.records
 
 
-@pytest.mark.parametrize("failure", ["ImportError('no module')", "OSError('libas.so: cannot open')"])
-def test_sdk_that_is_asked_for_and_does_not_import_is_refused_with_the_cause(monkeypatch, tmp_path, failure):
-    (tmp_path / "attentionstore_sdk.py").write_text(f"raise {failure}")
+@pytest.fixture(params=["ImportError('no module')", "OSError('libas.so: cannot open')", "TypeError('an old protobuf')"])
+def broken_sdk(request, monkeypatch, tmp_path):
+    (tmp_path / "attentionstore_sdk.py").write_text(f"raise {request.param}")
     monkeypatch.syspath_prepend(tmp_path)
+
+
+def test_embedded_driver_stands_in_for_an_sdk_that_does_not_import(broken_sdk, caplog):
+    round_trip(backend="attentionstore")
+    assert "attentionstore_sdk cannot be imported" in caplog.text
+
+
+def test_sdk_that_is_asked_for_and_does_not_import_is_refused_with_the_cause(broken_sdk, monkeypatch):
     monkeypatch.setenv("AS_DRIVER", "sdk")
-    with pytest.raises(kvc.ConfigError, match=r"AS_DRIVER=sdk.*(no module|libas\.so).*AS_DRIVER=embedded"):
+    with pytest.raises(kvc.ConfigError, match=r"AS_DRIVER=sdk.*(no module|libas\.so|protobuf).*AS_DRIVER=embedded"):
         Engine().connect(backend="attentionstore")
 
 
