@@ -61,7 +61,7 @@ def main() -> int:
                 from kvconnector_mooncake import throwaway_cluster
 
                 os.environ.update(stack.enter_context(throwaway_cluster("64MB")).environment)
-                os.environ.setdefault("KVC_BACKEND", "mooncake")
+                os.environ["KVC_BACKEND"] = os.environ.get("KVC_BACKEND", "").strip() or "mooncake"
             return 0 if round_trip() else 1
     except (kvc.ConfigError, kvc.BackendUnavailable) as error:
         print(f"error: {error}", file=sys.stderr)

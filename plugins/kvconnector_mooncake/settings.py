@@ -126,7 +126,7 @@ class MooncakeSettings(EnvSettings):
     local_buffer_size: Size | None = None
     tenant_id: Annotated[str, BeforeValidator(_text)] | None = None
     max_mr_size: Annotated[int, BeforeValidator(_registration)] | None = _variables("MC_MAX_MR_SIZE")
-    rank: Annotated[int, Field(ge=0)] | None = _variables("LOCAL_RANK")
+    rank: Annotated[int, Field(ge=-1)] | None = _variables("LOCAL_RANK")  # launchers write -1 for none
 
     @classmethod
     def read(cls, core: Settings) -> "MooncakeSettings":
@@ -145,7 +145,7 @@ class MooncakeSettings(EnvSettings):
         addresses.probe(metadata, "metadata server", "start it, or set MOONCAKE_METADATA_SERVER=P2PHANDSHAKE")
         host, port = addresses.split(self.local_hostname or route or socket.gethostname())
         devices = self.devices or ()
-        if devices and self.rank is not None:
+        if devices and self.rank is not None and self.rank >= 0:
             devices = (devices[self.rank % len(devices)],)
         piece_bytes = (self.max_mr_size or _LARGEST_REGISTRATION) // _PAGE * _PAGE
         arguments = {

@@ -32,6 +32,12 @@ def test_only_the_backends_name_changes(backend, flags, monkeypatch):
         assert line in finished.stdout
 
 
+def test_a_throwaway_mooncake_is_used_when_the_backend_is_left_empty(monkeypatch):
+    monkeypatch.setenv("KVC_BACKEND", "")
+    monkeypatch.setenv("KVC_TIMEOUT", "60")
+    assert "by_tier={'mooncake': 6}" in example("--throwaway-mooncake").stdout
+
+
 def test_a_wrong_setting_is_one_line(monkeypatch):
     monkeypatch.setenv("KVC_BACKEND", "mooncake")
     monkeypatch.setenv("MOONCAKE_MASTER", "host:port")

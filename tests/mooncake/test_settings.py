@@ -163,7 +163,13 @@ def test_a_file_that_cannot_be_used_is_refused_with_the_cause(read, content, com
 
 
 @pytest.mark.parametrize(
-    ("ranks", "nics"), [({}, "a,b,c"), ({"LOCAL_RANK": "4"}, "b"), ({"LOCAL_RANK": "4", "KVC_RANK": "0"}, "a")]
+    ("ranks", "nics"),
+    [
+        ({}, "a,b,c"),
+        ({"LOCAL_RANK": "-1"}, "a,b,c"),
+        ({"LOCAL_RANK": "4"}, "b"),
+        ({"LOCAL_RANK": "4", "KVC_RANK": "0"}, "a"),
+    ],
 )
 def test_each_rank_takes_one_nic(read, unprobed, ranks, nics):
     arguments = read(MOONCAKE_DEVICE="a,b,c", **ranks).setup(0).arguments
