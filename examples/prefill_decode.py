@@ -36,6 +36,7 @@ def start_engine(model, role, number):
         kv_cache_memory_bytes=256 << 20,
         gpu_memory_utilization=0.1,
         enforce_eager=True,
+        disable_log_stats=False,
     )
 
 
@@ -44,6 +45,10 @@ def generate(tokens, handed_over=None):
 
     params = SamplingParams(temperature=0, max_tokens=tokens, extra_args={"kv_transfer_params": handed_over})
     return llm.generate(PROMPT, params, use_tqdm=False)[0]
+
+
+def tokens_loaded():
+    return sum(metric.value for metric in llm.get_metrics() if metric.name == "vllm:kvconnector_tokens_loaded")
 
 
 def main():
@@ -66,7 +71,7 @@ def main():
         first = prefill.submit(generate, 1).result()
         print(f"prefill stored {first.kv_transfer_params['kvconnector_tokens']} tokens")
         rest = decode.submit(generate, 16, first.kv_transfer_params).result()
-        print(f"decode loaded {rest.num_cached_tokens} of {len(rest.prompt_token_ids)} tokens")
+        print(f"decode loaded {decode.submit(tokens_loaded).result()} of {len(rest.prompt_token_ids)} tokens")
         same = rest.outputs[0].token_ids[0] == first.outputs[0].token_ids[0]
         print(f"decode began with the same token as prefill: {same}")
         print(f"answer: {rest.outputs[0].text!r}")

@@ -66,7 +66,9 @@ class WorkerSide:
     def begin(self, step: Step) -> None:
         """Take a step's orders."""
         if self._is_in_step:
-            self._stop_saving()
+            # vLLM now vouches for blocks that were never written, and any later request may build on them.
+            self._may_save = False
+            logger.warning_once("A forward pass was cut short, so this worker will save no more KV to kvconnector.")
         self._start_saves()  # with a draft, only the last pipeline stage is told that its step is over
         self._is_in_step, self._error_before_step = True, sys.exc_info()[1]
         if step.model is not None:
@@ -85,18 +87,20 @@ class WorkerSide:
 
     def finish_computing(self) -> None:
         """Start the step's saves, now that all which writes their blocks is queued."""
-        self._check_forward_pass()
+        if self._is_failing():
+            return
         self._start_saves()
         if awaited := [future for future, job in self._saves.items() if job.request_id in self._awaited]:
             wait(awaited)
 
     def results(self) -> KVConnectorTransferResults:
         """Collect the jobs that have ended."""
-        self._check_forward_pass()
+        results = KVConnectorTransferResults()
+        if self._is_failing():  # this step's output will be thrown away
+            return results
         self._is_in_step = False
         if self._idle:
             self._give_way()
-        results = KVConnectorTransferResults()
         for future in [future for future in self._loads if future.done()]:
             self._end_load(self._loads.pop(future), future.result(), results)
         for future in [future for future in self._saves if future.done()]:
@@ -128,15 +132,9 @@ class WorkerSide:
         if self._store:
             self._store.close()
 
-    def _check_forward_pass(self) -> None:
-        """One of vLLM's model runners ends a step in a `finally`. The other leaves a failed step unended."""
-        if sys.exc_info()[1] not in (None, self._error_before_step):
-            self._stop_saving()
-
-    def _stop_saving(self) -> None:
-        # vLLM now vouches for blocks that were never written, and any later request may build on them.
-        self._may_save = False
-        logger.warning_once("A forward pass was cut short, so this worker will save no more KV to kvconnector.")
+    def _is_failing(self) -> bool:
+        """Say whether the forward pass has raised: one of vLLM's model runners ends a step in a `finally`."""
+        return sys.exc_info()[1] not in (None, self._error_before_step)
 
     def _start_saves(self) -> None:
         while self._due_saves:

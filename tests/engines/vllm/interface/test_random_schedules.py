@@ -52,7 +52,7 @@ def play(rig, faults, seed):
         admit(request, blocks, external)
 
     rig.connector.update_state_after_alloc = counting
-    while len(names) < 50:
+    while len(names) < 40 or not any(request.num_preemptions for request in requests):
         live = [request for request in rig.scheduler.requests.values() if not request.is_finished()]
         if len(live) < 6 and chance.random() < 0.4:
             text = chance.choice(texts)[: chance.choice([1, 16, 33, 100, 100, 129, 200, 200, 256])]
@@ -63,7 +63,7 @@ def play(rig, faults, seed):
             name = chance.choice(loading or live).request_id
             aborted.add(name)
             rig.abort(name)
-        if chance.random() < 0.01 and not rig.core.batch_queue and rig.scheduler.running:
+        if chance.random() < 0.02 and rig.scheduler.running:
             rig.scheduler._preempt_request(rig.scheduler.running.pop(), time.monotonic())
             rig.scheduler.prev_step_scheduled_req_ids.clear()
         rig.step()
@@ -71,7 +71,6 @@ def play(rig, faults, seed):
     assert rig.ended.keys() | aborted == set(names)
     assert Counter(rig.completions) == +waits
     assert not rig.connector._scheduler._tracked
-    return sum(request.num_preemptions for request in requests)
 
 
 @pytest.mark.parametrize("asynchronous", [False, True], ids=["sync", "async"])
@@ -79,7 +78,7 @@ def play(rig, faults, seed):
 @pytest.mark.parametrize("seed", [1, 2, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 13))])
 def test_every_request_ends_rightly_and_every_block_returns(start, faults, seed, setup, asynchronous):
     rig = start(**SETUPS[setup], chunk=96, asynchronous=asynchronous)
-    assert play(rig, faults, seed) > 0, "no request was preempted"
+    play(rig, faults, seed)
     assert rig.count("tokens_loaded") > 0 and rig.count("cut_short", "load") + rig.count("cut_short", "save") > 0
 
 
