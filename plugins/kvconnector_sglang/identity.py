@@ -30,12 +30,15 @@ _FROM_FILES = frozenset(
 )
 # Options that change what is computed from the same files, or how it is encoded in a page.
 _MODEL_OPTIONS = (
+    "context_length",
     "dtype",
     "indexer_kv_cache_dtype",
     "inkling2_loop_num_passes",
     "inkling2_loop_share_cache",
+    "is_embedding",
     "json_model_override_args",
     "kv_cache_dtype",
+    "model_config_parser",
     "model_impl",
     "modelopt_quant",
     "qsa_indexer_dtype",
@@ -48,10 +51,13 @@ _KERNEL_OPTIONS = (
     "enable_deepseek_v4_fp4_indexer",
     "enable_dsa_fp4_indexer",
     "enable_fp4_indexer",
+    "enable_precise_embedding_interpolation",
     "prefill_attention_backend",
+    "prefill_kv_cache_dequant_dtype",
 )
 _STATE_OPTIONS = ("enable_int8_mamba_checkpoint", "linear_attn_backend", "mamba_backend", "mamba_ssm_dtype")
 _DRAFT_OPTIONS = ("speculative_algorithm", "speculative_draft_kv_cache_dtype", "speculative_draft_model_quantization")
+_FEATURE_OPTIONS = ("enable_decoder_swa_bounded_replay", "enable_encoder_swa_bounded_replay")
 
 
 def served_model(update: str | None = None) -> kvc.ModelIdentity:
@@ -61,12 +67,16 @@ def served_model(update: str | None = None) -> kvc.ModelIdentity:
     """
     model, draft = get_model(), get_spec()
     target = _checkpoint(model.model_path, model.revision, model.load_format)
-    facts: dict[str, Any] = {"config": target.config, "update": update}
+    facts: dict[str, Any] = {"config": target.config, "update": update, **_other_sources()}
     for options, names in (
         (model, _MODEL_OPTIONS),
         (get_exec().kernel, _KERNEL_OPTIONS),
         (get_exec().mamba, _STATE_OPTIONS),
         (draft, _DRAFT_OPTIONS),
+        (get_exec().features, _FEATURE_OPTIONS),
+        (get_exec().comm, ("enable_quant_communications",)),
+        (get_exec().dllm, ("dllm_algorithm",)),
+        (get_exec().moe, ("kt_method", "kt_num_gpu_experts")),
     ):
         facts.update((name, getattr(options, name, None)) for name in names)
     if model.quantization_param_path:
@@ -80,6 +90,34 @@ def served_model(update: str | None = None) -> kvc.ModelIdentity:
         for adapter in get_lora().lora_paths or ()
     }
     return replace(target, config=json.dumps(facts, sort_keys=True, default=str))
+
+
+def updated_model(earlier: kvc.ModelIdentity, update: str | None, reloaded: bool) -> kvc.ModelIdentity:
+    """Identify new weights. SGLang reads nothing else again, whatever the files now say."""
+    model = get_model()
+    target = _checkpoint(model.model_path, model.revision, model.load_format)
+    facts = json.loads(earlier.config) | {"update": update}
+    if reloaded and "draft" in facts:  # an update from disk fills the draft model from the target's files
+        facts["draft"][0] = target.weights
+    return replace(target, config=json.dumps(facts, sort_keys=True))
+
+
+def _other_sources() -> dict[str, str]:
+    """Name the places besides the model path that weights or configuration come from."""
+    model = get_model()
+    sources = {
+        "--decrypted-config-file": model.decrypted_config_file,
+        "--decrypted-draft-config-file": model.decrypted_draft_config_file,
+        "--kt-weight-path": get_exec().moe.kt_weight_path,
+        "--modelopt-checkpoint-restore-path": model.modelopt_checkpoint_restore_path,
+    }
+    given = {flag: path for flag, path in sources.items() if path}
+    if given and Settings.load().weights_version is None:
+        raise kvc.ConfigError(
+            f"what {' and '.join(given)} loads cannot be fingerprinted: "
+            "set KVC_WEIGHTS_VERSION to a value that changes whenever it does"
+        )
+    return given
 
 
 def _content(model: kvc.ModelIdentity) -> list[str]:

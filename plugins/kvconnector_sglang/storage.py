@@ -146,7 +146,7 @@ class KVConnectorStorage(HiCacheStorage):
         if self._store is None or self._weights.are_current():
             return
         try:
-            weights = Weights.now()
+            weights = Weights.now(self._weights)
         except (OSError, ValueError) as error:
             self._said_stale = True
             logger.warning("the store is left alone: %s", printable(error))

@@ -9,14 +9,15 @@ from sglang.srt.runtime_context import get_context, get_serving
 
 import kvconnector as kvc
 from kvconnector.settings import Settings
-from kvconnector_sglang.identity import served_model
+from kvconnector_sglang.identity import served_model, updated_model
+
+_BUCKETS = ("update_weights_from_distributed", "update_weights_from_tensor")  # parts of one session
 
 
 @dataclass(frozen=True, eq=False)
 class _Update:
-    disk_loads: int  # how many there had been by its end
-    in_memory: bool = False
-    name: str | None = None
+    in_memory: bool  # or failed: either way, no files hold these weights
+    spent: frozenset[str | None] = frozenset()  # the versions that have stood for other weights
 
 
 def _overrides(field: str) -> int:
@@ -24,21 +25,37 @@ def _overrides(field: str) -> int:
 
 
 class _Updates:
-    """Wraps the one method that SGLang calls after every kind of update, whether or not it has a name."""
+    """Wraps the check that SGLang makes before every kind of update, and the call that follows one that succeeded."""
 
     def __init__(self) -> None:
         # The backend may be attached to a running server, where a changed version is all that an update has left.
-        renamed = _overrides("weight_version") > 0
-        self.latest = _Update(_overrides("model_path"), renamed, get_serving().weight_version if renamed else None)
+        self.latest = _Update(_overrides("weight_version") > 0)
+        self._if_successful = self.latest
+        self._updater: Any = None
+        check = SchedulerWeightUpdaterManager._weight_update_error
         record = SchedulerWeightUpdaterManager.record_weight_version_after_update
+
+        @functools.wraps(check)
+        def check_and_notice(updater: Any, op: str, *more: Any, **named: Any) -> Any:
+            if not (error := check(updater, op, *more, **named)):
+                self._updater = updater
+                self.latest = _Update(True, self._if_successful.spent | {get_serving().weight_version})
+                if op not in _BUCKETS:
+                    self._if_successful = _Update(op != "update_weights_from_disk", self.latest.spent)
+            return error
 
         @functools.wraps(record)
         def record_and_notice(updater: Any, weight_version: str | None) -> None:
-            disk_loads = _overrides("model_path")
-            self.latest = _Update(disk_loads, disk_loads == self.latest.disk_loads, weight_version)
+            self._updater = updater
+            self.latest = _Update(self._if_successful.in_memory or self.in_session(), self._if_successful.spent)
             record(updater, weight_version)
 
+        SchedulerWeightUpdaterManager._weight_update_error = check_and_notice
         SchedulerWeightUpdaterManager.record_weight_version_after_update = record_and_notice
+
+    def in_session(self) -> bool:
+        """Say whether an update that comes in several calls is under way."""
+        return self._updater is not None and self._updater._session is not None
 
 
 _updates = functools.cache(_Updates)
@@ -53,17 +70,20 @@ class Weights:
     _version: str | None
 
     @classmethod
-    def now(cls) -> "Weights":
-        """Identify the weights in use. Raises `ConfigError` if nothing tells them from others."""
+    def now(cls, earlier: "Weights | None" = None) -> "Weights":
+        """Identify the weights in use, which replace `earlier`. Raises `ConfigError` if nothing tells them apart."""
         update, version = _updates().latest, get_serving().weight_version
-        named = update.name is not None or not update.in_memory
-        if not named or (update.in_memory and Settings.load().weights_version is None):
+        if update.in_memory and (version in update.spent or Settings.load().weights_version is None):
             raise kvc.ConfigError(
-                "weights updated in memory cannot be fingerprinted: give each update a weight_version, "
-                "and set KVC_WEIGHTS_VERSION to a name that no other training run has"
+                "weights cannot be fingerprinted after an update in memory or one that failed: give each update a "
+                "weight_version of its own, and set KVC_WEIGHTS_VERSION to a name that no other training run has"
             )
-        return cls(served_model(version if update.in_memory or _overrides("weight_version") else None), update, version)
+        name = version if update.in_memory or _overrides("weight_version") else None
+        model = updated_model(earlier.model, name, _overrides("model_path") > 0) if earlier else served_model(name)
+        return cls(model, update, version)
 
     def are_current(self) -> bool:
-        """Say whether there has been no update since."""
-        return _updates().latest is self._update and get_serving().weight_version == self._version
+        """Say whether there has been no update since, and none is under way."""
+        updates = _updates()
+        unchanged = updates.latest is self._update and get_serving().weight_version == self._version
+        return unchanged and not updates.in_session()
