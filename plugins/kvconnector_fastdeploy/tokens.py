@@ -120,7 +120,7 @@ class TokenStore:
             return 0
         limits = _WriteSettings.load()
         deadline = time.monotonic() + (limits.as_write_total_timeout or timeout)
-        prefix = self._prefix(task_id, token_ids).head(start_write_block_idx + len(gpu_block_ids))
+        prefix = kvc.Prefix.from_tokens(token_ids, self._block_size).head(start_write_block_idx + len(gpu_block_ids))
         table = [None] * start_write_block_idx + list(gpu_block_ids)
         connector, done = self._connector(key_cache, val_cache, gpu_block_ids), start_write_block_idx
         while done < len(prefix.keys) and time.monotonic() < deadline:
@@ -191,7 +191,7 @@ def _refuse_multimodal(folder: Path) -> None:
 def _media_fields(config: Any) -> list[str]:
     found = []
     for name, value in config.items() if isinstance(config, dict) else ():
-        if value not in (None, False) and _MEDIA_WORDS.intersection(name.lower().split("_")):
+        if value is not None and value is not False and _MEDIA_WORDS.intersection(name.lower().split("_")):
             found.append(name)
         found += _media_fields(value)
     return found

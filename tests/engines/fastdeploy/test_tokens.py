@@ -82,6 +82,13 @@ def test_tokens_cut_too_short_never_stand_for_another_tasks(layered):
     assert one.store.read("task", *one.caches, tokens(6)[: 2 * BLOCK], [4, 5], 4, 30.0) == 2
 
 
+def test_a_write_never_stores_a_partial_block_under_the_tokens_of_an_earlier_query(layered):
+    one = layered()
+    one.query(6)
+    assert one.store.write("task", *one.caches, tokens(2), [0, 1, 2], 0, 30.0) == 2
+    assert one.query(6) == 2
+
+
 def test_reallocated_caches_are_followed(layered):
     one = layered()
     one.write(3)
@@ -224,7 +231,7 @@ def test_a_variable_that_cannot_be_honoured_stops_the_start(layered, variable):
 
 
 @pytest.mark.parametrize(
-    "sign", [{"vision_config": {"depth": 2}}, {"im_patch_id": 7}, {"thinker_config": {"audio_config": {"a": 1}}}, None]
+    "sign", [{"vision_config": {"depth": 2}}, {"im_patch_id": 0}, {"thinker_config": {"audio_config": {"a": 1}}}, None]
 )
 def test_a_multimodal_model_is_refused(layered, model, sign):
     save_model(model, vision_config=None, hidden_size=8, rope_scaling={"factor": 2})
