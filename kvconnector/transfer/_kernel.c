@@ -7,6 +7,8 @@
 
 #include "copy_crc.h"
 
+#define PIECES_AHEAD 2
+
 struct region {
     int64_t address, stride, size;
 };
@@ -54,6 +56,13 @@ __attribute__((noinline)) static uint32_t move_block(const struct batch *batch, 
     const struct region *end = batch->regions + batch->region_count;
     for (const struct region *region = batch->regions; region < end; object += region->size, region++) {
         uint8_t *piece = piece_of(region, block);
+        /* Each piece lies on other pages. Touching both its ends early hides the page walks, which under a
+         * hypervisor cost as much as copying a small piece. */
+        if (end - region > PIECES_AHEAD) {
+            const uint8_t *later = piece_of(region + PIECES_AHEAD, block);
+            __builtin_prefetch(later);
+            __builtin_prefetch(later + region[PIECES_AHEAD].size - 1);
+        }
         if (batch->scatter)
             crc = batch->copy(piece, object, region->size, crc, object + region->size);
         else

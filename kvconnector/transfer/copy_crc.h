@@ -104,7 +104,7 @@ INSTRUCTION static uint32_t copy_crc_chains(uint8_t *to, const uint8_t *from, si
 
 #if defined(__x86_64__)
 #define FOLDING __attribute__((target("sse4.2,avx2,pclmul,vpclmulqdq")))
-#define PREFETCH_BYTES 2048
+#define PREFETCH_BYTES 4096
 
 /* Carry-less folding takes the bytes in order, so they go from a register straight to a streaming store. */
 FOLDING static uint32_t copy_crc_folding(uint8_t *to, const uint8_t *from, size_t size, uint32_t crc,
