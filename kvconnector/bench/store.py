@@ -1,6 +1,5 @@
 """The `local` backend's disk tier, and how its index scales."""
 
-import mmap
 import os
 import random
 import time
@@ -14,8 +13,9 @@ import kvconnector as kvc
 from kvconnector.bench.rig import MODEL, Rig, Spoiled, in_full, prefix, scratch
 from kvconnector.bench.shapes import BLOCK_SIZE
 from kvconnector.bench.timing import Contender, Figure, cost, race, speed
+from kvconnector.local import staging
 
-_READ_BYTES = 8 << 20
+_READ_BYTES = 32 << 20
 _LONG_PROMPT = 128 << 10
 _CHAIN = 500
 _FEW, _MANY = 10_000, 1_000_000
@@ -29,7 +29,7 @@ def disk(rig: Rig, rounds: int, threads: int) -> Iterator[Figure]:
         stored = prefix(0, rig.blocks)
         in_full(connector.save(stored, rig.ids))
         segments = sorted(Path(settings["disk_dir"]).rglob("segment-*"))
-        buffer = mmap.mmap(-1, _READ_BYTES)
+        buffer = staging.fresh(_READ_BYTES)  # the limit gets the same kind of memory as the load
 
         def drop_page_cache() -> None:
             for path in segments:

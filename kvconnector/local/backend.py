@@ -15,7 +15,7 @@ from kvconnector.local.writeback import BRIEF, Writeback
 from kvconnector.settings import Settings
 
 _READ_BYTES = 256 << 20
-_WRITE_BYTES = 64 << 20
+_WRITE_BYTES = 128 << 20
 _OPEN_SECONDS = 4.0
 _CLEAR_SECONDS = 280.0
 

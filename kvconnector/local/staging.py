@@ -87,15 +87,16 @@ def staged(blocks: Blocks, places: Sequence[int]) -> Iterator[Staged]:
     """Lend staging for a batch of at most BATCH_BYTES, or for one block."""
     size = max(BATCH_BYTES, len(places) * blocks.slot)
     try:
-        memory = _spare.pop() if size == BATCH_BYTES else _fresh(size)
+        memory = _spare.pop() if size == BATCH_BYTES else fresh(size)
     except IndexError:
-        memory = _fresh(size)
+        memory = fresh(size)
     yield Staged(memory, blocks, places)
     if size == BATCH_BYTES and len(_spare) < _KEPT:
         _spare.append(memory)
 
 
-def _fresh(size: int) -> mmap.mmap:
+def fresh(size: int) -> mmap.mmap:
+    """Return private memory that suits direct reads."""
     memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     with suppress(OSError):  # huge pages make a direct read fewer, larger requests
         memory.madvise(mmap.MADV_HUGEPAGE)
