@@ -1,5 +1,4 @@
 .PHONY: bench bench-vllm
-.NOTPARALLEL: bench
 bench: bench-vllm bench-sglang
 
 VLLM_REQUIREMENTS := tests/engines/vllm/requirements
