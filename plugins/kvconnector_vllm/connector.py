@@ -91,7 +91,7 @@ class KVConnectorPlugin(KVConnectorBase_V1, SupportsHMA):
         return self.request_finished(request, block_ids)
 
     def has_pending_block_frees(self) -> bool:
-        return self._scheduler.jobs.pins.keep_any_from_reuse()
+        return self._scheduler.jobs.pins.will_free_soon()
 
     def has_pending_push_work(self) -> bool:
         return bool(self._scheduler.jobs) or self._scheduler.store.awaits_workers

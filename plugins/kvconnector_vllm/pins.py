@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
+import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+
+_SOON = 0.2  # seconds
 
 
 class Pins:
@@ -13,25 +17,27 @@ class Pins:
 
     def __init__(self, pool: Any) -> None:
         self._pool = pool
-        self._held: dict[int, list[Any]] = {}
+        self._held: dict[int, tuple[float, list[Any]]] = {}  # since when, and which
         self._counts: Counter[int] = Counter()
 
     def hold(self, job: int, blocks: list[Any]) -> None:
         self._pool.touch(blocks)
-        self._held[job] = blocks
+        self._held[job] = time.monotonic(), blocks
         self._counts.update(block.block_id for block in blocks)
 
     def release(self, job: int) -> None:
-        blocks = self._held.pop(job)
+        _, blocks = self._held.pop(job)
         self._pool.free_blocks(reversed(blocks))  # tail first, the order in which vLLM's own prefix cache evicts
         for block in blocks:
             self._counts[block.block_id] -= 1
             if not self._counts[block.block_id]:
                 del self._counts[block.block_id]
 
-    def keep_any_from_reuse(self) -> bool:
-        """Say whether some block would be free but for a save."""
-        return any(self._held_alone())
+    def will_free_soon(self) -> bool:
+        """Say whether a recent save alone holds some block. Waiting for an older one would tie vLLM to a slow store."""
+        since = time.monotonic() - _SOON
+        recent = itertools.takewhile(lambda held: held[0] > since, reversed(self._held.values()))
+        return any(block.ref_cnt == self._counts[block.block_id] for _, blocks in recent for block in blocks)
 
     def crowd_the_pool(self) -> bool:
         """Say whether half the pool would be free but for saves, so that more would tie the engine to a slow store."""
@@ -44,7 +50,7 @@ class Pins:
     @contextmanager
     def lifted(self) -> Iterator[None]:
         """Let go for a moment, in which nothing may be allocated."""
-        blocks = [block for blocks in self._held.values() for block in blocks]
+        blocks = [block for _, blocks in self._held.values() for block in blocks]
         self._pool.free_blocks(reversed(blocks))
         try:
             yield

@@ -22,13 +22,11 @@ class Role:
         """Say whether the request's first token has to wait until its prompt's KV can be read."""
         return self.name == "prefill" or bool(self._marks(request).get("do_remote_decode"))
 
-    def expected_tokens(self, request: Any) -> int:
-        """Return how many tokens of the request to wait for, as a prefill instance is storing them."""
+    def is_on_its_way(self, request: Any) -> bool:
+        """Say whether a prefill instance may still be storing the prompt. With its receipt, it has done all it will."""
         marks = self._marks(request)
-        if request.num_preemptions or not (self.name == "decode" or marks.get("do_remote_prefill")):
-            return 0
-        stored = marks.get(_STORED)
-        return stored if isinstance(stored, int) else int(request.num_prompt_tokens)
+        is_decoding = self.name == "decode" or bool(marks.get("do_remote_prefill"))
+        return is_decoding and not request.num_preemptions and _STORED not in marks
 
     def receipt(self, request: Any, stored: int) -> dict[str, Any] | None:
         """Return the marks that a finished request's response carries to the decode instance."""

@@ -98,9 +98,12 @@ class SchedulerSide:
         tracked.may_save = self._config.kv_transfer_config.is_kv_producer and not (
             self._local_is_stale and tracked.local
         )
+        tracked.planned = tracked.local + external
         self._admissions.append(tracked)
         if search := tracked.search:
-            stored = tracked.local if tracked.local >= search.most else search.found or 0
+            # The store is not asked about what vLLM holds whole. It may have lost that, which a decode instance minds.
+            is_assumed = tracked.local >= search.most and not self._role.hands_over(request)
+            stored = tracked.local if is_assumed else search.found or 0
             tracked.saved = tracked.restorable = stored
             self._tally.add("tokens_asked", search.most - tracked.local)
             self._tally.add("tokens_matched", tracked.offered)
@@ -113,10 +116,16 @@ class SchedulerSide:
         self._step += 1
         self._hold_back_doubtful(output)
         model, stride, awaited = self.store.take_new_model(), self._groups.stride, set()
-        for request_id, scheduled in output.num_scheduled_tokens.items() if self.store.connector else ():
+        for request_id in output.preempted_req_ids or ():
+            if tracked := self._tracked.get(request_id):
+                self._uncache_unwritten(tracked)
+        for request_id, scheduled in output.num_scheduled_tokens.items():
             tracked = self._tracked[request_id]
+            tracked.planned = tracked.request.num_computed_tokens + scheduled
+            if not self.store.connector:
+                continue
             request, tracked.has_run = tracked.request, True
-            before, computed = request.num_computed_tokens, request.num_computed_tokens + scheduled
+            before, computed = request.num_computed_tokens, tracked.planned
             needed = before < request.num_prompt_tokens and self._role.hands_over(request)
             if needed and computed >= request.num_prompt_tokens:
                 awaited.add(request_id)
@@ -188,7 +197,7 @@ class SchedulerSide:
         self._patience -= time.monotonic() - began
         if found is None:
             return 0, False
-        if max(found, tracked.local) >= min(search.most, self._role.expected_tokens(tracked.request)):
+        if max(found, tracked.local) >= search.most or not self._role.is_on_its_way(tracked.request):
             return found, True
         search.refresh(urgent=True)
         return found, False
@@ -218,6 +227,21 @@ class SchedulerSide:
             self._doubt_until = self._step + self._config.max_concurrent_batches
         while self._admissions:
             self._admissions.pop().saves_from_step = self._doubt_until
+
+    def _uncache_unwritten(self, tracked: Tracked) -> None:
+        """Priority scheduling can put a chunk's blocks in vLLM's cache, then preempt it before they are computed.
+
+        A later request would take them for a hit, and save them. A pass that preempts admits none, so this is in time.
+        """
+        if self._config.scheduler_config.policy != "priority":
+            return
+        pool = self._blocks.block_pool
+        # Drafts that the last step planned may have been rejected since.
+        written = tracked.planned - self._config.num_speculative_tokens * self._config.max_concurrent_batches
+        for block_hash in tracked.request.block_hashes[max(0, written) // pool.hash_block_size :]:
+            for group in range(len(self._groups.members)):
+                while cached := pool.get_cached_block(block_hash, [group]):
+                    pool.evict_blocks({cached[0].block_id})
 
     def _distrust(self, bad: set[int]) -> None:
         """Save no more of a running request that has computed on a failed load's blocks."""

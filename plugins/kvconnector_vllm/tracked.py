@@ -28,6 +28,8 @@ class Tracked:
     admitted: bool = False
     has_run: bool = False
     """Whether it was given a step in this admission, so that its blocks are not those of a load in flight."""
+    planned: int = 0
+    """How far its blocks are filled once the steps sent so far have run."""
     may_load: bool = True
     may_save: bool = False
     saves_from_step: int = 0

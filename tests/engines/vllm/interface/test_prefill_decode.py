@@ -76,3 +76,19 @@ def test_prefill_answers_even_when_its_save_fails(start, faults):
     prefill = start(transfer=settings(role="prefill"))
     prefill.run(TEXT, 1)
     assert prefill.count("cut_short", "save") == 1
+
+
+def test_prefill_saves_again_what_only_its_own_cache_still_holds(start, faults):
+    prefill, decode = start(caching=True, transfer=settings(role="prefill")), start(transfer=settings(timeout=3600))
+    faults.fail("save")
+    name = prefill.add(TEXT, 1)
+    prefill.drain()
+    faults.before = {}
+    assert start(transfer=settings(role="decode", timeout=3600)).run(TEXT[:20], marks=receipt(prefill, name)) == 0
+    name = prefill.add(TEXT, 1)
+    prefill.drain()
+    assert decode.run(TEXT, marks=receipt(prefill, name)) == 192
+
+
+def receipt(prefill, name):
+    return prefill.ended[name].kv_transfer_params
