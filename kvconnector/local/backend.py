@@ -98,9 +98,12 @@ class LocalBackend(Backend):
 
     def prefetch(self, request: Request) -> None:
         use = Use(Blocks.of(request), len(request.keys))
-        for _, on_disk in self._locate(request, use.blocks) if self._dram.enabled else ():
+        found = False
+        for in_dram, on_disk in self._locate(request, use.blocks) if self._dram.enabled else ():
             self._read_disk(request, use, sorted(on_disk), None)
-        self._writeback.used(use)
+            found = found or bool(in_dram or on_disk)
+        if found:
+            self._writeback.used(use)
 
     def clear(self) -> bool:
         remaining = within(_CLEAR_SECONDS)

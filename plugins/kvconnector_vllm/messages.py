@@ -51,6 +51,11 @@ class Step(KVConnectorMetadata):
     idle: bool
     """The engine has nothing to compute until the store answers."""
 
+    @property
+    def is_hurried(self) -> bool:
+        """Whether the step only stands between a hit and its first token, so that metrics wait for the next."""
+        return self.idle and bool(self.loads)
+
 
 @dataclass(frozen=True)
 class Outcome:

@@ -45,7 +45,7 @@ class SchedulerSide:
         self._admissions: list[Tracked] = []
         self._step = self._doubt_until = 0
         self._patience = self._full_patience = _LOCAL_PATIENCE if self.store.settings.backend == "local" else 0.0
-        self._put_off = False
+        self._put_off = self._is_hurried = False
         self._local_is_empty, self._local_is_stale = True, False
 
     def bind(self, blocks: Any) -> None:
@@ -138,7 +138,9 @@ class SchedulerSide:
         waiting = self._put_off or bool(self.jobs)
         idle = waiting and not output.num_scheduled_tokens and not self._is_computing()
         self._patience, self._put_off = self._full_patience, False
-        return Step(loads, saves, awaited, model, idle)
+        step = Step(loads, saves, awaited, model, idle)
+        self._is_hurried = step.is_hurried
+        return step
 
     def hear(self, output: Any) -> None:
         """Take the workers' news."""
@@ -172,7 +174,7 @@ class SchedulerSide:
             tracked.leave_queue()
 
     def take_stats(self) -> Stats | None:
-        return self._tally.take(self.store.connector)
+        return None if self._is_hurried else self._tally.take(self.store.connector)
 
     def close(self) -> None:
         self._readers.shutdown(wait=False, cancel_futures=True)

@@ -22,7 +22,7 @@ from kvconnector_vllm.model import served_model
 
 logger = init_logger("vllm.kvconnector")
 
-_IDLE_SECONDS = 0.005
+_IDLE_SECONDS = 0.02  # a load that outlasts this costs another empty step; a new request may wait this long
 _IDLE_YIELD_SECONDS = 0.0005
 _NOTHING = kvc.Transfer(0, 0, {}, "unavailable")
 
@@ -45,7 +45,7 @@ class WorkerSide:
         self._loads: dict[Future[kvc.Transfer], Job] = {}
         self._saves: dict[Future[kvc.Transfer], Job] = {}
         self._awaited: set[str] = set()
-        self._idle = self._is_in_step = False
+        self._idle = self._is_hurried = self._is_in_step = False
         self._error_before_step: BaseException | None = None
         self._report = Report()
         self._bad_blocks: set[int] = set()
@@ -78,7 +78,7 @@ class WorkerSide:
                 self._store.switch_model(step.model)
         self._due_loads += step.loads
         self._due_saves += step.saves
-        self._awaited, self._idle = step.awaited, step.idle
+        self._awaited, self._idle, self._is_hurried = step.awaited, step.idle, step.is_hurried
 
     def start_loads(self) -> None:
         while self._due_loads:
@@ -118,7 +118,7 @@ class WorkerSide:
         return report
 
     def take_stats(self) -> Stats | None:
-        return self._tally.take(self._store)
+        return None if self._is_hurried else self._tally.take(self._store)
 
     def settle(self) -> None:
         """Return once nothing touches the engine's memory, which every job's deadline bounds."""
