@@ -25,11 +25,11 @@ lint: .venv/test.done
 	touch $@
 
 .venv/test.done: $(BUILD)
-	scripts/venv.sh .venv --reinstall-package kvconnector --editable '.[transformers,mooncake-cpu]' --group test
+	scripts/venv.sh .venv --reinstall-package kvconnector --editable '.[transformers,mooncake-cpu,plot]' --group test
 	touch $@ .venv/demo.done
 
 # Each engine has an environment of its own, and adds its target to `test-engines`.
-include $(wildcard tests/engines/*/rules.mk tests/benchmarks/rules.mk)
+include $(wildcard tests/*/rules.mk tests/engines/*/rules.mk)
 
 clean:
 	rm -rf .venv .venv-* build dist *.egg-info kvconnector/transfer/*.so
