@@ -176,6 +176,7 @@ class Settings(EnvSettings):
     dram_dir: _Path | None = None
     disk_size: Size | None = None
     disk_dir: _Path | None = None
+    eviction: Annotated[Literal["default", "lru"], _Lower] = "default"
     timeout: Seconds = 10.0
     threads: int = Field(default_factory=_default_threads, ge=1, le=256)
     role: Annotated[Literal["prefill", "decode", "mixed"], _Lower] = "mixed"
