@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from prometheus_client import CollectorRegistry
 
-from kvconnector import groups
+from kvconnector import groups, hints
 from kvconnector.cache import PagedCache
 from kvconnector.calls import Call
 from kvconnector.errors import whole_number
@@ -38,7 +38,10 @@ def connect(model: ModelIdentity, cache: Caches, **settings: Any) -> Connector:
     """
     caches, layouts = _split(cache)
     _check_model(model)
-    return Connector(Link(Settings.load(**settings), lookup_only=not caches), model, caches, layouts, owns_link=True)
+    link = Link(Settings.load(**settings), lookup_only=not caches)
+    connector = Connector(link, model, caches, layouts, owns_link=True)
+    hints.log_near_misses(link.settings, connector._scopes)
+    return connector
 
 
 def _check_model(model: ModelIdentity) -> None:

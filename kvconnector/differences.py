@@ -1,0 +1,166 @@
+"""How two scopes differ, in words: "same weights, but float16 there and bfloat16 here"."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from kvconnector.layout import Layout
+from kvconnector.logs import printable
+from kvconnector.scope import Scope
+
+_SPOKEN = 3  # differences in a sentence
+_LONGEST_VALUE = 60
+_DEEPEST = 16
+_DIGEST = re.compile(r"[0-9a-f]{32,}")
+_WORD = re.compile(r"[\w.+-]+")
+
+_Path = tuple[str | int, ...]
+
+
+@dataclass(frozen=True)
+class Difference:
+    """`field` is a part of a scope, or `config.` and the name of an entry. None stands for unset."""
+
+    field: str
+    there: Any
+    here: Any
+
+
+def between(there: Scope, here: Scope) -> list[Difference]:
+    """List what keeps two scopes from sharing blocks, causes before their likely effects. Empty only if nothing."""
+    pairs = {
+        "namespace": (there.namespace, here.namespace),
+        "weights_version": (there.weights_version, here.weights_version),
+        "dtype": (dtype_of(there.layout), dtype_of(here.layout)),
+        "weights": (there.model.weights, here.model.weights),
+        **{
+            name: (getattr(there.layout, name), getattr(here.layout, name))
+            for name in ("block_size", "shard", "window", "variant")
+        },
+    }
+    found = [Difference(field, *pair) for field, pair in pairs.items() if pair[0] != pair[1]]
+    found += _in_config(there.model.config, here.model.config)
+    if there.layout.group != here.layout.group:
+        found.append(Difference("group", there.layout.group, here.layout.group))
+    return found + _in_tensors(there.layout, here.layout)
+
+
+def are_near(there: Scope, here: Scope) -> bool:
+    """Say whether two scopes look meant for one model."""
+    if there.model.weights == here.model.weights or there.model.name == here.model.name != "":
+        return True
+    # The version is mixed into the weights' digest, so only the rest can say that the model is the same.
+    return there.weights_version != here.weights_version and there.model.config == here.model.config != ""
+
+
+def sentence(differences: Sequence[Difference]) -> str:
+    """Say the first few differences, leaving out those that follow from another."""
+    if not differences:
+        return "no difference"
+    fields = {difference.field: difference for difference in differences}
+    told = [_phrase(each) for each in differences if each.field != "weights" and not _follows(each, fields)]
+    told = list(dict.fromkeys(told))
+    if len(told) > _SPOKEN:
+        told[_SPOKEN:] = [f"and {len(told) - _SPOKEN} more"]
+    if "weights" not in fields:
+        return f"same weights, but {'; '.join(told)}"
+    if fields.keys() & {"dtype", "weights_version"}:  # either can change the digest of weights from the same files
+        return "; ".join(told)
+    return "; ".join(["other weights, or another KVC_FINGERPRINT", *told])
+
+
+def dtype_of(layout: Layout) -> str:
+    return "+".join(dict.fromkeys(piece.dtype for piece in layout._pieces))
+
+
+def _follows(difference: Difference, fields: dict[str, Difference]) -> bool:
+    if difference.field in ("shape", "order"):
+        return bool(fields.keys() & {"block_size", "shard", "dtype"})
+    if difference.field == "variant":
+        # What is left may be only a digest, in which an engine sums up its block size and heads as well.
+        words = [word for side in _unshared_words(difference) for word in side if not _DIGEST.fullmatch(word)]
+        if not words:
+            return bool(fields.keys() & {"block_size", "shard", "dtype", "window"})
+        return "dtype" in fields and all(_is_dtype(word, fields["dtype"]) for word in words)
+    if difference.field.startswith("config") and "dtype" in fields:
+        return all(_is_dtype(value, fields["dtype"]) for value in (difference.there, difference.here))
+    return False
+
+
+def _is_dtype(value: object, dtypes: Difference) -> bool:
+    return str(value).removeprefix("torch.") in (dtypes.there, dtypes.here)
+
+
+def _phrase(difference: Difference) -> str:
+    field, sides = difference.field, [_shown(difference.there), _shown(difference.here)]
+    if field == "dtype":
+        return printable(f"{difference.there} there and {difference.here} here")
+    if field == "variant":
+        words = [[word for word in side if not _DIGEST.fullmatch(word)] for side in _unshared_words(difference)]
+        if all(words):
+            sides = [_shown(" ".join(side)) for side in words]
+        elif not any(words):
+            return "another attention kernel or cache option"
+    names = {"variant": "engine or kernel", "weights_version": "KVC_WEIGHTS_VERSION", "block_size": "block size"}
+    name = names.get(field, field.removeprefix("config."))
+    return printable(f"{name} {sides[0]} there and {sides[1]} here")
+
+
+def _unshared_words(difference: Difference) -> tuple[list[str], list[str]]:
+    there, here = _WORD.findall(difference.there), _WORD.findall(difference.here)
+    return [word for word in there if word not in here], [word for word in here if word not in there]
+
+
+def _shown(value: object) -> str:
+    text = "unset" if value is None or value == "" else printable(repr(value))
+    return text if len(text) <= _LONGEST_VALUE else f"{text[: _LONGEST_VALUE - 3]}..."
+
+
+def _in_config(there: str, here: str) -> list[Difference]:
+    if there == here:
+        return []
+    left, right = dict(_entries(there, ())), dict(_entries(here, ()))
+    found = []
+    for path in left | right:
+        # Wrappers, such as the file that an entry came from, would only lengthen its name.
+        names = [step for step in path if isinstance(step, str) and step not in ("config", "config.json", "hf_config")]
+        if (pair := (left.get(path), right.get(path)))[0] != pair[1]:
+            found.append(Difference(".".join(["config", *names]), *pair))
+    unique = {repr(difference): difference for difference in found}
+    return list(unique.values()) or [Difference("config", there, here)]
+
+
+def _entries(value: Any, path: _Path) -> Iterator[tuple[_Path, Any]]:
+    """Yield the leaves of a configuration. Plugins nest one JSON text in another."""
+    if len(path) >= _DEEPEST:
+        yield path, value
+        return
+    if isinstance(value, str) and value[:1] in ("{", "["):
+        try:
+            value = json.loads(value, parse_constant=str)
+        except (RecursionError, ValueError):
+            yield path, value
+            return
+    if isinstance(value, dict):
+        for name, inner in value.items():
+            yield from _entries(inner, (*path, name))
+    elif isinstance(value, list) and any(isinstance(item, dict) or str(item)[:1] == "{" for item in value):
+        for place, inner in enumerate(value):
+            yield from _entries(inner, (*path, place))
+    else:
+        yield path, value
+
+
+def _in_tensors(there: Layout, here: Layout) -> list[Difference]:
+    if len(there._pieces) != len(here._pieces):
+        return [Difference("tensors", len(there._pieces), len(here._pieces))]
+    for left, right in zip(there._pieces, here._pieces, strict=True):
+        if left.shape != right.shape:
+            return [Difference("shape", list(left.shape), list(right.shape))]
+        if left.order != right.order:
+            return [Difference("order", list(left.order), list(right.order))]
+        if left != right and dtype_of(there) == dtype_of(here):
+            return [Difference("tensors", f"{left.dtype} of {left.item_bytes}", f"{right.dtype} of {right.item_bytes}")]
+    return []

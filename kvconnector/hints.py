@@ -1,0 +1,49 @@
+"""The warning from `connect` when the embedded store holds only near misses of the caller's identity."""
+
+from collections.abc import Sequence
+from concurrent.futures import wait
+from dataclasses import replace
+
+from kvconnector import differences
+from kvconnector.logs import logger, printable
+from kvconnector.scope import Scope
+from kvconnector.settings import Settings
+from kvconnector.workers import in_background
+
+_LONGEST_WAIT = 0.25
+_MOST_SCOPES = 256  # read from one tier
+
+
+def log_near_misses(settings: Settings, scopes: Sequence[Scope]) -> None:
+    """Never raises, and leaves the search to finish in the background if it is slow."""
+    if "local" in settings.backend.split(","):
+        wait([in_background("hint", lambda: _search(settings, scopes))], _LONGEST_WAIT)
+
+
+def _search(settings: Settings, scopes: Sequence[Scope]) -> None:
+    from kvconnector.local import inventory
+
+    tiers = inventory.existing(settings)
+    if any(tier.holds(scope) for tier in tiers for scope in scopes):
+        return
+    stored = {scope for tier in tiers for scope in tier.scopes(_MOST_SCOPES)}
+    near = [there for there in stored if differences.are_near(there, scopes[0])]
+    compared = [(_compare(there, scopes), there) for there in near]
+    if not compared or not all(found for found, _ in compared):
+        return
+    found, there = min(compared, key=lambda pair: (len(pair[0]), pair[1].digest))
+    logger.warning(
+        "the store holds nothing for this model as it runs here, only a near miss%s: %s (see `kvconnector explain`)",
+        f" under the name {printable(repr(there.model.name))}" if there.model.name else "",
+        differences.sentence(found),
+    )
+
+
+def _compare(there: Scope, scopes: Sequence[Scope]) -> list[differences.Difference]:
+    """Compare with the caller's most similar shard and group. Empty if `there` may be another of its own."""
+    here = max(scopes, key=lambda own: (own.layout.group == there.layout.group, own.layout.shard == there.layout.shard))
+    if here.layout.block_bytes == 1:  # a stand-in, with which a plugin connects before it has seen any memory
+        here = replace(here, layout=replace(here.layout, _pieces=there.layout._pieces))
+    found = differences.between(there, here)
+    # A rank that starts late finds the other ranks' blocks, whose layers and heads differ by design.
+    return [] if {difference.field for difference in found} <= {"shard", "group"} else found

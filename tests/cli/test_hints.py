@@ -1,0 +1,87 @@
+import json
+import threading
+from dataclasses import replace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import kvconnector as kvc
+from kvconnector import differences, hints
+from kvconnector.local import inventory
+from kvconnector.scope import Scope
+from tests.support import Engine, chain
+
+LLAMA = kvc.ModelIdentity("weights", json.dumps({"config.json": {"rope_theta": 10000, "layers": 2}}), "llama")
+
+
+@pytest.fixture
+def hint(caplog, monkeypatch):
+    """Gives what `connect` warns of, once a block of LLAMA in float16 is stored."""
+    monkeypatch.setattr(hints, "_LONGEST_WAIT", 60)
+    stored = Engine(dtype="float16", shard="heads 1/2")
+    with stored.connect(LLAMA) as connector:
+        stored.save(connector, chain(1))
+
+    def connect(model=LLAMA, layout=None, **chosen):
+        caplog.clear()
+        Engine(**{"dtype": "float16", "shard": "heads 1/2"} | (layout or {})).connect(model, **chosen).close()
+        return caplog.text
+
+    return connect
+
+
+def test_connect_names_what_keeps_it_from_the_stored_blocks(hint):
+    assert "same weights, but float16 there and bfloat16 here" in hint(layout={"dtype": "bfloat16"})
+    assert "but block size 16 there and 32 here (" in hint(layout={"block_size": 32, "piece_bytes": 8192})
+    assert "but shard 'heads 1/2' there and 'heads 1/1' here (" in hint(layout={"shard": "heads 1/1", "piece_bytes": 8})
+    assert "but namespace 'default' there and '\\x1b[2J' here" in hint(namespace="\x1b[2J")
+    assert "KVC_WEIGHTS_VERSION unset there and '2' here" in hint(weights_version="2")
+    assert "but rope_theta 10000 there and 5 here" in hint(replace(LLAMA, config=LLAMA.config.replace("10000", "5")))
+    assert "'llama': other weights" in hint(replace(LLAMA, weights="fine-tuned"))
+
+
+def test_connect_is_silent_about_its_own_blocks_its_other_ranks_and_other_models(hint):
+    assert hint() == ""
+    assert hint(layout={"shard": "heads 2/2"}) == ""
+    assert hint(layout={"pieces": 1, "piece_bytes": 1}) == ""
+    assert hint(kvc.ModelIdentity("other weights", LLAMA.config, "qwen")) == ""
+    own = Engine(dtype="bfloat16", shard="heads 1/2")
+    with own.connect(LLAMA) as connector:
+        own.save(connector, chain(1))
+    assert hint(layout={"dtype": "bfloat16"}) == ""
+
+
+def test_a_search_that_hangs_and_then_fails_does_not_hold_up_connect(monkeypatch):
+    connected = threading.Event()
+
+    def hang(_):
+        connected.wait()
+        raise RuntimeError("broken")
+
+    monkeypatch.setattr(inventory, "existing", hang)
+    with (engine := Engine()).connect() as connector:
+        connected.set()
+        assert engine.save(connector, chain(2)).blocks == 2
+
+
+CONFIGS = st.sampled_from(["", "{", "{}", '{"a":null}', '{"a":1}', '{"a":true}', '["{\\"a\\":NaN}"]', "\x1b[0m"])
+LAYOUTS = st.builds(
+    lambda **options: Engine(blocks=1, **options).cache.layout,
+    pieces=st.integers(1, 2),
+    piece_bytes=st.integers(1, 2),
+    dtype=st.sampled_from(["a", "\x1b"]),
+    variant=st.sampled_from(["", "a", "a b", "b a", "0" * 32]),
+    window=st.sampled_from([None, 1]),
+)
+SCOPES = st.builds(Scope, st.just("n"), st.builds(kvc.ModelIdentity, st.just("w"), CONFIGS), st.none(), LAYOUTS)
+
+
+@settings(max_examples=60)
+@given(SCOPES, SCOPES)
+def test_scopes_with_different_keys_always_have_a_printable_difference(there, here):
+    for other in (here, replace(there, model=here.model), replace(there, layout=here.layout)):
+        found = differences.between(there, other)
+        assert bool(found) == (there.digest != other.digest)
+        assert (said := differences.sentence(found)).isprintable()
+        assert not said.endswith("but ")
