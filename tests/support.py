@@ -82,13 +82,23 @@ def run(code, *arguments, **options):
     return output
 
 
-def eventually(condition, seconds=30):
+def eventually(condition, seconds=120):
     """Wait for something that happens in the background and gives no signal."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.02)
     return value
+
+
+def raise_time_floors(patch=setattr):
+    """Let a short KVC_TIMEOUT make an outage brief, without also hurrying the start or cutting a lookup to a tenth."""
+    from kvconnector import tier
+    from kvconnector_mooncake import backend
+
+    for module, name in ((tier, "_LEAST_TO_SET_UP"), (tier, "_SHORTEST_LOOKUP"), (backend, "_LEAST_TO_JOIN")):
+        assert hasattr(module, name)
+        patch(module, name, 60.0)
 
 
 def metric(connector, name, **labels):

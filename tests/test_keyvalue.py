@@ -246,16 +246,19 @@ def test_a_failed_put_can_still_read_its_bytes_until_later_failures_take_its_pag
     assert not np.frombuffer(buffers[0], np.uint8).any(), "its pages went back to the system"
 
 
-def test_a_get_that_answers_after_the_deadline_reaches_neither_the_engine_nor_another_load(backend, engine):
+def test_a_get_that_answers_after_the_deadline_reaches_neither_the_engine_nor_another_load(
+    backend, engine, fast_forward
+):
     release, returned = threading.Event(), threading.Event()
 
     def get(self, names, buffers, seconds):
         del backend.get
+        fast_forward(connector, 100)
         release.wait()
         yield from Overwriting.get(self, names, buffers, seconds)
         returned.set()
 
-    with engine.connect(timeout=2) as connector:
+    with engine.connect(timeout=100) as connector:
         engine.save(connector, chain(3))
         engine.save(connector, chain(3, name=1))
         backend.get = get

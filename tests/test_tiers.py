@@ -6,9 +6,10 @@ from contextlib import contextmanager
 import pytest
 
 import kvconnector as kvc
+from kvconnector_attentionstore import AttentionStoreBackend
 from tests.attentionstore.fixtures import flip_a_bit, sdk
 from tests.conformance.entry_points import register
-from tests.support import BLOCK, Engine, chain, eventually, metric
+from tests.support import BLOCK, Engine, chain, eventually, metric, raise_time_floors
 
 __all__ = ["sdk"]
 
@@ -147,7 +148,8 @@ def test_wrong_setting_in_one_tier_is_an_error_and_not_an_outage(engine, monkeyp
 
 @either_order
 @pytest.mark.parametrize("how", ["raising", "hanging"])
-def test_other_tier_serves_while_one_fails_and_hits_resume_after(engine, sdk, order, how):
+def test_other_tier_serves_while_one_fails_and_hits_resume_after(engine, sdk, monkeypatch, order, how):
+    raise_time_floors(monkeypatch.setattr)
     put(engine, "attentionstore", chain(4, 1))
     put(engine, "local", chain(4))
     with engine.connect(backend=order, timeout=0.5) as connector:
@@ -173,21 +175,29 @@ def test_first_call_that_meets_a_raising_tier_is_served_by_the_other(engine, sdk
 
 
 @either_order
-def test_first_call_that_meets_a_hanging_tier_is_served_by_the_other(engine, sdk, order):
+def test_first_call_that_meets_a_hanging_tier_is_served_by_the_other(engine, sdk, monkeypatch, fast_forward, order):
+    def note(verb):
+        real = getattr(AttentionStoreBackend, verb)
+        monkeypatch.setattr(AttentionStoreBackend, verb, lambda *both: met.add(verb) or real(*both))
+
     put(engine, "local", chain(4))
-    other = Engine()
+    other, met = Engine(), set()
     with engine.connect(backend=order) as connector, failing(sdk, "hanging"):
-        lookup = connector.lookup_async(chain(5), timeout=2)
-        load = connector.load_async(chain(4), engine.ids, timeout=2)
-        save = connector.with_cache(other.cache).save_async(chain(4, 1), other.compute(chain(4, 1)), timeout=2)
+        for verb in ("lookup", "load", "save"):
+            note(verb)
+        lookup = connector.lookup_async(chain(5), timeout=1000)
+        load = connector.load_async(chain(4), engine.ids, timeout=1000)
+        save = connector.with_cache(other.cache).save_async(chain(4, 1), other.compute(chain(4, 1)), timeout=1000)
+        eventually(lambda: met >= {"lookup", "save"} and ("load" in met or load.done()))
+        fast_forward(connector, 1000 if order == NEAR else 500)  # a tier with another behind it gets half
         assert (lookup.result(), load.result().by_tier, save.result().by_tier) == (4, {"dram": 4}, {"dram": 4})
 
 
-def test_nearer_tier_whose_saves_hang_does_not_cost_a_load_its_result(engine, sdk):
+def test_nearer_tier_whose_saves_hang_does_not_cost_a_load_its_result(engine, sdk, fast_forward):
     put(engine, "local", chain(4))
     released = threading.Event()
     with engine.connect(backend=FAR) as connector:
-        sdk.hooks["write"] = lambda call, proceed: released.wait() and proceed()
-        loaded = connector.load(chain(4), engine.ids, timeout=1)
+        sdk.hooks["write"] = lambda call, proceed: fast_forward(connector, 1000) or (released.wait() and proceed())
+        loaded = connector.load(chain(4), engine.ids, timeout=1000)
         released.set()
     assert (loaded.by_tier, loaded.reason) == ({"dram": 4}, None) and engine.holds(chain(4), range(4))

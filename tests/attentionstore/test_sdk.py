@@ -101,13 +101,19 @@ def test_write_timeouts_govern_saves_and_no_other_call(sdk, engine, monkeypatch,
         assert core - 15 < calls(sdk, "read")[-1].timeout <= core
 
 
-def test_no_slice_begins_after_the_total_timeout(sdk, engine, monkeypatch):
-    monkeypatch.setenv("AS_WRITE_TOTAL_TIMEOUT", "1.5")
+def test_no_slice_begins_after_the_total_timeout(sdk, engine, monkeypatch, fast_forward):
+    def write(call, proceed):
+        if call.start:
+            fast_forward(connector, 100)
+            released.wait()
+        return proceed()
+
+    monkeypatch.setenv("AS_WRITE_TOTAL_TIMEOUT", "100")
     monkeypatch.setenv("AS_WRITE_SLICE_BLOCK_NUM", "2")
     released = threading.Event()
-    with engine.connect(timeout=60) as connector:
+    with engine.connect(timeout=1000) as connector:
         sdk.calls.clear()
-        sdk.hooks["write"] = lambda call, proceed: (call.start == 0 or released.wait()) and proceed()
+        sdk.hooks["write"] = write
         saved = engine.save(connector, chain(8))
         released.set()
         assert (saved.blocks, saved.reason) == (2, "timeout")
@@ -256,11 +262,11 @@ def test_buffers_that_the_sdk_has_locked_can_be_given_up(sdk, engine, connector)
     assert {engine.save(connector, chain(1)).reason for _ in range(8)} == {"full"}
 
 
-def test_read_that_hangs_ends_at_the_deadline_and_its_late_bytes_go_nowhere(sdk, engine, connector):
+def test_read_that_hangs_ends_at_the_deadline_and_its_late_bytes_go_nowhere(sdk, engine, connector, fast_forward):
     engine.save(connector, chain(4))
-    entered, released = threading.Event(), threading.Event()
-    sdk.hooks["read"] = lambda call, proceed: entered.set() or (released.wait() and proceed())
-    eventually(lambda: connector.load(chain(4), engine.ids, timeout=0.2).reason == "timeout" and entered.is_set())
+    released = threading.Event()
+    sdk.hooks["read"] = lambda call, proceed: fast_forward(connector, 100) or (released.wait() and proceed())
+    assert connector.load(chain(4), engine.ids, timeout=100).reason == "timeout"
     del sdk.hooks["read"]
     assert engine.load(connector, chain(4)).blocks == 4
     engine.memory[:], reports = 0xEE, len(calls(sdk, "report"))

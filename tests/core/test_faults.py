@@ -66,33 +66,39 @@ def connector(engine):
         yield connector
 
 
-def test_a_late_load_cannot_write_into_reused_blocks(monkeypatch, engine, connector, stall):
+def test_a_late_load_cannot_write_into_reused_blocks(monkeypatch, engine, connector, stall, fast_forward):
     Fault(monkeypatch, "load", stall)
-    loaded = connector.load_async(chain(8), engine.ids, timeout=0.5).result(60)
-    assert loaded == kvc.Transfer(0, 0, {}, "timeout")
+    loading = connector.load_async(chain(8), engine.ids, timeout=100)
+    assert stall.entered.wait(60)
+    fast_forward(connector, 100)
+    assert loading.result(60) == kvc.Transfer(0, 0, {}, "timeout")
     engine.memory[:] = 7
     stall.released.set()
     assert stall.finished.wait(60)
     assert (engine.memory == 7).all()
 
 
-def test_a_late_save_cannot_store_another_requests_blocks(monkeypatch, engine, connector, stall):
+def test_a_late_save_cannot_store_another_requests_blocks(monkeypatch, engine, connector, stall, fast_forward):
     Fault(monkeypatch, "save", stall)
-    assert connector.save(chain(4, 1), engine.compute(chain(4, 1)), timeout=0.5).reason == "timeout"
+    saving = connector.save_async(chain(4, 1), engine.compute(chain(4, 1)), timeout=100)
+    assert stall.entered.wait(60)
+    fast_forward(connector, 100)
+    assert saving.result(60).reason == "timeout"
     engine.compute(chain(4, 2))
     stall.released.set()
     assert stall.finished.wait(60)
     assert connector.lookup(chain(4, 1)) == 0
 
 
-def test_what_arrived_before_the_deadline_counts(monkeypatch, engine, connector, stall):
+def test_what_arrived_before_the_deadline_counts(monkeypatch, engine, connector, stall, fast_forward):
     def three_blocks_then_stall(real, request):
         request.wanted = request.wanted[:3]
         real()
+        fast_forward(connector, 100)
         stall.released.wait(120)
 
     Fault(monkeypatch, "load", three_blocks_then_stall)
-    assert connector.load(chain(8), engine.ids, timeout=2) == kvc.Transfer(3, 48, {"dram": 3}, "timeout")
+    assert connector.load(chain(8), engine.ids, timeout=100) == kvc.Transfer(3, 48, {"dram": 3}, "timeout")
 
 
 def test_a_save_in_flight_stays_with_the_old_weights(monkeypatch, engine, connector, stall):
@@ -157,10 +163,11 @@ def test_the_breaker_tells_reads_from_writes():
     assert [breaker.admits("load", 1) for _ in range(2)] == [True, False]
 
 
-def test_calls_that_hang_for_good_do_not_use_up_the_threads(monkeypatch, engine, connector, stall):
+def test_calls_that_hang_for_good_do_not_use_up_the_threads(monkeypatch, engine, connector, stall, fast_forward):
     fault = Fault(monkeypatch, "save", stall)
-    hung = [connector.save_async(chain(1, name), engine.ids, timeout=1) for name in (1, 2)]
+    hung = [connector.save_async(chain(1, name), engine.ids, timeout=100) for name in (1, 2)]
     eventually(lambda: fault.calls == 2)
+    fast_forward(connector, 100)
     assert {future.result(60).reason for future in hung} == {"timeout"}
     fault.action = None
     assert engine.save(connector, chain(1, 3)).blocks == 1
@@ -184,9 +191,9 @@ def test_a_process_with_a_hung_backend_still_exits():
         import threading
         from kvconnector.local.backend import LocalBackend
         engine = Engine()
-        connector = engine.connect(timeout=0.2)
+        connector = engine.connect()
         LocalBackend.load = lambda *_: threading.Event().wait()
-        print(connector.load(chain(2), engine.ids).reason)
+        print(connector.load(chain(2), engine.ids, timeout=0.2).reason)
     """
     assert run(code).strip() == "timeout"
 
@@ -214,7 +221,7 @@ class TestEngineLock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         engine.memory[:] = 7
         assert {connector.load(chain(8), engine.ids, timeout=1.1).reason for _ in range(3)} == {"timeout"}
-        assert connector.save(chain(2, 1), engine.ids, timeout=0.2).reason == "timeout"
+        assert connector.save_async(chain(2, 1), engine.ids, timeout=0.2).result(60).reason == "timeout"
         assert (engine.memory == 7).all()
         assert connector.lookup(chain(8)) == 8
         waiting = connector.load_async(chain(8), engine.ids)

@@ -155,8 +155,11 @@ def test_a_file_harmed_between_runs_costs_at_most_a_recompute(store, tier, patte
 
 
 @each_tier
-def test_flipped_bytes_in_the_index_cost_at_most_a_recompute(store, tier, tmp_path):
+def test_flipped_bytes_in_the_index_cost_at_most_a_recompute(store, tier, tmp_path, monkeypatch):
     engine, chooser = Engine(), random.Random(1)
+    # The index keeps traces of random names, which would make each run flip other bytes.
+    monkeypatch.setattr("secrets.randbits", chooser.getrandbits)
+    monkeypatch.setattr("secrets.token_hex", lambda size: chooser.randbytes(size).hex())
     settings = {"dram_size": 80 * SLOT, "disk_size": "64m"} | ONLY[tier]
     with engine.connect(**settings) as connector:
         for name in range(3):

@@ -1,15 +1,17 @@
 """Real processes that share one store, and die or stop at the worst moments."""
 
 import json
+import os
 import random
 import shutil
 import signal
 import time
+from contextlib import contextmanager
 
 import pytest
 
 from tests.local import SLOT, check_arena, files, query
-from tests.support import Engine, chain, eventually, run, spawn
+from tests.support import Engine, chain, run, spawn
 
 CAPS = {"dram_size": 96 * SLOT, "disk_size": 6 << 20}
 CHURN = f"""
@@ -83,7 +85,8 @@ HALT = """
     def halting(*arguments, **options):
         result = real(*arguments, **options)
         setattr(owner, method, real)
-        os.kill(os.getpid(), getattr(signal, sys.argv[2]))
+        # Sent to the process, a stop would go to the main thread, and this one would run on until that woke up.
+        signal.raise_signal(getattr(signal, sys.argv[2]))
         return result
     with engine.connect(timeout=200, dram_size=96 * 4 * 4096, disk_size=6 << 20) as connector:
         setattr(owner, method, halting)
@@ -121,34 +124,36 @@ def test_another_process_writes_to_disk_what_a_killed_one_left_in_dram(store):
         assert engine.load(connector, chain(64, 7)).by_tier == {"disk": 64}
 
 
-def stopped(process):
-    with open(f"/proc/{process.pid}/stat") as file:
-        return file.read().rsplit(")", 1)[1].split()[0] == "T"
-
-
-def test_a_paused_writer_keeps_its_space_and_finishes_later(store):
-    engine = Engine()
-    with start(HALT, "arena.Arena.write", "SIGSTOP") as process, engine.connect(disk_size=0) as connector:
+@contextmanager
+def writer_paused(after):
+    """Give a writer once every thread of it has stopped."""
+    with start(HALT, after, "SIGSTOP") as process:
         try:
-            eventually(lambda: stopped(process))
-            assert engine.save(connector, chain(64, 1)).blocks == 32
+            assert os.WIFSTOPPED(os.waitpid(process.pid, os.WUNTRACED)[1])
+            yield process
         finally:
-            process.send_signal(signal.SIGCONT)
+            process.kill()
+
+
+def test_a_paused_writer_keeps_its_space_and_finishes_later():
+    engine = Engine()
+    with writer_paused("arena.Arena.write") as process, engine.connect(disk_size=0) as connector:
+        assert engine.save(connector, chain(64, 1)).blocks == 32
+        process.send_signal(signal.SIGCONT)
         assert process.wait(120) == 0
         assert engine.load(connector, chain(64, 7)).blocks == 64
 
 
-def test_a_writer_paused_with_the_index_locked_stops_no_load_and_no_connect():
+def test_a_writer_paused_with_the_index_locked_stops_no_load_and_no_connect(monkeypatch):
     engine = Engine()
+    with engine.connect(**CAPS) as earlier:  # closed, or the writer might stop while it takes these to the disk
+        engine.save(earlier, chain(8))
     with engine.connect(**CAPS) as connector:
-        engine.save(connector, chain(8))
-        with start(HALT, "space.reserve", "SIGSTOP") as process:
-            try:
-                eventually(lambda: stopped(process))
-                assert engine.save(connector, chain(8, 1)).by_tier == {"disk": 8}
-                assert engine.load(connector, chain(8)).by_tier == {"dram": 8}
-                with engine.connect(**CAPS) as newcomer:
-                    assert engine.load(newcomer, chain(8, 1)).blocks == 8
-            finally:
-                process.kill()
+        with writer_paused("space.reserve"):
+            assert engine.save(connector, chain(8, 1)).by_tier == {"disk": 8}
+            assert engine.load(connector, chain(8)).by_tier == {"dram": 8}
+            with engine.connect(**CAPS) as newcomer:
+                assert engine.load(newcomer, chain(8, 1)).blocks == 8
+        # The save may meet the connector's own thread at the lock, catching up.
+        monkeypatch.setattr("kvconnector.local.database._PATIENCE_AGAIN", 60)
         assert engine.save(connector, chain(8, 2)).by_tier == {"dram": 8}

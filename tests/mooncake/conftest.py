@@ -7,6 +7,7 @@ from contextlib import ExitStack
 import pytest
 
 from kvconnector_mooncake import throwaway_cluster
+from tests.support import raise_time_floors
 
 CLONE_NEWNET = 0x40000000
 
@@ -29,6 +30,7 @@ def private_network():
 @pytest.fixture
 def start_cluster(store, monkeypatch):
     """Gives a function that starts a cluster and points the environment at it."""
+    raise_time_floors(monkeypatch.setattr)
     with ExitStack() as stack:
 
         def start(segment_size="512MB", *master_flags):

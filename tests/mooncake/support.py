@@ -76,7 +76,7 @@ def _is_ours(pid):
 def paused(pid):
     os.kill(pid, signal.SIGSTOP)
     try:
-        eventually(lambda: all(_status(thread)[0] == "T" for thread in os.listdir(f"/proc/{pid}/task")))
+        eventually(lambda: all((_status(thread) or "T")[0] == "T" for thread in os.listdir(f"/proc/{pid}/task")))
         yield
     finally:
         with suppress(ProcessLookupError):

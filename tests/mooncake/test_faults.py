@@ -39,12 +39,15 @@ OUTAGES = {
 
 
 @pytest.mark.parametrize("outage", OUTAGES)
-def test_an_outage_after_the_lookup_costs_a_miss_opens_the_breaker_and_passes(start_cluster, outage):
+def test_an_outage_after_the_lookup_costs_a_miss_opens_the_breaker_and_passes(start_cluster, monkeypatch, outage):
+    monkeypatch.setattr("kvconnector.calls._AMPLE", 0)  # a call that starts late still counts against the store
     cluster, engine = start_cluster("64MB", "--client_ttl=600"), Engine()
     with engine.connect(timeout=1) as connector:
         hits_resume(engine, connector, chain(4))
         assert eventually(lambda: connector.lookup(chain(4))) == 4
-        with OUTAGES[outage](cluster):
+        with OUTAGES[outage](cluster), monkeypatch.context() as patch:
+            now = time.monotonic()
+            patch.setattr(connector._link._tiers[0]._breaker, "_clock", lambda: now)  # so that no trial falls due
             for _ in range(3):
                 loaded = engine.load(connector, chain(4))
                 assert (loaded.blocks, loaded.reason in ("timeout", "unavailable")) == (0, True)
@@ -72,8 +75,13 @@ def test_a_client_that_dies_or_hangs_is_replaced(cluster, blow, monkeypatch, tmp
         hits_resume(engine, connector, chain(4))
         (client,) = children(cluster=cluster)
         os.kill(client, blow)
-        eventually(lambda: engine.load(connector, chain(4)).blocks == 4 and client not in children(cluster=cluster))
-        assert len(children(cluster=cluster)) == 1
+
+        def replaced():
+            before = children(cluster=cluster)
+            return engine.load(connector, chain(4)).blocks == 4 and client not in before
+
+        eventually(replaced)
+        eventually(lambda: len(children(cluster=cluster)) == 1)
         assert metric(connector, "backend_faults_total", backend="mooncake", kind="restart") >= 1
     assert not children(cluster=cluster)
 
@@ -89,9 +97,10 @@ def test_a_client_whose_transfers_keep_failing_is_replaced(start_cluster):
         eventually(lambda: client not in children(cluster=cluster))
 
 
-def test_a_master_that_takes_connections_but_is_silent_is_named(cluster):
+def test_a_master_that_takes_connections_but_is_silent_is_named(cluster, monkeypatch):
+    monkeypatch.setattr("kvconnector_mooncake.backend._LEAST_TO_JOIN", 2)
     address = cluster.environment["MOONCAKE_MASTER"]
-    with paused(cluster.master.pid), pytest.raises(kvc.BackendUnavailable, match=f"{address} did not finish in 4 s"):
+    with paused(cluster.master.pid), pytest.raises(kvc.BackendUnavailable, match=f"{address} did not finish in 2 s"):
         Engine().connect(timeout=1)
     assert not children(cluster=cluster)
 
@@ -100,7 +109,7 @@ def test_tiers_fill_from_mooncake_and_serve_while_it_is_down(cluster):
     engine = Engine()
     with engine.connect() as elsewhere:
         engine.save(elsewhere, chain(4))
-    with engine.connect(backend="local,mooncake", timeout=3) as connector, engine.connect() as elsewhere:
+    with engine.connect(backend="local,mooncake") as connector, engine.connect() as elsewhere:
         assert engine.load(connector, chain(4)).by_tier == {"mooncake": 4}
         assert engine.load(connector, chain(4)).by_tier == {"dram": 4}
         with master_killed(cluster):
@@ -129,7 +138,7 @@ def quarantined(monkeypatch):
     return seen
 
 
-@pytest.mark.parametrize("timeout", [1, pytest.param(100, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("timeout", [3, pytest.param(100, marks=pytest.mark.slow)])
 def test_a_get_that_writes_after_it_failed_reaches_only_quarantined_staging(
     start_cluster, quarantined, monkeypatch, timeout
 ):

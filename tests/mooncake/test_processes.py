@@ -35,6 +35,7 @@ def test_children_die_with_a_killed_parent_even_when_paused_or_held_by_a_fork(cl
 @pytest.mark.parametrize("victim", ["master", "holder"])
 def test_a_process_exits_cleanly_while_its_calls_hang(cluster, victim):
     code = """
+        raise_time_floors()
         engine = Engine()
         connector = engine.connect(timeout=1)
         eventually(lambda: engine.save(connector, chain(4)).blocks == 4)

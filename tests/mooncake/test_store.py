@@ -105,6 +105,7 @@ def test_a_pool_with_no_room_is_full_and_not_down(start_cluster):
 
 
 def test_given_memory_outlives_the_client_but_not_the_connector(cluster, monkeypatch):
+    monkeypatch.setattr("kvconnector_mooncake.client._TO_LEAVE", 60)  # a holder that is killed stays listed
     kill(cluster.holder)
     cluster.restart_master()
     engine = Engine()

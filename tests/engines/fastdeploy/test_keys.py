@@ -126,7 +126,7 @@ def test_query_never_raises(staged):
 
 def test_a_dead_store_gives_misses_and_error_codes(staged, monkeypatch):
     with kvconnector_mooncake.throwaway_cluster("256MB") as cluster:
-        for name, value in {**cluster.environment, "KVC_BACKEND": "mooncake", "KVC_TIMEOUT": "2"}.items():
+        for name, value in {**cluster.environment, "KVC_BACKEND": "mooncake"}.items():
             monkeypatch.setenv(name, value)
         one = staged()
         assert one.store.batch_set(**one.batch(2)) == [0] * 8

@@ -1,13 +1,12 @@
 """A damaged, emptied, paused or dead store costs pages, and never a thread of the controller."""
 
 import mmap
-import os
-import signal
 
 import pytest
 
 from tests.engines.sglang.harness import serving, tokens
-from tests.support import eventually
+from tests.mooncake.support import kill, paused
+from tests.support import eventually, raise_time_floors
 
 PROMPT = tokens(8)
 
@@ -76,14 +75,14 @@ def test_transfers_show_in_sglangs_metrics_once(model):
 @pytest.mark.parametrize("sides", [[], ["swa"]])
 def test_a_paused_then_dead_store_ends_no_thread_and_hits_resume(model, cluster, monkeypatch, caplog, sides):
     monkeypatch.setenv("KVC_TIMEOUT", "2")
+    raise_time_floors(monkeypatch.setattr)
     with serving(model, sides=sides) as rank:
         eventually(lambda: rank.backup(PROMPT) == 8)
         found = eventually(lambda: (operation := rank.query(PROMPT)).hash_value and operation)
-        os.kill(cluster.holder.pid, signal.SIGSTOP)
-        assert rank.fetch(found) == 0
-        cluster.holder.kill()
-        cluster.master.kill()
-        cluster.master.wait()
+        with paused(cluster.holder.pid):
+            assert rank.fetch(found) == 0
+            kill(cluster.holder)
+        kill(cluster.master)
         assert (rank.prefetch(PROMPT), rank.backup(tokens(8, 1))) == (0, 0)
         assert rank.controller.dead_storage_workers() == []
         cluster.restart_master()

@@ -55,7 +55,7 @@ def written(tmp_path_factory):
         kvconnector_mooncake.throwaway_cluster("256MB") as cluster,
         tempfile.TemporaryDirectory(dir="/dev/shm") as dram,
     ):
-        variables = {**cluster.environment, "KVC_DRAM_DIR": dram, "KVC_DISK_SIZE": "0"}
+        variables = {**cluster.environment, "KVC_DRAM_DIR": dram, "KVC_DISK_SIZE": "0", "KVC_TIMEOUT": "120"}
         inherited = {name: value for name, value in os.environ.items() if not name.startswith(("KVC_", "MOONCAKE_"))}
         code = "from tests.engines.sglang.test_round_trip import write_all; write_all(sys.argv[1])"
         run(code, model, env=inherited | variables)

@@ -16,7 +16,6 @@ os.environ.update(ENVIRONMENT)
 
 @pytest.fixture(autouse=True)
 def settings(store, monkeypatch):
-    monkeypatch.setenv("KVC_TIMEOUT", "120")
     monkeypatch.setenv("KVC_DRAM_SIZE", "256MB")
 
 
@@ -27,7 +26,8 @@ def llama(tmp_path_factory):
 
 @pytest.fixture
 def cluster(settings, monkeypatch):
-    with throwaway_cluster("512MB") as cluster:
+    # However long a holder is paused, the master is not to forget its blocks.
+    with throwaway_cluster("512MB", master_flags=["--client_ttl=600"]) as cluster:
         for name, value in cluster.environment.items():
             monkeypatch.setenv(name, value)
         yield cluster

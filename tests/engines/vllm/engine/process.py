@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import pytest
 
 from tests.engines.vllm import models
+from tests.support import raise_time_floors
 
 PATIENCE = 600
 OURS = {"kv_connector": "kvconnector", "kv_role": "kv_both"}
@@ -107,12 +108,18 @@ class _Inside:
         from vllm import LLM
 
         models.inspect_models_in_process()
+        raise_time_floors()
         self._llm = LLM(model, **options)
         self._engine, self._outputs = self._llm.llm_engine, {}
 
     def generate(self, prompts, **options):
-        """Answer the prompts one after another."""
-        return [self.begin([one], **options) or self.finish()[0] for one in prompts]
+        """Answer the prompts one after another, each once the saves of the one before have ended."""
+        answers = []
+        for one in prompts:
+            self.begin([one], **options)
+            answers += self.finish()
+            self.settle()
+        return answers
 
     def begin(self, prompts, count=8, lora=None):
         """Queue a batch, and run it until its first request has ended."""

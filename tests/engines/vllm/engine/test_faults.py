@@ -1,10 +1,11 @@
 """The store fails in the middle of a batch. The pool is small, so most of the batch has yet to load by then."""
 
-import signal
+from contextlib import ExitStack
 
 import pytest
 
 from tests.engines.vllm.engine.process import TINY, Engine, assert_same, cached, prompt
+from tests.mooncake.support import kill, paused
 from tests.support import eventually
 
 PROMPTS = [prompt(300, seed) for seed in range(8)]
@@ -20,7 +21,6 @@ def expected(llama):
 def batch_with(engine, fault, expected):
     """Store the prompts, run them again with `fault` after the first answer, and check every answer."""
     engine.generate(PROMPTS)
-    engine.settle()
     engine.begin(PROMPTS)
     fault()
     answers = engine.finish()
@@ -41,11 +41,11 @@ def test_mooncake_paused_and_then_killed_costs_only_recomputation(llama, expecte
     monkeypatch.setenv("KVC_BACKEND", "mooncake")
     monkeypatch.setenv("KVC_TIMEOUT", "5")
     with Engine(llama, **SMALL) as engine:
-        batch_with(engine, lambda: cluster.holder.send_signal(signal.SIGSTOP), expected)
+        with ExitStack() as outage:
+            batch_with(engine, lambda: outage.enter_context(paused(cluster.holder.pid)), expected)
         assert engine.metric("cut_short_total", operation="load") > 0
-        cluster.holder.send_signal(signal.SIGCONT)
         hits_return(engine, expected)
-        batch_with(engine, lambda: (cluster.master.kill(), cluster.holder.kill()), expected)
+        batch_with(engine, lambda: (kill(cluster.master), kill(cluster.holder)), expected)
         cluster.restart_master()
         cluster.restart_holder()
         hits_return(engine, expected)

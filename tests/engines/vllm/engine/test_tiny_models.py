@@ -46,7 +46,7 @@ def test_salt_adapter_embeddings_and_generated_tokens_each_hit_only_their_own(ll
         "max_num_batched_tokens": 96,
         "max_num_seqs": 4,
     }
-    embeddings = torch.randn(2, 100, models.HIDDEN).numpy()
+    embeddings = torch.randn(2, 100, models.HIDDEN, generator=torch.Generator().manual_seed(0)).numpy()
     a, b, copy = (models.adapter(tmp_path / name, seed) for name, seed in (("a", 1), ("b", 2), ("copy", 1)))
 
     def cases(engine, lora, salt, embedded):
@@ -72,7 +72,8 @@ def test_engine_resets_right_after_a_save_and_a_connector_reset_ends_the_hits(ll
     extra = {"connectors": [OURS]}
     transfer = {"kv_connector": "MultiConnector", "kv_role": "kv_both", "kv_connector_extra_config": extra}
     with Engine(llama, **TINY, enable_prefix_caching=True, kv_transfer_config=transfer) as engine:
-        answers = engine.generate([TEXT], count=1)
+        engine.begin([TEXT], count=1)
+        answers = engine.finish()
         assert engine.reset()
         engine.settle()
         answers += engine.generate([TEXT], count=1)
@@ -122,8 +123,6 @@ def test_cpu_kernel_for_latent_attention_is_refused_by_name(tmp_path):
 def test_two_tensor_parallel_ranks_restore_exactly_and_share_nothing_with_one(llama):
     single = generate(llama)
     with Engine(llama, **TINY, tensor_parallel_size=2) as engine:
-        answers = engine.generate([TEXT])
-        engine.settle()
-        answers += engine.generate([TEXT])
+        answers = engine.generate([TEXT, TEXT])
     assert cached(answers) == [0, 288]
     assert_same(answers, single * 2)

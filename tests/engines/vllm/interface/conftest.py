@@ -15,6 +15,7 @@ pytest.register_assert_rewrite("tests.engines.vllm.interface.rig")
 # ruff: noqa: E402
 from tests.engines.vllm import models
 from tests.engines.vllm.interface.rig import PATIENCE, Faults, Rig, model_config
+from tests.support import raise_time_floors
 
 load_general_plugins()
 models.inspect_models_in_process()
@@ -39,6 +40,7 @@ def faults(monkeypatch):
 def start(llama_config, faults, monkeypatch, store):
     """Starts engines on one store, and closes them afterwards."""
     monkeypatch.setenv("KVC_TIMEOUT", str(PATIENCE))
+    raise_time_floors(monkeypatch.setattr)
     monkeypatch.setenv("KVC_DRAM_SIZE", "64MB")
     monkeypatch.setenv("KVC_DISK_SIZE", "0")
     for name in ("freeze_gc_heap", "enable_envs_cache"):  # for a process that runs one engine

@@ -10,6 +10,7 @@ from vllm.v1.request import Request, RequestStatus
 
 from tests.engines.vllm.interface.kinds import BLOCK
 from tests.engines.vllm.interface.rig import prompt
+from tests.support import eventually
 
 TEXT = prompt(200)
 TP2 = {"tensor_parallel_size": 2}
@@ -162,15 +163,19 @@ def test_scheduler_pass_never_waits_for_a_stalled_store(start, faults, monkeypat
     _, released = faults.hold("lookup")
     queued = [rig.add(prompt(40, seed)) for seed in range(1, 201)]
     engine_thread, waits, wait = threading.current_thread(), [], threading.Event.wait
+    sleep = time.sleep
 
     def noting(event, timeout=None):
         if threading.current_thread() is engine_thread and timeout is not None:
             waits.append(timeout)
         return wait(event, timeout)
 
+    def sleeping(seconds):
+        (waits.append if threading.current_thread() is engine_thread else sleep)(seconds)
+
     with monkeypatch.context() as patch:
         patch.setattr(threading.Event, "wait", noting)
-        patch.setattr(time, "sleep", waits.append)
+        patch.setattr(time, "sleep", sleeping)
         rig.until(lambda: running in rig.ended)
     assert not waits and not rig.ended.keys() & queued
     released.set()
@@ -189,20 +194,19 @@ def test_pass_shares_one_short_wait_among_all_lookups_of_the_embedded_store(star
 
 
 def test_queued_request_is_prefetched_until_it_ends(start, faults):
-    rig, hints = start(chunk=16), []
-    released = threading.Event()
+    def hold(request):
+        if request.token_ids[0] != TEXT[0]:  # the first request may be hinted too, at any moment
+            hints.append(request)
+            released.wait()
+
+    rig, hints, released = start(chunk=16), [], threading.Event()
     faults.holds.append(released)
-    faults.before["prefetch"] = lambda request: (hints.append(request), released.wait())
+    faults.before["prefetch"] = hold
     first = rig.add(TEXT)
     rig.until(lambda: rig.scheduler.running)
-    released.set()
-    rig.until(lambda: not hints or not hints[-1].remaining)
-    hints.clear()
-    released.clear()
     queued = rig.add(prompt(100, seed=1))
     rig.step()
-    while not hints:
-        time.sleep(0.001)
+    eventually(lambda: hints)
     assert hints[0].token_ids == tuple(prompt(100, seed=1)[:96]) and hints[0].remaining
     rig.abort(queued)
     assert not hints[0].remaining
@@ -272,7 +276,8 @@ def test_preempted_request_resumes_from_its_own_late_save_and_every_block_return
     assert rig.completions == [name] and rig.count("tokens_loaded") >= 192
 
 
-def test_running_request_waits_for_a_save_to_free_blocks_instead_of_being_preempted(start, faults):
+def test_running_request_waits_for_a_save_to_free_blocks_instead_of_being_preempted(start, faults, monkeypatch):
+    monkeypatch.setattr("kvconnector_vllm.pins._SOON", 600)  # however slow the steps, the save counts as recent
     rig = start(blocks=34)
     _, released = faults.hold("save")
     rig.add(prompt(400, seed=1), 1)
