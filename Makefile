@@ -1,4 +1,4 @@
-.PHONY: demo test lint test-engines clean
+.PHONY: demo test lint test-engines test-pythons environments clean
 
 # Compiling torch anew in each of the tests' processes would triple their time.
 unexport PYTHONDONTWRITEBYTECODE
@@ -20,6 +20,21 @@ lint: .venv/test.done
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# The oldest and the newest Python in the classifiers, with quick tests that need no torch.
+PYTHONS := $(shell sed -n 's/.*Python :: \(3\.[0-9]*\)".*/\1/p' pyproject.toml)
+PORTABLE_TESTS := $(addprefix tests/core/test_,connector.py faults.py groups.py settings.py) \
+	tests/conformance/test_local.py::TestBothTiers tests/local/test_damage.py tests/transfer/test_kernel.py \
+	-k 'not (harmed or flipped_bytes or random_histories or bad_block_table or each_kernel)'
+
+test-pythons: test-python-$(firstword $(PYTHONS)) test-python-$(lastword $(PYTHONS))
+
+test-python-%:
+	scripts/test-python.sh $* $(PORTABLE_TESTS) $(ARGS)
+
+# Installs all that `test` and `test-engines` need, and runs nothing.
+environments: .venv/test.done
+	scripts/system-packages.sh $(SYSTEM_PACKAGES)
+
 .venv/demo.done: $(BUILD)
 	scripts/venv.sh .venv --reinstall-package kvconnector --editable '.[transformers]'
 	touch $@
@@ -28,7 +43,7 @@ lint: .venv/test.done
 	scripts/venv.sh .venv --reinstall-package kvconnector --editable '.[transformers,mooncake-cpu,plot]' --group test
 	touch $@ .venv/demo.done
 
-# Each engine has an environment of its own, and adds its target to `test-engines`.
+# Each engine has an environment of its own, and adds to `test-engines` and `environments`.
 include $(wildcard tests/*/rules.mk tests/engines/*/rules.mk)
 
 clean:

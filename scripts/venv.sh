@@ -8,11 +8,11 @@ shift
 torch=2.13.0
 python=${PYTHON:-python3}
 
-uv=.venv-uv/bin/uv
-if [ ! -x $uv ]; then
-  "$python" -m venv .venv-uv
-  .venv-uv/bin/pip install --quiet uv
-fi
+# Every editable install builds in the checkout, so they take turns.
+exec 9<scripts/venv.sh
+flock 9
+
+uv=scripts/uv.sh
 [ -x "$folder/bin/python" ] || $uv venv --quiet --python "$python" "$folder"
 
 links=()

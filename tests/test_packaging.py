@@ -61,7 +61,7 @@ def test_an_installed_copy_saves_and_loads(sources, source, compiler, tmp_path):
     call(
         *UV, "pip", "install", "--python", python, "--override", "overrides.txt", wanted, cwd=tmp_path, env=environment
     )
-    done = call(python, "-c", USE, cwd=tmp_path)
+    done = call(python, "-I", "-c", USE, cwd=tmp_path)
     assert done.stdout.split() == ["2", "True", str(compiler)]
     assert done.stderr.count("portable fallback") == (not compiler)
     assert "bench" in call(python.with_name("kvconnector"), "--help").stdout

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import kvconnector as kvc
-from tests.support import MODEL, chain
+from tests.support import MODEL, Engine, chain
 
 
 def noise(*shape, dtype=torch.uint8):
@@ -96,3 +96,12 @@ def test_tensors_that_cannot_be_a_cache_are_named(tensors, message):
 def test_impossible_addresses_are_named(region, message):
     with pytest.raises(ValueError, match=message):
         kvc.PagedCache.from_addresses([region], 16, num_blocks=2, dtype="uint8")
+
+
+@pytest.mark.parametrize("call", ["load", "save", "load_async", "save_async"])
+def test_a_block_table_may_be_a_tensor_but_not_a_scalar_one(call):
+    with Engine().connect() as connector:
+        with pytest.raises(ValueError, match="sequence"):
+            getattr(connector, call)(chain(3), torch.tensor(1))
+        assert connector.lookup(chain(3)) == 0
+        assert connector.save(chain(3), torch.arange(3)).blocks == 3

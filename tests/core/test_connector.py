@@ -2,7 +2,6 @@ import threading
 
 import numpy as np
 import pytest
-import torch
 
 import kvconnector as kvc
 from tests.support import Engine, chain, metric, run
@@ -47,7 +46,7 @@ def test_nothing_to_move_is_no_failure_and_no_negative_count(engine, connector, 
     assert connector.lookup(chain(blocks), start=start) == 0
 
 
-@pytest.mark.parametrize("table", [range(3), np.arange(3), torch.arange(3), (0, 1, 2, 2, -7, "ignored"), [[0, 1, 2]]])
+@pytest.mark.parametrize("table", [range(3), np.arange(3), (0, 1, 2, 2, -7, "ignored"), [[0, 1, 2]]])
 def test_a_block_table_is_any_sequence_and_its_surplus_is_ignored(connector, table):
     assert connector.save(chain(3), table).blocks == 3
 
@@ -62,7 +61,7 @@ def test_a_block_table_is_any_sequence_and_its_surplus_is_ignored(connector, tab
         ([0, 1.0, 2], "1.0 is not"),
         ([0, None, 2], "holes"),
         (None, "sequence"),
-        (torch.tensor(1), "sequence"),
+        (np.array(1), "sequence"),
     ],
 )
 @pytest.mark.parametrize("call", ["load", "save", "load_async", "save_async"])

@@ -1,5 +1,6 @@
 .PHONY: test-fastdeploy
 test-engines: test-fastdeploy
+environments: .venv-paddle/test.done
 
 # FastDeploy 2.x cannot be installed from a registry; the package there named `fastdeploy` is an unrelated project.
 test-fastdeploy: .venv-paddle/test.done

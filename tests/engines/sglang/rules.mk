@@ -1,5 +1,7 @@
 .PHONY: test-sglang bench-sglang
 test-engines: test-sglang
+environments: .venv-sglang/test.done
+SYSTEM_PACKAGES += g++ libssl-dev
 
 # SGLang compiles its page hash at first use, with the ninja of this environment.
 SGLANG_PYTHON := PATH="$(CURDIR)/.venv-sglang/bin:$$PATH" TORCH_EXTENSIONS_DIR="$(CURDIR)/.venv-sglang/extensions" \
