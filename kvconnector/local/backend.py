@@ -93,6 +93,8 @@ class LocalBackend(Backend):
             store.settle(remaining)
 
         self._dram.attempt(remove_from, remaining)
+        if not request.transient:  # which is never dirty
+            self._disk.attempt(lambda disk: disk.count_removal(remaining), remaining)
         self._disk.attempt(remove_from, remaining)
         request.report(request.wanted, Status.OK)
 
@@ -119,8 +121,11 @@ class LocalBackend(Backend):
                     return True
             return False
 
-        with self._writeback.paused():  # or a block on its way to the disk would outlive the clearing
-            outcomes = [self._dram.attempt(clear, remaining), self._disk.attempt(clear, remaining)]
+        def clear_disk(disk: Disk) -> bool:
+            disk.count_removal(remaining)
+            return clear(disk)
+
+        outcomes = [self._dram.attempt(clear, remaining), self._disk.attempt(clear_disk, remaining)]
         return outcomes.count(True) == self._dram.enabled + self._disk.enabled
 
     def drain(self, seconds: float) -> bool:

@@ -59,10 +59,22 @@ class Disk:
         return sorted(whole)
 
     def append(
-        self, blocks: Blocks, crcs: dict[int, int], staged: Staged, remaining: Clock, *, evict: bool = True
+        self,
+        blocks: Blocks,
+        crcs: dict[int, int],
+        staged: Staged,
+        remaining: Clock,
+        *,
+        evict: bool = True,
+        removals: int | None = None,
     ) -> list[int]:
-        """Store the staged blocks that `crcs` lists, as far as they fit, and return the places that are now stored."""
+        """Store the staged blocks that `crcs` lists, as far as they fit, and return the places that are now stored.
+
+        Given an earlier answer of `removals`, store nothing if there has been another removal since.
+        """
         with self._writing(remaining) as (session, segments):
+            if removals not in (None, index.counter(session, "removals")):
+                return []
             stored = self._safe(session, blocks, list(crcs))
             waiting = [place for place in crcs if place not in stored]
             if not evict and sum(segments.values()) + len(waiting) * blocks.slot > self._budget():
@@ -79,6 +91,16 @@ class Disk:
                 index.insert(session, blocks, entries, [0] * room)
                 waiting = waiting[room:]
             return list(self._find(session, blocks, list(crcs)))
+
+    def removals(self, remaining: Clock) -> int:
+        """Return how often `count_removal` has been called, by any process."""
+        with self.database.reading(remaining) as session:
+            return index.counter(session, "removals")
+
+    def count_removal(self, remaining: Clock) -> None:
+        """Void the copies that are on their way here from DRAM. This comes after DRAM's removal, and before ours."""
+        with self.database.writing(remaining) as session:
+            index.set_counter(session, "removals", index.counter(session, "removals") + 1)
 
     def usable_bytes(self) -> int:
         """Return how much can be appended before the first of it may be evicted."""

@@ -8,7 +8,7 @@ from kvconnector.local.database import Damaged, Session
 
 SCHEMA = """
 CREATE TABLE counters (name TEXT PRIMARY KEY, value INTEGER NOT NULL) WITHOUT ROWID;
-INSERT INTO counters VALUES ('capacity', 0), ('tick', 0), ('end', 0);
+INSERT INTO counters VALUES ('capacity', 0), ('tick', 0), ('end', 0), ('removals', 0);
 CREATE TABLE scopes (id INTEGER PRIMARY KEY, size INTEGER NOT NULL, windowed INTEGER NOT NULL, description TEXT);
 CREATE TABLE blocks (
     position INTEGER PRIMARY KEY,

@@ -142,11 +142,20 @@ class Writeback:
         if not (dirty := dram.dirty_blocks(staging.BATCH_BYTES, remaining)):
             return 0
         blocks, entries = dirty
+        if (removals := self._disk.attempt(lambda disk: disk.removals(remaining), remaining)) is None:
+            return None
         readable = dram.find(blocks, list(entries), remaining)
         with staging.staged(blocks, list(readable)) as staged:
             good = dram.read(blocks, readable, staged.scatter, remaining)[0] if readable else []
             crcs = {place: readable[place].crc for place in good}
-            if self._disk.attempt(lambda disk: disk.append(blocks, crcs, staged, remaining), remaining) is None:
+
+            def append(disk: Disk) -> bool:
+                stored = disk.append(blocks, crcs, staged, remaining, removals=removals)
+                return bool(stored) or disk.removals(remaining) == removals
+
+            if (went_through := self._disk.attempt(append, remaining)) is None:
                 return None
+        if not went_through:
+            return self._flush_from(dram, remaining) if remaining() else None
         dram.make_clean(list(entries.values()), remaining)
         return len(entries)
