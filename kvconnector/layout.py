@@ -5,11 +5,11 @@ from __future__ import annotations
 import json
 import math
 from dataclasses import asdict, dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 from kvconnector.encoding import canonical_json
 from kvconnector.errors import whole_number
+from kvconnector.lazy import cached_property
 
 MAX_BLOCK_BYTES = 1 << 30
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from kvconnector.cache import PagedCache
+from kvconnector.lazy import cached_property
 from kvconnector.prefix import Prefix
 from kvconnector.result import Reason
 from kvconnector.scope import Scope

@@ -5,13 +5,13 @@ from __future__ import annotations
 import enum
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import cached_property
 from typing import Literal
 
 import numpy as np
 
 from kvconnector.cache import PagedCache
 from kvconnector.layout import Layout
+from kvconnector.lazy import cached_property
 from kvconnector.part import Part
 from kvconnector.transfer import kernel
 from kvconnector.transfer.gate import Expired, Gate

@@ -3,12 +3,12 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 from kvconnector import encoding
 from kvconnector.identity import ModelIdentity
 from kvconnector.layout import Layout
+from kvconnector.lazy import cached_property
 
 _MOST_KEPT = 1 << 16
 

@@ -142,6 +142,7 @@ class Dram:
         """Return blocks of one scope that are not on disk yet, the next to be evicted first."""
         query = "SELECT * FROM blocks WHERE dirty AND dirty = :disk ORDER BY rank LIMIT :count"
         with self.database.reading(remaining) as session:
+            session.run("BEGIN")  # one snapshot, or a scope that `clear` has just pruned would pass for damage
             if not (first := index.describe(session, query, disk=self._disk, count=1)):
                 return None
             return index.describe(session, query, disk=self._disk, count=max(1, min(1024, most_bytes // first[0].slot)))

@@ -1,17 +1,174 @@
-"""The eviction policy: least recently used, and within one use the blocks that are worth least first."""
+"""The eviction policies: each ranks the blocks of a chain when it is used, and the lowest rank is evicted first.
 
+A rank is a time on the store's clock, which counts requests: for `lru` that of the last use, and for `default` that
+at which the block stops being worth its memory. The store and `kvconnector replay` both run this module.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from kvconnector.local.history import History, Mark, short
+from kvconnector.local.reuse import Reuse, Traits, is_shared, X
+
+ANY_RANK = (1 << 63) - 1
 _DEPTHS = 1 << 24
+_OWED = 8  # a save may take this fraction of the capacity from blocks that outrank it
+_HALF_LIFE = X("HL", 3)  # of a visit, in turnovers of the store
+_SOONEST_FIT, _LATEST_FIT = 16, 256  # requests between two fits
+_MOST_UNDER_WAY = 4096
+import os
+F = os.environ.get("F", "chalg")
 
 
-def rank(tick: int, depth: int, windowed: bool) -> int:
-    """Rank a block used at `tick`. The lowest rank is evicted first.
+class Prompt(NamedTuple):
+    """Tells the calls of one request from those of another."""
 
-    A block is useless without those before it, so a chain's tail goes first. A window or a state needs only the
-    blocks before the cut, so there the head does.
-    """
-    return tick * _DEPTHS + (depth if windowed else _DEPTHS - 1 - depth)
+    id: int
+    blocks: int
 
 
-def lowest_rank(tick: int) -> int:
-    """Return the rank below which a save at `tick` may evict, which spares its own chain."""
-    return tick * _DEPTHS
+@dataclass(frozen=True)
+class Visit:
+    """One load's or save's use of a chain."""
+
+    keys: Sequence[bytes]
+    first: int  # how many blocks come before `keys[0]`
+    block_tokens: int
+    block_bytes: int
+    windowed: bool
+    prompt: Prompt | None  # None where the engine does not say how far the request reaches
+    found: int  # leading blocks that were stored already
+    is_load: bool
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """The ranks of one visit's blocks. The stretch that ends before place `ends[n]` has the time `times[n]`."""
+
+    visit: Visit
+    clock: int
+    ends: Sequence[int]
+    times: Sequence[int]
+    shared: int = 0  # so many leading blocks are wanted by others too, and keep their ranks where those are higher
+    marks: Sequence[Mark] = ()  # what the visit changed in the history
+
+    def ranks(self, places: Sequence[int]) -> list[int]:
+        """A block is useless without those before it, so of equal times a chain's tail goes first.
+
+        A window or a state needs only the blocks before the cut, so there the head does.
+        """
+        at = np.asarray(places, dtype=np.int64)
+        times, depths = np.array(self.times)[np.searchsorted(self.ends, at, side="right")], self.visit.first + at
+        return list((times * _DEPTHS + (depths if self.visit.windowed else _DEPTHS - 1 - depths)).tolist())
+
+    def ceilings(self, places: Sequence[int], written: int, capacity: int) -> list[int]:
+        """Return the highest rank that each block may evict, when its call has `written` blocks already.
+
+        So one large save of a chain that is unlikely to come back does not flush those that are.
+        """
+        owed = max(0, -(-capacity // (_OWED * self.visit.block_bytes)) - written)
+        return [ANY_RANK] * min(owed, len(places)) + [rank | _DEPTHS - 1 for rank in self.ranks(places[owed:])]
+
+
+class Policy(Protocol):
+    def rank(self, visit: Visit, clock: int, capacity: int) -> Ranking:
+        """Rank a visit to a store of `capacity` bytes. The result has the clock's next value."""
+
+
+class Lru:
+    """Least recently used."""
+
+    def rank(self, visit: Visit, clock: int, capacity: int) -> Ranking:
+        return Ranking(visit, clock + 1, [len(visit.keys)], [clock + 1])
+
+    
+class Learned:
+    """Keeps each stretch of a chain for as long as the history says that its kind is worth it."""
+
+    def __init__(self) -> None:
+        self.history = History()
+        self._reuse: Reuse | None = None
+        self._until_fit = 0
+        self._under_way: dict[tuple[bytes, int], tuple[int, bool]] = {}  # what a request found, and if it loaded
+
+    def rank(self, visit: Visit, clock: int, capacity: int) -> Ranking:
+        if visit.prompt is None or visit.first:
+            return self.hold(visit, clock + 1)
+        request = (visit.keys[0], visit.prompt.id)
+        begun = self._under_way.pop(request, None)
+        found, loaded = begun or (visit.found, visit.is_load)
+        if len(visit.keys) < visit.prompt.blocks:
+            # A load of a prompt's head or a chunk of its prefill does not show yet which conversation this is.
+            self._under_way[request] = found, loaded
+            if len(self._under_way) > _MOST_UNDER_WAY:
+                del self._under_way[next(iter(self._under_way))]
+            return self.hold(visit, clock + (not begun))
+        known = self.history.along(visit.keys)
+        if found and not (loaded or visit.is_load) and known and known[max(known)].prompt == visit.prompt.id:
+            marks, changed = _continued(visit, known)
+        else:
+            clock += not begun
+            marks = self._begun(visit, visit.prompt, known, found, clock)
+            changed = [*(mark._replace(returned=clock) for mark in known.values()), *marks.values()]
+            self._until_fit -= 1
+        self.history.put(changed)
+        self._fit_if_due(clock, capacity)
+        lifetimes = [self._reuse.lifetime(mark.kind) if self._reuse else 0 for mark in marks.values()]
+        times = [clock + longest for longest in accumulate(reversed(lifetimes), max)][::-1]
+        shared = max((depth for depth, mark in marks.items() if is_shared(mark.kind)), default=0)
+        return Ranking(visit, clock, list(marks), times, shared, changed)
+
+    def hold(self, visit: Visit, clock: int) -> Ranking:
+        """Keep a chain of which nothing is known for as long as LRU would."""
+        return Ranking(visit, clock, [len(visit.keys)], [clock + (self._reuse.horizon if self._reuse else 0)], len(visit.keys))
+
+    def _fit_if_due(self, clock: int, capacity: int) -> None:
+        if self._until_fit < 0 and clock >= _SOONEST_FIT:
+            self._reuse = Reuse(self.history, clock, capacity)
+            self._until_fit = min(max(_SOONEST_FIT, clock // 8), _LATEST_FIT)
+
+    def _begun(self, visit: Visit, prompt: Prompt, known: dict[int, Mark], found: int, clock: int) -> dict[int, Mark]:
+        """Mark a new request's chain: at its end, where it leaves the stored ones, and at each power of two."""
+        length, deepest = len(visit.keys), max(known, default=0)
+        # A conversation's next turn goes on from the end of its last.
+        last = known[deepest] if known and known[deepest].turns and found <= deepest else None
+        turns, added = last.turns if last else 0, length - max(deepest, found)
+        forks = {depth for depth, mark in known.items() if is_shared(mark.kind)} | ({found} if found > deepest else set())
+        half_life = _HALF_LIFE * self._reuse.turnover if self._reuse else math.inf
+        marks, start = {}, 0
+        for serial, depth in enumerate(
+            sorted({length, *forks, *(1 << bit for bit in range(length.bit_length()))}), self.history.next_serial
+        ):
+            here = known.get(depth)
+            visits = turns if last and depth == deepest else here.visits if here else int(depth <= found)
+            shared = visits > turns
+            before = here if shared else last
+            gap = max(0, clock - before.born) if before else 0
+            heat = 1000 + (int(before.heat * 0.5 ** (gap / half_life)) if before else 0)
+            traits = Traits(
+                shared=shared,
+                count=min(8, (visits if shared else turns).bit_length()) * ("c" in F),
+                heat=math.ceil(2 * math.log2(heat / 1000) - 0.1) * ("h" in F),
+                added=0 if shared else (added * visit.block_tokens >> 7).bit_length() * ("a" in F),
+                length=((depth if shared else length) * visit.block_tokens >> 7).bit_length() * ("l" in F),
+                gap=gap.bit_length() * ("g" in F),
+            )
+            key, size = short(visit.keys[depth - 1]), (depth - start) * visit.block_bytes
+            turn = turns + 1 if depth == length and not shared else 0
+            marks[depth], start = Mark(serial, key, prompt.id, clock, 0, size, traits.kind, visits + 1, turn, heat), depth
+        return marks
+
+
+def _continued(visit: Visit, known: dict[int, Mark]) -> tuple[dict[int, Mark], list[Mark]]:
+    """Move a request's last mark to the end of what it has generated since. Returns all, and the one that changed."""
+    marks, length = dict(known), len(visit.keys)
+    depth, last = marks.popitem()
+    grown = last._replace(key=short(visit.keys[-1]), size=last.size + (length - depth) * visit.block_bytes)
+    return marks | {length: grown}, [grown] if length > depth else []
