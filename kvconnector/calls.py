@@ -59,6 +59,9 @@ class Calls:
     def close(self) -> None:
         """Wait for the calls in flight, none of which outlasts its deadline, and let the threads end."""
         for call in list(self.live):
+            if call.is_hint:
+                call.abandon()
+        for call in list(self.live):
             call.settle()
         for lane in self.lanes.values():
             lane.close()
@@ -94,6 +97,7 @@ class Call(Generic[_T]):
         self._visit: _Visit | None = None
         self._task: Task = _nothing
         self._begun = self._abandoned = self._over = False
+        self.is_hint = False  # nobody waits for a prefetch, which may itself wait its turn for all of its time
 
     def result(self) -> _T:
         """Wait for the result. If the wait is interrupted, the call ends with it."""
@@ -143,6 +147,7 @@ class Call(Generic[_T]):
             self._abandoned |= not self.future.set_running_or_notify_cancel()
 
     def _queue(self, step: Step) -> Reason | None:
+        self.is_hint = step.verb == "prefetch"
         gate = Gate(min(self._deadline, time.monotonic() + (self._timeout or step.tier.time_limit(step.verb))))
         if self._abandoned or not gate.remaining:
             return "timeout"
@@ -195,7 +200,7 @@ class Call(Generic[_T]):
             if reason:
                 visit.lane.write_off(self._task)
                 give_up(step.parts, reason)
-            if reason == "timeout" and not self._abandoned and visit.stalled():
+            if reason == "timeout" and not (self._abandoned or self.is_hint) and visit.stalled():
                 step.tier.blame(step.verb, reason, f"a {step.verb} had no answer in time")
         self.advance()
 

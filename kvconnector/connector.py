@@ -5,7 +5,8 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -154,9 +155,22 @@ class Connector:
         return self._save(prefix, block_ids, start, timeout).future
 
     def prefetch(self, prefix: Prefix) -> Prefetch:
-        """Say that a request is queued, so that the store can bring its blocks closer. Waits for nothing."""
+        """Say that a request is queued, so that the store can bring its blocks closer and keep them. Waits for nothing.
+
+        The hint ends when the request is loaded, when it is withdrawn, or after KVC_PREFETCH_TIMEOUT.
+        """
         span = self._span(prefix, 0, None, aligned=False)
-        return Prefetch(self._link.start("prefetch", self._link.plans.prefetch(span)).abandon)
+        withdrawn: Future[None] = Future()
+        for part in span.parts:
+            part.withdrawn = withdrawn
+        call = self._link.start("prefetch", self._link.plans.prefetch(span))
+
+        def withdraw() -> None:
+            call.abandon()
+            with suppress(InvalidStateError):
+                withdrawn.set_result(None)
+
+        return Prefetch(withdraw)
 
     def wait_for(self, prefix: Prefix, timeout: float) -> int:
         """Wait up to `timeout` seconds for another instance to save all of `prefix`, and return the blocks stored."""
@@ -229,7 +243,7 @@ class Connector:
         parts = []
         for number, scope in enumerate(self._scopes[: len(tables) or None]):
             ratio = scope.layout.block_size // prefix.block_size
-            part = Part(scope, prefix, np.arange(last // ratio) >= start // ratio)
+            part = Part(scope, prefix, np.arange(last // ratio) >= start // ratio, start=start // ratio)
             if tables:
                 part.cache = self._caches[number]
                 part.table = groups.block_table(tables[number], part.cache, start // ratio, last // ratio)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -31,6 +32,8 @@ class Part:
     cache: PagedCache | None = None
     table: Int64s | None = None  # the block id at each place, or HOLE
     ready: Event | None = None  # passes once the device has done what was queued before the call
+    start: int = 0  # the caller passed over the places before this
+    withdrawn: Future[None] | None = None  # done once a prefetch is taken back
     tiers: dict[str, Mask] = field(default_factory=dict)
     failures: dict[Reason, Mask] = field(default_factory=dict)  # faults in the order met; a miss needs no record
 
@@ -80,7 +83,7 @@ class Part:
 
     def only(self, wanted: Mask) -> Part:
         """Return a part over the same blocks with nothing recorded yet."""
-        other = Part(self.scope, self.prefix, wanted, self.cache, self.table, self.ready)
+        other = Part(self.scope, self.prefix, wanted, self.cache, self.table, self.ready, self.start)
         if "keys" in self.__dict__:
             other.keys = self.keys
         return other

@@ -36,6 +36,16 @@ class Prefix:
     _plain: bool = field(compare=False)  # the tokens alone tell this prefix from every other
     _first_block: int = field(default=0, compare=False)
     _parent: bytes | None = field(default=None, compare=False)
+    _prompt_key: bytes = field(default=b"", compare=False)  # of the prompt's last full block, which `head` may cut off
+
+    def __post_init__(self) -> None:
+        blocks = min(len(self.keys), self._prompt_tokens // self.block_size - self._first_block)
+        if not self._prompt_key and blocks > 0:
+            object.__setattr__(self, "_prompt_key", self.keys[blocks - 1])
+
+    @property
+    def _prompt_tokens(self) -> int:
+        return self._token_count if self._prompt_length is None else self._prompt_length
 
     @classmethod
     def from_tokens(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Literal
 
@@ -134,6 +134,11 @@ class Request:
                 raise ValueError("a block was reported as loaded that `scatter` did not verify")
             else:
                 self._part.succeed(places, tier or self._tier)
+
+    def on_withdrawal(self, callback: Callable[[], None]) -> None:
+        """In a prefetch, have `callback` run once the hint is withdrawn, however late. It must not block."""
+        if self._part.withdrawn:
+            self._part.withdrawn.add_done_callback(lambda _: callback())
 
     def _check_wanted(self, places: Sequence[int]) -> None:
         if places and not (min(places) >= 0 and max(places) < len(self._allowed) and self._allowed[list(places)].all()):

@@ -178,6 +178,7 @@ class Settings(EnvSettings):
     disk_dir: _Path | None = None
     eviction: Annotated[Literal["default", "lru"], _Lower] = "default"
     timeout: Seconds = 10.0
+    prefetch_timeout: Seconds = 60.0
     threads: int = Field(default_factory=_default_threads, ge=1, le=256)
     role: Annotated[Literal["prefill", "decode", "mixed"], _Lower] = "mixed"
     dp_id: int = Field(default=0, ge=0)

@@ -1,16 +1,20 @@
 """The `local` backend: serves each request from DRAM and disk together."""
 
+import secrets
+import time
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 from kvconnector.backend import Backend, Request, Status
 from kvconnector.errors import ConfigError
-from kvconnector.local import capacity, index, readahead, staging
+from kvconnector.local import capacity, index, pins, readahead, staging
 from kvconnector.local.blocks import Blocks, Clock, Entry, Sink, within
 from kvconnector.local.disk import Disk
-from kvconnector.local.dram import Dram, Use, Written
+from kvconnector.local.dram import Dram, Written
 from kvconnector.local.eviction import Evict
 from kvconnector.local.folder import Folder
 from kvconnector.local.handle import Handle
+from kvconnector.local.uses import Use
 from kvconnector.local.writeback import BRIEF, Writeback
 from kvconnector.settings import Settings
 
@@ -18,6 +22,7 @@ _READ_BYTES = 256 << 20
 _WRITE_BYTES = 128 << 20
 _OPEN_SECONDS = 4.0
 _CLEAR_SECONDS = 280.0
+_TURN_SECONDS = 0.05  # between two looks at whether a prefetch's turn has come
 
 
 class LocalBackend(Backend):
@@ -32,7 +37,7 @@ class LocalBackend(Backend):
         dram = Folder(settings.dram_dir or capacity.default_dram_dir(), "dram", "KVC_DRAM_DIR")
         disk = Folder(settings.disk_dir or capacity.default_disk_dir(), "disk", "KVC_DISK_DIR")
         mark = 0 if settings.disk_size == 0 else disk.mark
-        self._dram = Handle(Dram, dram, settings.dram_size, self.count_fault, disk=mark)
+        self._dram = Handle(Dram, dram, settings.dram_size, self.count_fault, disk=mark, eviction=settings.eviction)
         self._disk = Handle(Disk, disk, settings.disk_size, self.count_fault)
         self._dram.open(within(_OPEN_SECONDS))
         self._disk.open(within(_OPEN_SECONDS))
@@ -45,9 +50,12 @@ class LocalBackend(Backend):
             request.report(list(on_disk), Status.OK, "disk")
 
     def load(self, request: Request) -> None:
-        use, damaged = Use(Blocks.of(request), len(request.keys)), False
+        use, damaged = Use.of(request), False
         # Damage does not end the load: only a block that was read can be found corrupt, and so be stored afresh.
+        located = False
         for in_dram, on_disk in self._locate(request, use.blocks):
+            if in_dram or on_disk:
+                use.found, located = max([*in_dram, *on_disk]) + 1, True
             for batch in use.blocks.batches(sorted([*in_dram, *on_disk]), _READ_BYTES):
                 entries = {place: in_dram[place] for place in batch if place in in_dram}
                 good, bad = self._read_dram(request, use.blocks, entries)
@@ -60,19 +68,21 @@ class LocalBackend(Backend):
                 damaged = damaged or bool(bad or corrupt)
         if damaged:
             self._writeback.settle(within(BRIEF, _clock(request)))
-        if not request.transient:
+        if located and not request.transient:
             self._writeback.used(use)
 
     def save(self, request: Request) -> None:
-        blocks, remaining = Blocks.of(request), _clock(request)
-        use = Use(blocks, request.wanted[-1] + 1)
+        use, remaining = Use.of(request), _clock(request)
+        blocks = use.blocks
         overflow = 0  # blocks that went straight to the disk
         for wanted in blocks.batches(request.wanted):
             known = self._dram.find(blocks, wanted, remaining)
             request.report(list(known), Status.OK, "dram")
+            while use.found in known:
+                use.found += 1
             waiting = [place for place in wanted if place not in known]
             while waiting and not overflow:
-                batch = blocks.batches(waiting, _WRITE_BYTES)[0]
+                batch = waiting[: max(1, _WRITE_BYTES // blocks.slot)]
                 waiting = waiting[(written := self._write_dram(request, use, batch)) :]
                 if written < len(batch):
                     break
@@ -99,13 +109,18 @@ class LocalBackend(Backend):
         request.report(request.wanted, Status.OK)
 
     def prefetch(self, request: Request) -> None:
-        use = Use(Blocks.of(request), len(request.keys))
-        found = False
-        for in_dram, on_disk in self._locate(request, use.blocks) if self._dram.enabled else ():
-            self._read_disk(request, use, sorted(on_disk), None)
-            found = found or bool(in_dram or on_disk)
-        if found:
-            self._writeback.used(use)
+        use, remaining = Use.of(request), _clock(request)
+        pin = pins.Pin(secrets.randbits(62), use.name, pins.now() + int(1000 * remaining()))
+        try:
+            for places in use.blocks.batches(self._await_turn(request, use.blocks)):
+                in_dram = self._dram.find(use.blocks, places, remaining)
+                self._read_disk(request, use, [place for place in places if place not in in_dram], None)
+                self._pin(pin, list(self._dram.find(use.blocks, places, remaining).values()), remaining)
+        finally:
+            request.on_withdrawal(lambda: self._unpin(pin))
+
+    def time_limit(self, operation: str) -> float | None:
+        return self.settings.prefetch_timeout if operation == "prefetch" else None
 
     def clear(self) -> bool:
         remaining = within(_CLEAR_SECONDS)
@@ -148,6 +163,31 @@ class LocalBackend(Backend):
                 yield {at: in_dram[at] for at in in_dram if at < gap}, {at: on_disk[at] for at in on_disk if at < gap}
                 return
             yield in_dram, on_disk
+
+    def _await_turn(self, request: Request, blocks: Blocks) -> list[int]:
+        """Wait until earlier prefetches leave room to pin this one's stored blocks, and return those to pin."""
+        remaining = _clock(request)
+        while self._dram.enabled and remaining():
+            located = list(self._locate(request, blocks))
+            held = [entry for in_dram, _ in located for entry in in_dram.values()]
+            places = sorted(place for batch in located for tier in batch for place in tier)
+            if not places:
+                break
+            ask = partial(Dram.pinnable, blocks=blocks, held=held, wanted=len(places), remaining=remaining)
+            allowed, is_due = self._dram.attempt(ask, remaining) or (0, True)
+            if is_due:
+                return places[len(places) - allowed :] if blocks.windowed else places[:allowed]
+            time.sleep(_TURN_SECONDS)
+        return []
+
+    def _pin(self, pin: pins.Pin, entries: list[Entry], remaining: Clock) -> None:
+        if entries and remaining():
+            self._dram.attempt(lambda dram: dram.pin(pin, entries, remaining), remaining)
+
+    def _unpin(self, pin: pins.Pin) -> None:
+        if dram := self._dram.opened:
+            dram.unpin(pin)
+            self._writeback.wake()
 
     def _read_dram(self, request: Request, blocks: Blocks, entries: dict[int, Entry]) -> tuple[list[int], list[int]]:
         remaining = _clock(request)

@@ -3,41 +3,18 @@
 import os
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
 
-from kvconnector.local import capacity, eviction, index, policy, space
+from kvconnector.local import capacity, eviction, index, pins, policy, space, uses
 from kvconnector.local.arena import Arena
 from kvconnector.local.blocks import PAGE, Blocks, Clock, Entry, Sink, Source
 from kvconnector.local.database import Damaged, Database, Session
 from kvconnector.local.folder import open_private
 from kvconnector.local.owners import Owner
+from kvconnector.local.uses import Ranker, Use, drained, remember
 from kvconnector.logs import logger, printable
-
-_T = TypeVar("_T")
-_MOST_DEFERRED_KEYS = 1 << 17
-
-
-@dataclass(eq=False)
-class Use:
-    """One call's use of a chain. It gets its tick when it first reaches the index."""
-
-    blocks: Blocks
-    end: int
-    tick: int = 0
-    ticked_in: Path | None = None  # the store whose clock gave the tick
-    overflowed: bool = False  # DRAM had no room for part of it
-
-
-def remember(uses: deque[Use], use: Use) -> None:
-    """Append to a queue, forgetting the oldest uses while it holds too many keys."""
-    uses.append(use)
-    excess = sum(len(other.blocks.keys) for other in uses.copy()) - _MOST_DEFERRED_KEYS
-    with suppress(IndexError):  # another thread emptied it
-        while excess > 0 and len(uses) > 1:
-            excess -= len(uses.popleft().blocks.keys)
 
 
 @dataclass(frozen=True)
@@ -52,9 +29,11 @@ class Dram:
     @staticmethod
     def create(store: Path) -> None:
         os.close(open_private(store / "arena", os.O_CREAT | os.O_WRONLY))
-        Database.create(store / "index.db", index.SCHEMA + space.SCHEMA + eviction.SCHEMA)
+        Database.create(store / "index.db", index.SCHEMA + space.SCHEMA + eviction.SCHEMA + uses.SCHEMA + pins.SCHEMA)
 
-    def __init__(self, store: Path, size: int | None, remaining: Clock, *, disk: int) -> None:
+    def __init__(
+        self, store: Path, size: int | None, remaining: Clock, *, disk: int, eviction: str = "default"
+    ) -> None:
         """`disk` marks the blocks that wait for this process's disk folder, so that they go to no other. 0 is none."""
         self.store, self._disk = store, disk
         self.database = Database(store / "index.db", remaining)
@@ -67,7 +46,9 @@ class Dram:
         self._uses: deque[Use] = deque(maxlen=1024)
         self._condemned: set[Entry] = set()  # hidden from `find` until their removal is committed
         self._abandoned: deque[int] = deque()  # slots reserved for a write that failed
-        self._warned = False
+        self._withdrawn: deque[int] = deque()  # pins to release
+        self._ranker = Ranker(store, eviction)
+        self._cramped = False  # the file system filled up before the capacity did
 
     def intact(self) -> bool:
         return self.database.intact() and self._arena.intact()
@@ -96,16 +77,23 @@ class Dram:
     ) -> Written:
         """Store as many leading `places` as there is room for."""
         blocks = use.blocks
-        with self._writing(remaining, use) as (session, owner):
+        with self._writing(remaining) as (session, owner):
+            room = self._room(session)
+            ranked = self._ranker.rank(session, use, room)
+            insists = use.verb == "prefetch"
+            ceilings = (
+                [policy.ANY_RANK] * len(places) if insists else ranked.ranking.ceilings(places, use.written, room)
+            )
             search = eviction.Search(
-                session, self._arena, blocks.slot, len(places), policy.lowest_rank(use.tick), evict, self._disk
+                session, self._arena, blocks.slot, ceilings, ranked.tick, evict, self._disk, use.floor
             )
             positions = dict(zip(places, sorted(search.run()), strict=False))
             if any(not 0 <= position <= self._arena.size - blocks.slot for position in positions.values()):
                 raise Damaged("the index offers space beyond the arena")
             space.reserve(session, list(positions.values()), blocks.slot, owner.id)
-        if search.out_of_room and not self._warned:
-            self._warned = True
+        use.floor, use.written = search.floor, use.written + len(positions)
+        if search.out_of_room and not self._cramped:
+            self._cramped = True
             logger.warning(
                 "the file system of %s is full, so the DRAM tier stays at %d MiB: enlarge it (with Docker, "
                 "--shm-size), or set KVC_DRAM_DIR to a larger tmpfs",
@@ -117,7 +105,7 @@ class Dram:
         published = None
         try:
             crcs = self._arena.write(blocks, positions, source)
-            published = self._publish(use, positions, crcs, dirty, remaining)
+            published = self._publish(blocks, ranked, positions, crcs, dirty, remaining)
         finally:
             if published is None:
                 self._abandoned.extend(positions.values())
@@ -125,8 +113,23 @@ class Dram:
 
     def touch(self, use: Use) -> None:
         """Note a use, for the next write transaction."""
-        if use.ticked_in != self.store:
+        if use.verb == "load" or not self._ranker.has_ranked(use):
             remember(self._uses, use)
+
+    def pinnable(self, blocks: Blocks, held: Sequence[Entry], wanted: int, remaining: Clock) -> tuple[int, bool]:
+        """Return how many of `wanted` blocks, `held` among them, may be pinned, and whether others leave room."""
+        with self._writing(remaining) as (session, _):
+            budget, taken = self._room(session) // pins.SHARE, pins.pinned_bytes(session, besides=held)
+        allowed = min(wanted, budget // blocks.slot)
+        return allowed, taken + allowed * blocks.slot <= budget
+
+    def pin(self, pin: pins.Pin, entries: Sequence[Entry], remaining: Clock) -> None:
+        with self._writing(remaining) as (session, owner):
+            pins.add(session, pin, owner, entries)
+
+    def unpin(self, pin: pins.Pin) -> None:
+        """Note a pin for the next write transaction to release."""
+        self._withdrawn.append(pin.id)
 
     def condemn(self, entries: Sequence[Entry]) -> None:
         """Note blocks for the next write transaction to remove."""
@@ -134,7 +137,7 @@ class Dram:
 
     def settle(self, remaining: Clock) -> None:
         """Write what has been put off, if anything has."""
-        if self._uses or self._condemned or self._abandoned or self._unsettled:
+        if self._uses or self._condemned or self._abandoned or self._withdrawn or self._unsettled:
             with self._writing(remaining):
                 pass
 
@@ -167,9 +170,14 @@ class Dram:
             session.run("UPDATE blocks SET dirty = 0 WHERE position IN (SELECT value FROM json_each(:at))", at=at)
 
     def _publish(
-        self, use: Use, positions: dict[int, int], crcs: list[int], dirty: bool, remaining: Clock
+        self,
+        blocks: Blocks,
+        ranked: uses.Ranked,
+        positions: dict[int, int],
+        crcs: list[int],
+        dirty: bool,
+        remaining: Clock,
     ) -> list[int]:
-        blocks = use.blocks
         with self._writing(remaining) as (session, owner):
             mine = space.unreserve(session, owner.id, list(positions.values()))
             rivals = index.find(session, blocks, list(positions))  # another writer was quicker
@@ -179,13 +187,13 @@ class Dram:
                 for (place, position), crc in zip(positions.items(), crcs, strict=True)
                 if position in mine and place not in rivals
             }
-            ranks = [policy.rank(use.tick, blocks.depths[place], blocks.windowed) for place in entries]
-            index.insert(session, blocks, entries, ranks, dirty=self._disk * dirty)
+            ranks = ranked.ranking.ranks(list(entries))
+            index.insert(session, blocks, entries, ranks, used=ranked.tick, dirty=self._disk * dirty)
             space.free(session, [(positions[place], blocks.slot) for place in rivals if positions[place] in mine])
         return [place for place in positions if place in entries or place in rivals]
 
     @contextmanager
-    def _writing(self, remaining: Clock, use: Use | None = None) -> Iterator[tuple[Session, Owner]]:
+    def _writing(self, remaining: Clock) -> Iterator[tuple[Session, Owner]]:
         """Open the write transaction, and catch up on everything that was waiting for one."""
         abandoned: list[int] = []
         try:
@@ -197,13 +205,20 @@ class Dram:
                 condemned, abandoned = list(self._condemned.copy()), drained(self._abandoned)
                 self._reclaim(session, owner, condemned, abandoned)
                 self._fit(session)
-                for waiting in [*drained(self._uses), *([use] if use else [])]:
-                    self._rank(session, waiting)
+                waiting = drained(self._uses)
+                for use in waiting:
+                    self._ranker.rank(session, use, self._room(session))
+                loaded = [use.name for use in waiting if use.verb == "load"]
+                pins.release_over(session, owner, drained(self._withdrawn), loaded)
                 yield session, owner
             self._unsettled, abandoned = False, []
             self._condemned.difference_update(condemned)
         finally:
             self._abandoned.extend(abandoned)
+
+    def _room(self, session: Session) -> int:
+        """Return the bytes that the arena can hold."""
+        return max(PAGE, index.counter(session, "end" if self._cramped else "capacity"))
 
     def _reclaim(self, session: Session, owner: Owner, condemned: list[Entry], abandoned: list[int]) -> None:
         freed = index.still_there(session, condemned) if condemned else {}
@@ -233,19 +248,3 @@ class Dram:
             self._arena.cut(end)
         elif size < end:
             self._arena.grow(size, end - size)
-
-    def _rank(self, session: Session, use: Use) -> None:
-        if use.ticked_in == self.store:
-            return
-        use.tick, use.ticked_in, blocks = index.next_tick(session), self.store, use.blocks
-        for places in blocks.batches(range(use.end)):
-            ranks = [policy.rank(use.tick, blocks.depths[place], blocks.windowed) for place in places]
-            index.set_ranks(session, blocks.keys_at(places), ranks)
-
-
-def drained(waiting: deque[_T]) -> list[_T]:
-    taken = []
-    with suppress(IndexError):
-        for _ in range(len(waiting)):
-            taken.append(waiting.popleft())
-    return taken

@@ -2,6 +2,7 @@
 
 import enum
 import errno
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kvconnector.local import index, space
@@ -10,11 +11,11 @@ from kvconnector.local.blocks import PAGE
 from kvconnector.local.database import Session
 
 SCHEMA = """
-CREATE INDEX blocks_by_rank ON blocks (rank);
+CREATE INDEX blocks_by_rank ON blocks (rank, used) WHERE pins = 0;
 CREATE INDEX dirty_blocks ON blocks (dirty, rank) WHERE dirty;
 """
 
-_HEADROOM = 8 << 20  # left free on the file system, for the index and for everybody else
+_HEADROOM = 12 << 20  # left free on the file system, for the index, the history and for everybody else
 _MOST_VICTIMS = 1024  # in one query
 
 
@@ -28,17 +29,22 @@ class Evict(enum.Enum):
 
 @dataclass
 class Search:
-    """One search for `count` slots, inside a write transaction. It evicts only blocks ranked under `below`."""
+    """One search for slots, inside a write transaction. It spares pinned blocks, and those used since `tick`."""
 
     session: Session
     arena: Arena
     slot: int
-    count: int
-    below: int
+    ceilings: Sequence[int]  # for each slot that is wanted, the highest rank that may make way
+    tick: int
     evict: Evict
     disk: int  # a block that waits for another disk cannot be written from here, so it counts as clean
+    floor: int  # every block that may go is ranked at least this, so a long save passes over its own chain only once
     met_dirty: bool = False  # a block that is not on disk yet stood in the way
     out_of_room: bool = False  # the file system is full before the capacity is
+
+    @property
+    def count(self) -> int:
+        return len(self.ceilings)
 
     def run(self) -> list[int]:
         """Return the positions found, which may be too few."""
@@ -49,9 +55,10 @@ class Search:
             return found
         # Scattered small blocks may never add up to a large hole, so there is a bound on how many go in vain.
         patience = 2 * (self.count - len(found)) * self.slot
-        while len(found) < self.count and (victims := self._victims(self.count - len(found))):
+        while len(found) < self.count and (victims := self._victims(len(found))):
             if patience <= 0 and victims[0][1] < self.slot:
-                victims = self._neighbourhood(victims[0][0]) or victims
+                victims = self._neighbourhood(victims[0][0], self.ceilings[len(found)]) or victims
+                self.floor = 0
             index.delete(self.session, [position for position, _ in victims])
             found += [position for position, size in victims if size == self.slot]
             if others := [victim for victim in victims if victim[1] != self.slot]:
@@ -80,31 +87,34 @@ class Search:
         space.free(self.session, [(end, size)])
         return True
 
-    def _victims(self, slots: int) -> list[tuple[int, int]]:
-        """Return the lowest-ranked blocks whose sizes add up to `slots` slots."""
-        query = "SELECT * FROM blocks WHERE rank < :below ORDER BY rank LIMIT :most"
-        most = min(_MOST_VICTIMS, max(slots, 16))
-        victims, lacking = [], slots * self.slot
-        for _, position, size, dirty in self.session.numbers(
-            "rank, position, slot, dirty", query, below=self.below, most=most
+    def _victims(self, have: int) -> list[tuple[int, int]]:
+        """Return the lowest-ranked blocks whose sizes add up to the slots that are still wanted."""
+        query = (
+            "SELECT * FROM blocks WHERE pins = 0 AND rank >= :floor AND used < :tick ORDER BY rank, used LIMIT :most"
+        )
+        most = min(_MOST_VICTIMS, max(self.count - have, 16))
+        victims, gained = [], have * self.slot
+        for rank, _, position, size, dirty in self.session.numbers(
+            "rank, used, position, slot, dirty", query, floor=self.floor, tick=self.tick, most=most
         ):
-            if lacking <= 0:
+            if gained >= self.count * self.slot or rank > self.ceilings[gained // self.slot]:
                 break
             if dirty == self.disk != 0 and self.evict is Evict.CLEAN:
                 self.met_dirty = True
                 break
             victims.append((position, size))
-            lacking -= size
+            gained, self.floor = gained + size, rank
         return victims
 
-    def _neighbourhood(self, position: int) -> list[tuple[int, int]]:
+    def _neighbourhood(self, position: int, ceiling: int) -> list[tuple[int, int]]:
         """Return the blocks in one slot's span from `position`, or none if any of them must stay."""
         start = min(position, index.counter(self.session, "end") - self.slot)
         span = {"start": start, "end": start + self.slot}
         if self.session.numbers("position", space.overlapping("reservations"), **span):
             return []
-        rows = self.session.numbers("position, slot, rank, dirty", space.overlapping("blocks"), **span)
-        if any(rank >= self.below for _, _, rank, _ in rows):
+        columns = "position, slot, pins > 0 OR used >= :tick OR rank > :ceiling, dirty"
+        rows = self.session.numbers(columns, space.overlapping("blocks"), tick=self.tick, ceiling=ceiling, **span)
+        if any(stays for _, _, stays, _ in rows):
             return []
         if self.evict is Evict.CLEAN and any(dirty == self.disk != 0 for *_, dirty in rows):
             return []

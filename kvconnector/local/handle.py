@@ -4,7 +4,7 @@ import errno
 import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from kvconnector.errors import ConfigError
 from kvconnector.local.blocks import Blocks, Clock, Entry
@@ -23,7 +23,7 @@ class Handle(Generic[_S]):
     """A store's files close when the last call that uses them returns, so replacing it waits for nobody."""
 
     def __init__(
-        self, kind: type[_S], folder: Folder, size: int | None, on_fault: Callable[[str, str], None], **options: int
+        self, kind: type[_S], folder: Folder, size: int | None, on_fault: Callable[[str, str], None], **options: Any
     ) -> None:
         self.enabled = size != 0
         self.outage: str | None = None  # why the last attempt failed, unless it was for lack of space or time
@@ -32,6 +32,11 @@ class Handle(Generic[_S]):
         self._options = options
         self._store: _S | None = None
         self._lock = threading.Lock()
+
+    @property
+    def opened(self) -> _S | None:
+        """The store as it was last seen, without a look at its files."""
+        return self._store
 
     def open(self, remaining: Clock) -> None:
         """Open the store and record its capacity. Only a `ConfigError` is raised."""

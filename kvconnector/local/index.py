@@ -20,6 +20,8 @@ CREATE TABLE blocks (
     parent BLOB,
     depth INTEGER NOT NULL,
     rank INTEGER NOT NULL,
+    used INTEGER NOT NULL,
+    pins INTEGER NOT NULL,
     dirty INTEGER NOT NULL
 );
 CREATE INDEX blocks_by_scope ON blocks (scope);
@@ -29,6 +31,7 @@ KEY = "substr(:keys, 32 * item.key + 1, 32)"
 """In a query over `json_each(...) AS item`, the key at the item's index in the joined bytes `:keys`."""
 
 _NO_PARENT = bytes(32)
+_MOST_ANCESTORS = 1 << 14
 
 
 def column(number: int) -> str:
@@ -74,7 +77,7 @@ def find(session: Session, blocks: Blocks, places: Sequence[int]) -> dict[int, E
 
 
 def insert(
-    session: Session, blocks: Blocks, entries: dict[int, Entry], ranks: Sequence[int], *, dirty: int = 0
+    session: Session, blocks: Blocks, entries: dict[int, Entry], ranks: Sequence[int], *, used: int = 0, dirty: int = 0
 ) -> None:
     """Add blocks whose keys and positions are both free."""
     if not session.run("SELECT 1 FROM scopes WHERE id = :id", id=blocks.scope):
@@ -90,7 +93,7 @@ def insert(
     position, crc, generation, depth, rank = map(column, range(5))
     session.run(
         f"INSERT INTO blocks SELECT {position}, {KEY}, :slot, {crc}, {generation}, :scope, "
-        f"nullif(substr(:parents, 32 * item.key + 1, 32), :none), {depth}, {rank}, :dirty "
+        f"nullif(substr(:parents, 32 * item.key + 1, 32), :none), {depth}, {rank}, :used, 0, :dirty "
         "FROM json_each(:rows) AS item",
         rows=[
             (*entry, blocks.depths[place], rank) for (place, entry), rank in zip(entries.items(), ranks, strict=True)
@@ -100,6 +103,7 @@ def insert(
         none=_NO_PARENT,
         slot=blocks.slot,
         scope=blocks.scope,
+        used=used,
         dirty=dirty,
     )
     # SQLite does not notice a flipped bit that puts one key out of order, yet it hides the keys around it.
@@ -113,15 +117,31 @@ def prune_scopes(session: Session) -> None:
     session.run("DELETE FROM scopes WHERE NOT EXISTS (SELECT 1 FROM blocks WHERE scope = scopes.id)")
 
 
-def set_ranks(session: Session, keys: Sequence[bytes], ranks: list[int]) -> None:
-    """Rank those of `keys` that are stored."""
+def set_ranks(session: Session, keys: Sequence[bytes], ranks: list[int], raise_only: int, tick: int) -> None:
+    """Rank those of `keys` that are stored, as used at `tick`. The first `raise_only` keep a higher rank."""
+    rank = "CASE WHEN item.key < :raise_only THEN max(rank, item.value) ELSE item.value END"
     # An upsert that always conflicts is an UPDATE ... FROM, which SQLite before 3.33 lacks.
     session.run(
-        "INSERT INTO blocks SELECT position, blocks.key, 0, 0, 0, 0, NULL, 0, item.value, 0 "
+        f"INSERT INTO blocks SELECT position, blocks.key, 0, 0, 0, 0, NULL, 0, {rank}, 0, 0, 0 "
         f"FROM json_each(:ranks) AS item CROSS JOIN blocks ON blocks.key = {KEY} WHERE true "
-        "ON CONFLICT (position) DO UPDATE SET rank = excluded.rank",
+        "ON CONFLICT (position) DO UPDATE SET rank = excluded.rank, used = :tick",
         ranks=ranks,
         keys=b"".join(keys),
+        raise_only=raise_only,
+        tick=tick,
+    )
+
+
+def raise_ancestors(session: Session, parent: bytes, root_rank: int, tick: int) -> None:
+    """Keep the blocks before the middle of a chain at least as long as it, each ranked `root_rank` less its depth."""
+    session.run(
+        "WITH RECURSIVE up AS (SELECT position, parent, depth FROM blocks WHERE key = :parent UNION ALL "
+        "SELECT blocks.position, blocks.parent, blocks.depth FROM up CROSS JOIN blocks ON key = up.parent LIMIT :most) "
+        "UPDATE blocks SET rank = max(rank, :root - depth), used = :tick WHERE position IN (SELECT position FROM up)",
+        parent=parent,
+        most=_MOST_ANCESTORS,
+        root=root_rank,
+        tick=tick,
     )
 
 

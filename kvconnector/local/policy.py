@@ -15,16 +15,15 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from kvconnector.local.history import History, Mark, short
-from kvconnector.local.reuse import Reuse, Traits, is_shared, X
+from kvconnector.local.reuse import Reuse, Traits, is_shared
 
 ANY_RANK = (1 << 63) - 1
 _DEPTHS = 1 << 24
 _OWED = 8  # a save may take this fraction of the capacity from blocks that outrank it
-_HALF_LIFE = X("HL", 3)  # of a visit, in turnovers of the store
+_HALF_LIFE = 3  # of a visit, in turnovers of the store
 _SOONEST_FIT, _LATEST_FIT = 16, 256  # requests between two fits
 _MOST_UNDER_WAY = 4096
-import os
-F = os.environ.get("F", "chalg")
+_MOST_FORKS = 16  # marked on one chain
 
 
 class Prompt(NamedTuple):
@@ -43,7 +42,7 @@ class Visit:
     block_tokens: int
     block_bytes: int
     windowed: bool
-    prompt: Prompt | None  # None where the engine does not say how far the request reaches
+    prompt: Prompt | None  # None for a prompt shorter than a block
     found: int  # leading blocks that were stored already
     is_load: bool
 
@@ -81,14 +80,20 @@ class Policy(Protocol):
     def rank(self, visit: Visit, clock: int, capacity: int) -> Ranking:
         """Rank a visit to a store of `capacity` bytes. The result has the clock's next value."""
 
+    def hold(self, visit: Visit, clock: int) -> Ranking:
+        """Keep a chain for as long as LRU would, learning nothing from the visit."""
+
 
 class Lru:
     """Least recently used."""
 
     def rank(self, visit: Visit, clock: int, capacity: int) -> Ranking:
-        return Ranking(visit, clock + 1, [len(visit.keys)], [clock + 1])
+        return self.hold(visit, clock + 1)
 
-    
+    def hold(self, visit: Visit, clock: int) -> Ranking:
+        return Ranking(visit, clock, [len(visit.keys)], [clock])
+
+
 class Learned:
     """Keeps each stretch of a chain for as long as the history says that its kind is worth it."""
 
@@ -126,8 +131,8 @@ class Learned:
         return Ranking(visit, clock, list(marks), times, shared, changed)
 
     def hold(self, visit: Visit, clock: int) -> Ranking:
-        """Keep a chain of which nothing is known for as long as LRU would."""
-        return Ranking(visit, clock, [len(visit.keys)], [clock + (self._reuse.horizon if self._reuse else 0)], len(visit.keys))
+        until = clock + (self._reuse.horizon if self._reuse else 0)
+        return Ranking(visit, clock, [len(visit.keys)], [until], shared=len(visit.keys))
 
     def _fit_if_due(self, clock: int, capacity: int) -> None:
         if self._until_fit < 0 and clock >= _SOONEST_FIT:
@@ -139,8 +144,9 @@ class Learned:
         length, deepest = len(visit.keys), max(known, default=0)
         # A conversation's next turn goes on from the end of its last.
         last = known[deepest] if known and known[deepest].turns and found <= deepest else None
-        turns, added = last.turns if last else 0, length - max(deepest, found)
-        forks = {depth for depth, mark in known.items() if is_shared(mark.kind)} | ({found} if found > deepest else set())
+        turns, added = last.turns if last else 0, max(0, length - max(deepest, found))
+        forks = [depth for depth, mark in known.items() if is_shared(mark.kind)][-_MOST_FORKS:]
+        forks += [min(found, length)] * (found > deepest)
         half_life = _HALF_LIFE * self._reuse.turnover if self._reuse else math.inf
         marks, start = {}, 0
         for serial, depth in enumerate(
@@ -150,19 +156,20 @@ class Learned:
             visits = turns if last and depth == deepest else here.visits if here else int(depth <= found)
             shared = visits > turns
             before = here if shared else last
-            gap = max(0, clock - before.born) if before else 0
-            heat = 1000 + (int(before.heat * 0.5 ** (gap / half_life)) if before else 0)
+            heat = 1000 + (int(before.heat * 0.5 ** (max(0, clock - before.born) / half_life)) if before else 0)
             traits = Traits(
                 shared=shared,
-                count=min(8, (visits if shared else turns).bit_length()) * ("c" in F),
-                heat=math.ceil(2 * math.log2(heat / 1000) - 0.1) * ("h" in F),
-                added=0 if shared else (added * visit.block_tokens >> 7).bit_length() * ("a" in F),
-                length=((depth if shared else length) * visit.block_tokens >> 7).bit_length() * ("l" in F),
-                gap=gap.bit_length() * ("g" in F),
+                visits=min(8, (visits if shared else turns).bit_length()),
+                heat=math.ceil(2 * math.log2(heat / 1000) - 0.1),
+                added=0 if shared else (added * visit.block_tokens >> 7).bit_length(),
+                length=((depth if shared else length) * visit.block_tokens >> 7).bit_length(),
             )
             key, size = short(visit.keys[depth - 1]), (depth - start) * visit.block_bytes
             turn = turns + 1 if depth == length and not shared else 0
-            marks[depth], start = Mark(serial, key, prompt.id, clock, 0, size, traits.kind, visits + 1, turn, heat), depth
+            marks[depth], start = (
+                Mark(serial, key, prompt.id, clock, 0, size, traits.kind, visits + 1, turn, heat),
+                depth,
+            )
         return marks
 
 

@@ -9,10 +9,11 @@ from contextlib import AbstractContextManager
 from kvconnector.local import staging
 from kvconnector.local.blocks import Blocks, Clock, Entry, within
 from kvconnector.local.disk import Disk
-from kvconnector.local.dram import Dram, Use, drained, remember
+from kvconnector.local.dram import Dram
 from kvconnector.local.eviction import Evict
 from kvconnector.local.handle import Handle
 from kvconnector.local.staging import Staged
+from kvconnector.local.uses import Use, drained, remember
 from kvconnector.workers import start_thread
 
 BRIEF = 0.5
@@ -43,6 +44,10 @@ class Writeback:
         self._dram.attempt(lambda dram: dram.touch(use), within(0))
         if self._both:
             remember(self._used, use)
+        self._wanted.set()
+
+    def wake(self) -> None:
+        """Have what was put off written soon."""
         self._wanted.set()
 
     def is_keeping_up(self) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+import kvconnector as kvc
 from kvconnector_vllm.groups import Group, Groups
 from kvconnector_vllm.messages import Job, Outcome
 from kvconnector_vllm.metrics import Tally
@@ -21,6 +22,7 @@ _OUTPUT_SHARE = 32
 class _Open:
     job: Job
     loading: Tracked | None
+    prefetch: kvc.Prefetch | None = None  # keeps the blocks in DRAM until every worker has read them
     outcomes: list[Outcome] = field(default_factory=list)
 
 
@@ -44,7 +46,8 @@ class Jobs:
     def load(self, tracked: Tracked, end: int) -> None:
         """Plan to fill the request's blocks from its local hit to token `end`."""
         job = self._job(tracked, tracked.local, end, self._tables(tracked, tracked.local, end))
-        self._open[job.number] = _Open(job, tracked)
+        self._open[job.number] = _Open(job, tracked, tracked.prefetch)
+        tracked.prefetch = None
         self._loads.append(job)
 
     def save(self, tracked: Tracked, computed: int, *, last: bool = False, needed: bool = False) -> None:
@@ -97,6 +100,8 @@ class Jobs:
             entry.outcomes.append(outcome)
             if len(entry.outcomes) == self._workers:
                 del self._open[outcome.job]
+                if entry.prefetch:
+                    entry.prefetch.withdraw()
                 if entry.loading:
                     self._end_load(entry.loading, entry.job, entry.outcomes)
                 else:

@@ -30,7 +30,7 @@ class Recipe:
         """Return how many of a request's first `tokens` tokens can be given keys."""
         return max(0, (tokens if self.end is None else min(tokens, self.end)) - self.lookahead)
 
-    def prefix(self, token_ids: Sequence[int]) -> kvc.Prefix:
+    def prefix(self, token_ids: Sequence[int], prompt_length: int) -> kvc.Prefix:
         """Chain the blocks of the tokens known so far."""
         # An EAGLE or MTP draft's KV at one place depends on the next tokens. With the chain moved along by that many,
         # each block's key covers them, and the tokens moved out go into the salt.
@@ -38,7 +38,12 @@ class Recipe:
         salt = json.dumps([self.salt, token_ids[:ahead]]) if ahead else self.salt
         adapter = self.adapter.digest if self.adapter else None
         return kvc.Prefix.from_tokens(
-            token_ids[ahead : self.end], self.block_size, salt=salt, adapter=adapter, media=self.media
+            token_ids[ahead : self.end],
+            self.block_size,
+            salt=salt,
+            adapter=adapter,
+            media=self.media,
+            prompt_length=self.covered(prompt_length),
         )
 
 

@@ -53,7 +53,8 @@ class Tracked:
         if self._prefix is None or (
             known != self._prefix_tokens if tokens is None else tokens > len(self._prefix.keys) * size
         ):
-            self._prefix, self._prefix_tokens = self.recipe.prefix(self.request.all_token_ids), known
+            self._prefix = self.recipe.prefix(self.request.all_token_ids, self.request.num_prompt_tokens)
+            self._prefix_tokens = known
         return self._prefix if tokens is None else self._prefix.head(tokens // size)
 
     def leave_queue(self) -> None:

@@ -37,7 +37,7 @@ def start(code, *arguments):
 
 def check_store(store):
     engine = Engine()
-    with engine.connect(**CAPS) as connector:
+    with engine.connect(eviction="lru", **CAPS) as connector:
         assert {engine.load(connector, chain(24, name)).reason for name in range(40)} <= {None, "miss"}
         assert engine.save(connector, chain(64, 99)).by_tier == {"dram": 64}
     assert check_arena(store["dram"]) <= CAPS["dram_size"]

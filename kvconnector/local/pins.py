@@ -1,0 +1,82 @@
+"""Pins: spare a queued request's blocks from eviction, until it loads them, withdraws, dies or runs out of time."""
+
+import json
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from kvconnector.local import index
+from kvconnector.local.blocks import Entry
+from kvconnector.local.database import Damaged, Session
+from kvconnector.local.owners import Owner
+
+SCHEMA = """
+CREATE TABLE pins (
+    id INTEGER NOT NULL,
+    request INTEGER NOT NULL,
+    owner INTEGER NOT NULL,
+    since INTEGER NOT NULL,
+    until INTEGER NOT NULL,
+    entries TEXT NOT NULL
+);
+CREATE INDEX pinned_blocks ON blocks (slot) WHERE pins > 0;
+"""
+
+SHARE = 2
+"""Pins take at most this fraction of the capacity, so that saves always find room."""
+
+_THESE = (
+    "position IN (SELECT position FROM json_each(:entries) AS item CROSS JOIN blocks "
+    f"ON position = {index.column(0)} AND generation = {index.column(2)})"
+)
+
+
+@dataclass(frozen=True)
+class Pin:
+    """One prefetch's claim. `until` is in milliseconds of the wall clock, the only one that all processes share."""
+
+    id: int
+    request: int
+    until: int
+
+
+def now() -> int:
+    return time.time_ns() // 1_000_000
+
+
+def pinned_bytes(session: Session, besides: Sequence[Entry]) -> int:
+    """Return the space of the pinned blocks that are not among `besides`."""
+    total = "SELECT total(slot) FROM blocks WHERE pins > 0"
+    return int(session.run(f"SELECT ({total}) - ({total} AND {_THESE})", entries=list(besides)))
+
+
+def add(session: Session, pin: Pin, owner: Owner, entries: Sequence[Entry]) -> None:
+    session.run(f"UPDATE blocks SET pins = pins + 1 WHERE {_THESE}", entries=list(entries))
+    session.run(
+        "INSERT INTO pins VALUES (:id, :request, :owner, :since, :until, :entries)",
+        id=pin.id,
+        request=pin.request,
+        owner=owner.id,
+        since=now(),
+        until=pin.until,
+        entries=list(entries),
+    )
+
+
+def release_over(session: Session, owner: Owner, withdrawn: Sequence[int], loaded: Sequence[int]) -> None:
+    """End the pins that were withdrawn, have run out or lost their process, and one for each request that loaded."""
+    pins = session.numbers("rowid, id, request, owner, since, until", "SELECT rowid, * FROM pins")
+    dead = {other for other in {pin[3] for pin in pins} if other != owner.id and not owner.is_alive(other)}
+    moment, over, waiting = now(), set(withdrawn), list(loaded)
+    for _, number, request, holder, since, until in pins:
+        if holder in dead or not since <= moment <= until:
+            over.add(number)
+        elif number not in over and request in waiting:
+            waiting.remove(request)
+            over.add(number)
+    for row in (pin[0] for pin in pins if pin[1] in over):
+        entries = session.run("SELECT entries FROM pins WHERE rowid = :row", row=row)
+        if not isinstance(entries, str) or not isinstance(json.loads(entries), list):
+            raise Damaged("the index holds an impossible pin")
+        session.run(f"UPDATE blocks SET pins = max(0, pins - 1) WHERE {_THESE}", entries=entries)
+        session.run("DELETE FROM pins WHERE rowid = :row", row=row)

@@ -1,0 +1,142 @@
+"""A model of reuse, fitted to the history: how long each kind of chain is worth keeping.
+
+The rate at which a stretch of a chain comes back is a curve over its age, times a factor for each of its traits
+(proportional hazards). Keeping it earns hits and costs memory over time. At one price for memory, each kind has a
+lifetime that earns the most, and the price is set so that those lifetimes fill the capacity.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvconnector.local.history import History
+
+_Ints = NDArray[np.int64]
+_Floats = NDArray[np.float64]
+
+_LEVELS = 32  # of each trait
+_AGES = np.unique(np.round(2 ** (np.arange(54) / 3))).astype(np.int64)  # where each span of age ends
+_WIDTHS = np.diff(_AGES, prepend=0)
+_DOUBT = 3.0  # returns that must be seen before a trait is half believed
+_SWEEPS = 3
+_FADE_TURNOVERS, _FADE_AT_LEAST = 8, 500  # the half-life of what was seen, so that a new workload is learned
+_CLEAR_GAIN = 0.03  # the gain in hit rate over LRU from which the model is followed in full
+
+
+class Traits(NamedTuple):
+    """What sets one stretch apart from another, each as a small number."""
+
+    shared: int  # 1 if other conversations pass through it too
+    visits: int  # the octave of its visits or, if it is not shared, of its conversation's turns
+    heat: int  # the same with the older ones fading, in half octaves
+    added: int  # the octave of what this turn added
+    length: int  # the octave of the chain's length
+
+    @property
+    def kind(self) -> int:
+        return sum(min(level, _LEVELS - 1) * _LEVELS**place for place, level in enumerate(self))
+
+
+def is_shared(kind: int) -> bool:
+    return bool(kind & 1)
+
+
+class Reuse:
+    """The model as of one moment. Times are in requests."""
+
+    def __init__(self, history: History, now: int, capacity: int) -> None:
+        born, returned, size, kind = history.columns("born", "returned", "size", "kind")
+        ages, requests = np.where(returned > 0, returned, now) - born, max(1, now - int(born.min()) + 1)
+        half_life = max(_FADE_AT_LEAST, _FADE_TURNOVERS * capacity * requests / size.sum(dtype=np.float64))
+        fresh = 0.5 ** np.clip((now - born) / half_life, 0, 50)
+        counted = half_life / math.log(2) * -math.expm1(-math.log(2) * requests / half_life)  # requests, faded alike
+        kinds, member = np.unique(kind, return_inverse=True)
+        weight = np.sqrt(size) * fresh  # by size outright, a few long chains would decide the fit
+        self._fit(kinds, *_tally(member, ages, returned > 0, weight * (2 * counted / weight.sum())))
+        arriving = np.bincount(member, size * fresh) / counted
+        self.turnover = max(1.0, capacity / float(arriving.sum()))
+        """How many requests it takes to touch as many bytes as the store holds."""
+        hits, held = self._curves(kinds)
+        self._price = _price(hits, held, arriving, capacity)
+        filled, earned = (np.einsum("k,ka->a", arriving, curve) for curve in (held, hits))  # at one lifetime for all
+        self.horizon = int(np.interp(capacity, filled, _AGES))
+        """How long LRU would keep everything."""
+        best = hits[np.arange(len(kinds)), (hits - self._price * held).argmax(axis=1)]
+        gain = float((arriving * best).sum() - np.interp(capacity, filled, earned)) / float(arriving.sum())
+        # Where there is little to gain, a wrong price costs more than a right one earns.
+        self._trust = min(1.0, max(0.0, gain / _CLEAR_GAIN))
+        self._lifetimes: dict[int, int] = {}
+
+    def lifetime(self, kind: int) -> int:
+        """Return for how long to keep a stretch of this kind."""
+        if kind not in self._lifetimes:
+            hits, held = self._curves(np.array([kind]))
+            best = int(_AGES[(hits - self._price * held).argmax()])
+            self._lifetimes[kind] = round(best**self._trust * self.horizon ** (1 - self._trust))
+        return self._lifetimes[kind]
+
+    def _fit(self, kinds: _Ints, returns: _Floats, exposure: _Floats) -> None:
+        """Fit the curves and each trait's factors in turn, the others held still."""
+        shared, cells = kinds & 1, _cells(kinds)
+        self._by_age = np.ones((2, len(_AGES)))
+        self._factors = np.ones((len(cells), 2 * _LEVELS))
+        expected = exposure.copy()
+        for _ in range(_SWEEPS):
+            expected /= self._by_age[shared]
+            seen, risked = _by_side(shared, returns), _by_side(shared, expected)
+            self._by_age = (seen + 1e-9) / (risked + _DOUBT * _WIDTHS)
+            expected *= self._by_age[shared]
+            for factors, cell in zip(self._factors, cells, strict=True):
+                expected /= factors[cell, None]
+                factors[:] = (_sums(cell, returns) + _DOUBT) / (_sums(cell, expected) + _DOUBT)
+                expected *= factors[cell, None]
+
+    def _curves(self, kinds: _Ints) -> tuple[_Floats, _Floats]:
+        """Return, for each kind and lifetime, the chance of a hit and the time for which memory is held."""
+        rate = self._by_age[kinds & 1]
+        for factors, cell in zip(self._factors, _cells(kinds), strict=True):
+            rate *= factors[cell, None]
+        staying = np.exp(-np.cumsum(rate * _WIDTHS, axis=1))
+        before = np.concatenate([np.ones((len(kinds), 1)), staying[:, :-1]], axis=1)
+        return 1 - staying, 0.5 + np.cumsum((before + staying) / 2 * _WIDTHS, axis=1)
+
+
+def _tally(member: _Ints, ages: _Ints, came_back: NDArray[np.bool_], weight: _Floats) -> tuple[_Floats, _Floats]:
+    """Return, for each kind and span of age, the returns in it and the time spent waiting in it."""
+    ages = np.clip(ages, 0, _AGES[-1])
+    span, shape = np.searchsorted(_AGES, ages), (int(member.max()) + 1, len(_AGES))
+
+    def total(values: _Floats) -> _Floats:
+        return np.bincount(member * shape[1] + span, values, shape[0] * shape[1]).reshape(shape).astype(np.float64)
+
+    ended = total(weight)
+    passed = ended[:, ::-1].cumsum(axis=1)[:, ::-1] - ended
+    return total(weight * came_back), passed * _WIDTHS + total(weight * (ages - (_AGES - _WIDTHS)[span]))
+
+
+def _cells(kinds: _Ints) -> list[_Ints]:
+    """Return, for each trait, which of its factors applies to each kind. Shared stretches have their own."""
+    return [(kinds & 1) * _LEVELS + kinds // _LEVELS**place % _LEVELS for place in range(1, len(Traits._fields))]
+
+
+def _sums(cell: _Ints, values: _Floats) -> _Floats:
+    return np.bincount(cell, values.sum(axis=1), 2 * _LEVELS).astype(np.float64)
+
+
+def _by_side(shared: _Ints, values: _Floats) -> _Floats:
+    """Add up the kinds that are not shared and those that are, smoothing over neighbouring ages."""
+    return np.array([np.convolve(values[shared == side].sum(axis=0), [0.25, 0.5, 0.25], "same") for side in (0, 1)])
+
+
+def _price(hits: _Floats, held: _Floats, arriving: _Floats, capacity: int) -> float:
+    """Return the price of memory, in hits for each request's time, at which the best lifetimes fill the capacity."""
+    low, high, every = -25.0, 2.0, np.arange(len(hits))
+    for _ in range(12):
+        middle = (low + high) / 2
+        filled = (arriving * held[every, (hits - math.exp(middle) * held).argmax(axis=1)]).sum()
+        low, high = (middle, high) if filled > capacity else (low, middle)
+    return math.exp(low)

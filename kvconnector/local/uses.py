@@ -1,0 +1,139 @@
+"""Uses: what each call tells the eviction policy, and how its ranks and its history reach the DRAM index."""
+
+from __future__ import annotations
+
+from collections import deque
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+
+from kvconnector.backend import Request
+from kvconnector.local import index, policy
+from kvconnector.local.blocks import Blocks
+from kvconnector.local.database import Damaged, Session
+from kvconnector.local.history import MOST_MARKS, Mark, short
+from kvconnector.local.policy import Prompt, Ranking, Visit
+
+SCHEMA = """
+INSERT INTO counters VALUES ('clock', 0);
+CREATE TABLE marks (slot INTEGER PRIMARY KEY, tick INTEGER NOT NULL, fields BLOB NOT NULL);
+CREATE INDEX marks_by_tick ON marks (tick);
+"""
+
+_T = TypeVar("_T")
+_MOST_DEFERRED_KEYS = 1 << 17
+_MARK_BYTES = 8 * len(Mark._fields)
+
+
+@dataclass(eq=False)
+class Use:
+    """One call's use of a chain, up to `end`. It is ranked when it first reaches the index."""
+
+    blocks: Blocks
+    end: int
+    block_tokens: int
+    prompt: Prompt | None
+    verb: str
+    found: int = 0  # leading blocks that were stored already
+    written: int = 0
+    floor: int = 0  # the rank of the last block that it evicted
+    overflowed: bool = False  # DRAM had no room for part of it
+    ranked: Ranked | None = None
+
+    @classmethod
+    def of(cls, request: Request) -> Use:
+        part, size = request._part, request.layout.block_size
+        prefix, end = part.prefix, request.wanted[-1] + 1
+        prompt = Prompt(short(prefix._prompt_key), prefix._prompt_tokens // size) if prefix._prompt_key else None
+        return cls(Blocks.of(request), end, size, prompt, "warm-up" if request.transient else request._verb, part.start)
+
+    @property
+    def name(self) -> int:
+        """A number that the prefetch and the load of one request have in common."""
+        return self.blocks.scope ^ (self.prompt.id if self.prompt else short(self.blocks.keys[0]))
+
+
+@dataclass(frozen=True)
+class Ranked:
+    store: Path
+    tick: int
+    ranking: Ranking
+
+
+class Ranker:
+    """Runs a policy for one store, inside write transactions. Each process keeps a copy of the shared history."""
+
+    def __init__(self, store: Path, name: str) -> None:
+        self._store = store
+        self._policy: policy.Policy = policy.Lru() if name == "lru" else policy.Learned()
+        self._read_at = 0  # the tick up to which the copy is complete
+
+    def has_ranked(self, use: Use) -> bool:
+        return use.ranked is not None and use.ranked.store == self._store
+
+    def rank(self, session: Session, use: Use, capacity: int) -> Ranked:
+        """Give the stored blocks of a use their new ranks, unless that has been done."""
+        if use.ranked and self.has_ranked(use):
+            return use.ranked
+        blocks, tick, clock = use.blocks, index.next_tick(session), index.counter(session, "clock")
+        if clock >= tick:
+            raise Damaged("the index's clock runs ahead")
+        keys, first = blocks.keys[: use.end], blocks.depths[0]
+        is_load = use.verb == "load"
+        visit = Visit(keys, first, use.block_tokens, blocks.slot, blocks.windowed, use.prompt, use.found, is_load)
+        if use.verb not in ("load", "save"):
+            ranking = self._policy.hold(visit, clock)
+        else:
+            self._read_history(session, tick)
+            ranking = self._policy.rank(visit, clock, capacity)
+            self._write_history(session, tick, ranking)
+        if ranking.clock != clock:
+            index.set_counter(session, "clock", ranking.clock)
+        for places in blocks.batches(range(use.end)):
+            index.set_ranks(session, blocks.keys_at(places), ranking.ranks(places), ranking.shared - places[0], tick)
+        if (parent := blocks.parent_of(0)) and not blocks.windowed:
+            index.raise_ancestors(session, parent, ranking.ranks([0])[0] + first, tick)
+        use.ranked = Ranked(self._store, tick, ranking)
+        return use.ranked
+
+    def _read_history(self, session: Session, tick: int) -> None:
+        if not isinstance(self._policy, policy.Learned):
+            return
+        query = "SELECT group_concat(hex(fields), '') FROM marks WHERE tick > :tick"
+        content = bytes.fromhex(session.run(query, tick=self._read_at) or "")
+        if len(content) % _MARK_BYTES or len(content) > MOST_MARKS * _MARK_BYTES:
+            raise Damaged("the index holds an impossible history")
+        if content:
+            self._policy.history.adopt(np.frombuffer(content, dtype="<i8").reshape(-1, len(Mark._fields)), tick)
+        self._read_at = tick
+
+    def _write_history(self, session: Session, tick: int, ranking: Ranking) -> None:
+        if ranking.marks:
+            session.run(
+                "INSERT OR REPLACE INTO marks "
+                "SELECT value, :tick, substr(:fields, key * :size + 1, :size) FROM json_each(:slots)",
+                slots=[mark.serial % MOST_MARKS for mark in ranking.marks],
+                fields=np.array(ranking.marks, dtype="<i8").tobytes(),
+                size=_MARK_BYTES,
+                tick=tick,
+            )
+
+
+def remember(uses: deque[Use], use: Use) -> None:
+    """Append to a queue, forgetting the oldest uses while it holds too many keys."""
+    uses.append(use)
+    excess = sum(len(other.blocks.keys) for other in uses.copy()) - _MOST_DEFERRED_KEYS
+    with suppress(IndexError):  # another thread emptied it
+        while excess > 0 and len(uses) > 1:
+            excess -= len(uses.popleft().blocks.keys)
+
+
+def drained(waiting: deque[_T]) -> list[_T]:
+    taken = []
+    with suppress(IndexError):
+        for _ in range(len(waiting)):
+            taken.append(waiting.popleft())
+    return taken
