@@ -41,7 +41,7 @@ def between(there: Scope, here: Scope) -> list[Difference]:
         },
     }
     found = [Difference(field, *pair) for field, pair in pairs.items() if pair[0] != pair[1]]
-    found += _in_config(there.model.config, here.model.config)
+    found += in_config(there.model.config, here.model.config)
     if there.layout.group != here.layout.group:
         found.append(Difference("group", there.layout.group, here.layout.group))
     return found + _in_tensors(there.layout, here.layout)
@@ -56,19 +56,20 @@ def are_near(there: Scope, here: Scope) -> bool:
 
 
 def sentence(differences: Sequence[Difference]) -> str:
-    """Say the first few differences, leaving out those that follow from another."""
+    """Say how two scopes differ, given all their differences."""
     if not differences:
         return "no difference"
+    same_weights = all(difference.field != "weights" for difference in differences)
+    return f"same weights, but {phrases(differences)}" if same_weights else phrases(differences)
+
+
+def phrases(differences: Sequence[Difference]) -> str:
+    """Say the first few differences, leaving out those that follow from another."""
     fields = {difference.field: difference for difference in differences}
-    told = [_phrase(each) for each in differences if each.field != "weights" and not _follows(each, fields)]
-    told = list(dict.fromkeys(told))
+    told = list(dict.fromkeys(_phrase(each, fields) for each in differences if not _follows(each, fields)))
     if len(told) > _SPOKEN:
         told[_SPOKEN:] = [f"and {len(told) - _SPOKEN} more"]
-    if "weights" not in fields:
-        return f"same weights, but {'; '.join(told)}"
-    if fields.keys() & {"dtype", "weights_version"}:  # either can change the digest of weights from the same files
-        return "; ".join(told)
-    return "; ".join(["other weights, or another KVC_FINGERPRINT", *told])
+    return "; ".join(told)
 
 
 def dtype_of(layout: Layout) -> str:
@@ -76,6 +77,8 @@ def dtype_of(layout: Layout) -> str:
 
 
 def _follows(difference: Difference, fields: dict[str, Difference]) -> bool:
+    if difference.field == "weights":
+        return "weights_version" in fields  # which is mixed into their digest
     if difference.field in ("shape", "order"):
         return bool(fields.keys() & {"block_size", "shard", "dtype"})
     if difference.field == "variant":
@@ -93,8 +96,10 @@ def _is_dtype(value: object, dtypes: Difference) -> bool:
     return str(value).removeprefix("torch.") in (dtypes.there, dtypes.here)
 
 
-def _phrase(difference: Difference) -> str:
+def _phrase(difference: Difference, fields: dict[str, Difference]) -> str:
     field, sides = difference.field, [_shown(difference.there), _shown(difference.here)]
+    if field == "weights":
+        return f"other weights (or {'the same ones, cast' if 'dtype' in fields else 'another KVC_FINGERPRINT'})"
     if field == "dtype":
         return printable(f"{difference.there} there and {difference.here} here")
     if field == "variant":
@@ -118,7 +123,8 @@ def _shown(value: object) -> str:
     return text if len(text) <= _LONGEST_VALUE else f"{text[: _LONGEST_VALUE - 3]}..."
 
 
-def _in_config(there: str, here: str) -> list[Difference]:
+def in_config(there: str, here: str) -> list[Difference]:
+    """List the entries in which two configurations differ."""
     if there == here:
         return []
     left, right = dict(_entries(there, ())), dict(_entries(here, ()))

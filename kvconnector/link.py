@@ -5,6 +5,7 @@ import os
 import threading
 from typing import TypeVar
 
+from kvconnector import exporter
 from kvconnector.calls import Call, Calls, Plan
 from kvconnector.logs import Warnings
 from kvconnector.metrics import Metrics
@@ -32,6 +33,8 @@ class Link:
         self._tiers = open_tiers(settings, self._mover, self.metrics, lookup_only)
         self._calls = Calls(self._tiers, self._on_drop)
         self.plans = Plans(self._tiers, self.metrics)
+        if settings.metrics_address:
+            exporter.serve(self.metrics.registry, settings.metrics_address)
         atexit.register(self.close)
 
     def start(self, verb: Verb, plan: Plan[_T], timeout: float | None = None) -> Call[_T]:
@@ -62,6 +65,7 @@ class Link:
             for tier in self._tiers:
                 tier.close()
             self._mover.close()
+            exporter.retire(self.metrics.registry)
 
     def _check_usable(self) -> None:
         if os.getpid() != self._pid:

@@ -20,7 +20,7 @@ def backend_class(name: str) -> type[Backend]:
     (entry,) = matches.values()
     try:
         found = entry.load()
-    except (AttributeError, ImportError) as error:
+    except Exception as error:  # foreign code: a module may raise anything as it is imported
         raise ConfigError(f"KVC_BACKEND names {name!r}, which cannot be imported: {error}") from error
     if not (isinstance(found, type) and issubclass(found, Backend)):
         raise ConfigError(f"KVC_BACKEND names {name!r}, but {entry.value} is not a kvconnector.backend.Backend")

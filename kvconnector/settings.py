@@ -3,9 +3,11 @@
 import difflib
 import functools
 import io
+import ipaddress
 import os
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from fractions import Fraction
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
@@ -22,6 +24,8 @@ __all__ = ["EnvSettings", "Flag", "Seconds", "Settings", "Size", "parse_size", "
 
 _MAX_FILE_BYTES = 1 << 20
 _SIZE = re.compile(r"([0-9]{1,20}(?:\.[0-9]{0,20})?|\.[0-9]{1,20})\s*(?:([kmgt])i?)?b?")
+_ADDRESS = re.compile(r"(?:(?:\[(.*)\]|([^:]*)):)?([0-9]{1,5})")
+_SECRET = re.compile(r"PASSWORD|PASSWD|SECRET|CREDENTIAL|(?:^|_)(?:PASS|PWD|AUTH|TOKEN|KEY|APIKEY)$")
 _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
@@ -55,6 +59,15 @@ def _parse_path(value: object) -> Path:
     if not isinstance(value, str | os.PathLike) or "\0" in str(value):
         raise ValueError("use a path")
     return Path(os.path.expanduser(value)).absolute()
+
+
+def _parse_address(value: object) -> str:
+    # A host's name is refused, since resolving it could hold up `connect`.
+    with suppress(ValueError):
+        if (match := _ADDRESS.fullmatch(str(value).strip().lower())) and 0 < int(match[3]) < 1 << 16:
+            host = ipaddress.ip_address((match[1] or match[2] or "localhost").replace("localhost", "127.0.0.1"))
+            return f"[{host}]:{int(match[3])}" if host.version == 6 else f"{host}:{int(match[3])}"
+    raise ValueError("use a port such as 9464, or an IP address and a port such as 0.0.0.0:9464 or [::1]:9464")
 
 
 _Lower = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
@@ -140,6 +153,16 @@ class EnvSettings(BaseSettings):
             raise ConfigError("; ".join(cls._describe(problem) for problem in error.errors())) from None
 
     @classmethod
+    def read(cls: type[_S], core: "Settings") -> _S:
+        """Return a backend's settings as `kvconnector doctor` shows them. Override it to add another source."""
+        return cls.load(core.env_file)
+
+    @classmethod
+    def _is_secret(cls, variable: str, field: str) -> bool:
+        declared = cls.model_fields.get(field)
+        return bool(_SECRET.search(variable) or (declared and "Secret" in str(declared.annotation)))
+
+    @classmethod
     def _check_names(cls, names: Iterable[str]) -> None:
         """Look over the variables that are set. A prefix shared with other programs needs no check."""
 
@@ -158,7 +181,8 @@ class EnvSettings(BaseSettings):
         variable = (cls.model_config.get("env_prefix", "") + name if prefixed else name).upper()
         if problem["type"] == "missing":
             return f"{variable} must be set"
-        return printable(f"{variable}={problem['input']!r} is not valid: {accepted[:1].lower()}{accepted[1:]}")
+        value = "***" if cls._is_secret(variable, name) else repr(problem["input"])
+        return printable(f"{variable}={value} is not valid: {accepted[:1].lower()}{accepted[1:]}")
 
 
 def _default_threads() -> int:
@@ -187,6 +211,7 @@ class Settings(EnvSettings):
     lock_file: _Path | None = None
     fingerprint: Annotated[Literal["sampled", "full"], _Lower] = "sampled"
     weights_version: str | None = None
+    metrics_address: Annotated[str, BeforeValidator(_parse_address)] | None = None
     env_file: _Path | None = None
 
     @classmethod
@@ -196,10 +221,14 @@ class Settings(EnvSettings):
                 _warn_unknown(name)
 
 
+def not_a_setting(name: str) -> str:
+    hint = _suggestion(name[4:], map(str.upper, Settings.model_fields), prefix="KVC_")
+    return f"{printable(name)} is not a setting and is ignored{hint}"
+
+
 @functools.cache
 def _warn_unknown(name: str) -> None:
-    hint = _suggestion(name[4:], map(str.upper, Settings.model_fields), prefix="KVC_")
-    logger.warning("%s is not a setting and is ignored%s", printable(name), hint)
+    logger.warning("%s", not_a_setting(name))
 
 
 def _suggestion(name: str, known: Iterable[str], prefix: str = "") -> str:

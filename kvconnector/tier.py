@@ -56,6 +56,12 @@ class Tier:
             self._breaker.trip()
             raise BackendUnavailable(f"the {self.name} backend is unavailable: {_explain(error)}") from error
 
+    def round_trip(self) -> dict[Verb, float]:
+        """Warm up again, and return the seconds that each step took. A full store gets no load."""
+        if self._backend is None:
+            raise BackendUnavailable(f"the {self.name} backend is not open")
+        return self._warm_up(self._backend)
+
     def time_limit(self, verb: Verb) -> float:
         """Return the seconds that this backend gets for a call."""
         timeout = self._settings.timeout
@@ -135,27 +141,36 @@ class Tier:
         backend = self._class.__new__(self._class)
         backend._on_fault, backend.lookup_only = self._count, self._lookup_only  # __init__ may need both
         backend.__init__(self._settings)  # type: ignore[misc]
+        adopted = False
+        try:
+            self._warm_up(backend)
+            with self._lock:
+                if adopted := not self._closed:
+                    self._backend = backend
+        finally:
+            if not adopted:
+                self._finish("close", backend.close, 1.0)
+        self._breaker.succeeded()
+        logger.info("the %s backend opened and warmed up in %.0f ms", self.name, 1000 * (time.monotonic() - began))
+
+    def _warm_up(self, backend: Backend) -> dict[Verb, float]:
         limit = max(self._settings.timeout, _LEAST_TO_SET_UP)
         gate = Gate(time.monotonic() + limit)
+        seconds: dict[Verb, float] = {}
 
         def ask(verb: Verb, part: Part) -> None:
+            began = time.perf_counter()
             self._retrying(gate)(self._attempt, backend, verb, part, gate, True)
+            seconds[verb] = time.perf_counter() - began
 
-        adopted = False
         try:
             warming = in_background("warm-up", lambda: warmup.run(ask, self._settings.namespace, backend.can_remove))
             if not wait([warming], limit).done:
                 raise TimeoutError(f"its warm-up did not finish in {limit:g} s")
             warming.result()
-            with self._lock:
-                if adopted := not self._closed:
-                    self._backend = backend
         finally:
             gate.shut()
-            if not adopted:
-                self._finish("close", backend.close, 1.0)
-        self._breaker.succeeded()
-        logger.info("the %s backend opened and warmed up in %.0f ms", self.name, 1000 * (time.monotonic() - began))
+        return seconds
 
     def _attempt(self, backend: Backend, verb: Verb, part: Part, gate: Gate, transient: bool = False) -> None:
         request = Request(verb, part, gate, self._mover, self.name, transient)

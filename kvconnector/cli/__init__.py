@@ -4,10 +4,15 @@ import sys
 
 import typer
 
-from kvconnector.cli import bench
+from kvconnector.cli import bench, clear, doctor, explain, stats, verify
 from kvconnector.logs import printable
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app.command()(doctor.doctor)
+app.command()(stats.stats)
+app.command()(explain.explain)
+app.command()(verify.verify)
+app.command()(clear.clear)
 app.command()(bench.bench)
 
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from kvconnector.errors import ConfigError
 from kvconnector.identity import ModelIdentity
@@ -22,6 +23,7 @@ from kvconnector.settings import Settings
 PATIENCE = 10.0
 """Seconds for which a command waits for an index's lock."""
 
+_T = TypeVar("_T")
 _IN_USE = "SELECT id, description FROM scopes WHERE EXISTS (SELECT 1 FROM blocks WHERE scope = scopes.id)"
 
 
@@ -82,6 +84,7 @@ class Inventory:
     @contextmanager
     def reading(self) -> Iterator[Session]:
         with self.explaining() as remaining, self.database.reading(remaining) as session:
+            session.run("BEGIN")  # one snapshot, or a scope that was pruned between two queries would pass for damage
             yield session
 
     @contextmanager
@@ -89,6 +92,25 @@ class Inventory:
         """Lend a clock for one piece of work, and add the remedy to its errors."""
         with _with_remedy(self.folder):
             yield within(PATIENCE)
+
+    def locked(self, work: Callable[[Session], _T]) -> _T:
+        """Do `work` inside the index's write transaction."""
+
+        def attempt(remaining: Clock) -> _T:
+            with self.database.writing(remaining) as session:
+                return work(session)
+
+        return self.patiently(attempt)
+
+    def patiently(self, write: Callable[[Clock], _T]) -> _T:
+        """Keep trying for the write lock. An engine gives up on it early, but a command has nothing else to do."""
+        with self.explaining() as remaining:
+            while True:
+                try:
+                    return write(remaining)
+                except TimeoutError:
+                    if not remaining():
+                        raise
 
     def capacity(self) -> int:
         with self.reading() as session:

@@ -1,0 +1,89 @@
+"""A prompt from the command line, and its tokens as an engine would see them."""
+
+import json
+import os
+import re
+import sys
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass
+from typing import Any
+
+from kvconnector.prefix import MAX_TOKENS
+
+_MOST_BYTES = 128 << 20
+
+
+@dataclass(frozen=True)
+class Tokens:
+    ids: list[int]
+    tokenizer: Any = None
+
+    def text(self, start: int, end: int) -> str | None:
+        return None if self.tokenizer is None else str(self.tokenizer.decode(self.ids[start:end]))
+
+
+def read(prompt: str | None, prompt_file: str | None, token_ids: str | None, chat: bool) -> str | Tokens | None:
+    """Return the text or the tokens that were given, if any were."""
+    if [prompt, prompt_file, token_ids].count(None) < 2:
+        raise ValueError("two prompts were given: use one of --prompt, --prompt-file and --token-ids")
+    if chat and prompt is None and prompt_file is None:
+        raise ValueError("--chat needs a text: use it with --prompt or --prompt-file")
+    if token_ids is not None:
+        return Tokens(_ids(_file("-", "--token-ids") if token_ids == "-" else token_ids))
+    return prompt if prompt_file is None else _file(prompt_file, "--prompt-file")
+
+
+def tokenize(text: str, model: str, chat: bool) -> Tokens:
+    """Use the tokenizer of `model`, a folder or a Hub id, but none of the code that a model may bring along."""
+    try:
+        from transformers import AutoTokenizer
+    except ImportError:
+        raise ValueError("a text needs the model's tokenizer: pip install transformers, or use --token-ids") from None
+    try:
+        tokenizer: Any = AutoTokenizer.from_pretrained(os.path.expanduser(model), trust_remote_code=False)
+    except Exception as error:  # foreign code
+        raise ValueError(f"{model!r} gave no tokenizer ({_first_line(error)}): use --token-ids") from error
+    if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers makes one up for a folder that has none
+        raise ValueError(f"{model!r} has no tokenizer's files: use --token-ids")
+    try:
+        if chat:
+            text = tokenizer.apply_chat_template(_messages(text), add_generation_prompt=True, tokenize=False)
+        return Tokens(list(tokenizer.encode(text, add_special_tokens=not chat, verbose=False)), tokenizer)
+    except Exception as error:  # foreign code, a template among it
+        remedy = "leave out --chat, or use --token-ids" if chat else "use --token-ids"
+        raise ValueError(f"{model!r} could not tokenize the prompt ({_first_line(error)}): {remedy}") from error
+
+
+def _messages(text: str) -> list[Any]:
+    with suppress(RecursionError, ValueError):
+        listed = json.loads(text)
+        if isinstance(listed, list) and listed and all(isinstance(item, dict) and "role" in item for item in listed):
+            return listed
+    return [{"role": "user", "content": text}]
+
+
+def _file(name: str, flag: str) -> str:
+    try:
+        with nullcontext(sys.stdin.buffer) if name == "-" else open(os.path.expanduser(name), "rb") as file:
+            content = file.read(_MOST_BYTES + 1)
+        if len(content) > _MOST_BYTES:
+            raise ValueError(f"{flag} {name!r} is over the limit of 128 MiB: use the start of the prompt")
+        return content.decode("utf-8-sig")
+    except OSError as error:
+        raise ValueError(f"{flag} {name!r} cannot be read ({error.strerror}): use a file's path, or -") from None
+    except UnicodeDecodeError:
+        raise ValueError(f"{flag} {name!r} is not UTF-8 text: save it as UTF-8") from None
+
+
+def _ids(text: str) -> list[int]:
+    words = text.strip().removeprefix("[").removesuffix("]").replace(",", " ").split()
+    if len(words) > MAX_TOKENS:
+        raise ValueError(f"--token-ids has over {MAX_TOKENS:,} tokens: use the start of the prompt")
+    for word in words:
+        if not re.fullmatch(r"[0-9]{1,18}", word):
+            raise ValueError(f"--token-ids has {word[:20]!r}: use whole numbers with commas or spaces between them")
+    return list(map(int, words))
+
+
+def _first_line(error: Exception) -> str:
+    return (str(error).strip().splitlines() or [type(error).__name__])[0][:200].rstrip(".")

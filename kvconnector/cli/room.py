@@ -1,0 +1,95 @@
+"""How much room a tier of the embedded store has, and what is wrong with where it lies."""
+
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from kvconnector.cli.terminal import size
+from kvconnector.local import capacity, inventory
+from kvconnector.local.folder import Folder
+from kvconnector.local.inventory import Inventory
+
+_IN_MEMORY = ("tmpfs", "ramfs", "hugetlbfs")
+_ON_A_NETWORK = ("nfs", "nfs4", "cifs", "smb3", "lustre", "gpfs", "ceph", "beegfs", "fuse.glusterfs", "fuse.sshfs")
+_TOO_SMALL = 256 << 20  # a few thousand tokens of a mid-sized model
+_ENLARGE = "enlarge it (Docker: --shm-size; Kubernetes: an emptyDir with medium: Memory)"
+
+
+@dataclass(frozen=True)
+class Room:
+    """`capacity` is what an engine started with these settings would get, and `stored_capacity` what there is now."""
+
+    folder: Folder
+    chosen: bool  # a variable sets the capacity
+    capacity: int
+    stored_capacity: int | None
+    used: int
+    allocated: int
+    free: int | None  # on the file system, unless that has no limit
+    file_system: str | None
+
+    @classmethod
+    def of(cls, folder: Folder, wanted: int | None) -> "Room":
+        """Raises a `ConfigError` or an `OSError`, with the remedy, if the tier cannot be used."""
+        store, place = Inventory.of(folder), nearest_existing(folder.path)
+        if not os.access(place, os.W_OK | os.X_OK):
+            raise OSError(f"{str(place)!r} cannot be written to: set {folder.variable} to another path")
+        stored, used, allocated = None, 0, 0
+        if store:
+            store.locked(lambda _: None)  # a stopped process that holds the lock keeps every save out
+            stored = store.capacity()
+            used = sum(count * inventory.slot_bytes(scope) for scope, count in store.counts().items())
+            for path in store.store.iterdir():
+                with suppress(FileNotFoundError):  # evicted meanwhile
+                    allocated += path.stat().st_size
+        default = capacity.default_dram_size if folder.tier == "dram" else capacity.default_disk_size
+        usage = shutil.disk_usage(place)
+        free = usage.free if usage.total else None
+        return cls(
+            folder, bool(wanted), wanted or stored or default(place), stored, used, allocated, free, _kind(place)
+        )
+
+    def warnings(self) -> Iterator[str]:
+        """Yield each thing that will cost hits or speed, with its remedy."""
+        tier, variable, in_dram = self.folder.tier, self.folder.variable, self.folder.tier == "dram"
+        size_variable, where = f"KVC_{tier.upper()}_SIZE", f"the {tier} tier in {str(self.folder.root)!r}"
+        enlarge = _ENLARGE if in_dram else "free some space"
+        if self.file_system in _ON_A_NETWORK:
+            yield f"{where} is on {self.file_system}, where its index is not safe: set {variable} to a local folder"
+        elif in_dram and self.file_system and self.file_system not in _IN_MEMORY:
+            yield f"{where} is on {self.file_system}, not in memory: set {variable} to a folder on a tmpfs"
+        elif not in_dram and self.file_system in _IN_MEMORY:
+            yield f"{where} is in memory, and will not survive a reboot: set {variable} to a folder on a disk"
+        if self.free is not None and self.free + self.allocated < self.capacity:
+            yield (
+                f"{where} may take {size(self.capacity)}, but its file system has room for only "
+                f"{size(self.free + self.allocated)}: {enlarge}, or lower {size_variable}"
+            )
+        elif not self.chosen and self.capacity < _TOO_SMALL:
+            yield f"{where} takes only {size(self.capacity)} of its file system: {enlarge}, and set {size_variable}"
+        if in_dram and self.capacity > (memory := capacity.memory_bytes()) * 0.9:
+            yield f"{where} may take {size(self.capacity)} of {size(memory)} of memory: lower {size_variable}"
+        if self.stored_capacity and self.capacity < self.stored_capacity:
+            yield (
+                f"an engine with these settings would shrink {where} from {size(self.stored_capacity)} to "
+                f"{size(self.capacity)} for every process: unset {size_variable}, unless that is meant"
+            )
+
+
+def nearest_existing(path: Path) -> Path:
+    return next(folder for folder in (path, *path.parents) if folder.is_dir())
+
+
+def _kind(folder: Path) -> str | None:
+    """Name the folder's file system. Of two mounts at one place, the later hides the earlier."""
+    real, kinds = Path(os.path.realpath(folder)), {}
+    with suppress(OSError):
+        for line in Path("/proc/self/mounts").read_bytes().splitlines():
+            _, point, kind = line.split(b" ")[:3]
+            point = re.sub(rb"\\([0-7]{3})", lambda escape: bytes([int(escape[1], 8)]), point)
+            kinds[Path(os.fsdecode(point))] = os.fsdecode(kind)
+    return next((kinds[path] for path in (real, *real.parents) if path in kinds), None)

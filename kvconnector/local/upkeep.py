@@ -1,0 +1,135 @@
+"""Checks and removes an embedded store's blocks from outside, a batch at a time, beside running engines."""
+
+import errno
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import cast
+
+import google_crc32c
+
+from kvconnector.lazy import cached_property
+from kvconnector.local import index, staging
+from kvconnector.local.blocks import Blocks, Entry
+from kvconnector.local.database import Damaged
+from kvconnector.local.disk import Disk
+from kvconnector.local.dram import Dram
+from kvconnector.local.inventory import Inventory, scope_id, slot_bytes
+from kvconnector.scope import Scope
+from kvconnector.transfer import kernel
+
+_MOST_BLOCKS = 2048  # in one batch
+_NEXT = (
+    "SELECT * FROM blocks WHERE scope = :id AND position > :after AND position <= :last ORDER BY position LIMIT :count"
+)
+
+
+@dataclass(frozen=True)
+class Checked:
+    """One batch, by key. A block that was evicted while it was read is neither good nor bad."""
+
+    good: list[bytes]
+    bad: dict[bytes, Entry]
+
+
+class Upkeep:
+    """Reads go through the file and not a mapping, so that they take 8 MiB of memory, or one block's worth."""
+
+    def __init__(self, inventory: Inventory) -> None:
+        self._inventory = inventory
+
+    def check(self, scope: Scope) -> Iterator[Checked]:
+        """Check the scope's blocks."""
+        for blocks, entries in self._batches(scope, _batch_size(scope)):
+            yield self._check(blocks, entries)
+
+    def check_keys(self, scope: Scope, keys: Sequence[bytes]) -> Iterator[Checked]:
+        """Check those of `keys` that are stored."""
+        query = f"SELECT blocks.* FROM json_each(:places) AS item CROSS JOIN blocks ON blocks.key = {index.KEY}"
+        for first in range(0, len(keys), count := _batch_size(scope)):
+            some = keys[first : first + count]
+            with self._inventory.reading() as session:
+                found = index.describe(session, query, places=list(range(len(some))), keys=b"".join(some))
+            if found:
+                yield self._check(*found)
+
+    def drop(self, entries: Sequence[Entry]) -> None:
+        """Remove blocks, but not the ones that have taken their places since."""
+        self._store.condemn(entries)
+        self._inventory.patiently(self._store.settle)
+
+    def void_copies(self) -> None:
+        """Refuse what engines have read from DRAM and not yet written here. Call it before `remove`, after DRAM's."""
+        if isinstance(self._store, Disk):
+            self._inventory.patiently(self._store.count_removal)
+
+    def remove(self, scope: Scope) -> Iterator[int]:
+        """Remove the scope's blocks, yielding how many went with each batch."""
+        for _, entries in self._batches(scope, _MOST_BLOCKS):
+            self.drop(list(entries.values()))
+            yield len(entries)
+        # The description names the model and the namespace, which somebody may have meant to be rid of.
+        self._inventory.locked(index.prune_scopes)
+
+    @cached_property
+    def _store(self) -> Dram | Disk:
+        """With no size given, the store keeps the capacity that it has."""
+        path = self._inventory.store
+        with self._inventory.explaining() as remaining:
+            return (
+                Dram(path, None, remaining, disk=0) if self._inventory.tier == "dram" else Disk(path, None, remaining)
+            )
+
+    def _batches(self, scope: Scope, count: int) -> Iterator[tuple[Blocks, dict[int, Entry]]]:
+        """Walk the store once, as far as it reached at the start: an engine may go on adding for ever."""
+        with self._inventory.reading() as session:
+            after, last = -1, session.run("SELECT max(position) FROM blocks")
+        while True:
+            with self._inventory.reading() as session:
+                found = index.describe(session, _NEXT, id=scope_id(scope), after=after, last=last, count=count)
+            if not found:
+                return
+            yield found
+            after = max(entry.position for entry in found[1].values())
+
+    def _check(self, blocks: Blocks, entries: dict[int, Entry]) -> Checked:
+        with self._inventory.explaining():
+            good = self._intact(blocks, entries)
+        if suspects := {place: entry for place, entry in entries.items() if place not in good}:
+            if not self._inventory.database.intact():
+                raise OSError(f"the {self._inventory.tier} tier was deleted or replaced meanwhile: try again")
+            # Eviction deletes a file before it commits, so only the write lock shows that a block was not evicted.
+            kept = self._inventory.locked(lambda session: index.still_there(session, list(suspects.values())))
+            suspects = {place: entry for place, entry in suspects.items() if entry.position in kept}
+        return Checked(blocks.keys_at(sorted(good)), {blocks.keys[place]: entry for place, entry in suspects.items()})
+
+    def _intact(self, blocks: Blocks, entries: dict[int, Entry]) -> set[int]:
+        with staging.staged(blocks, sorted(entries, key=entries.__getitem__)) as staged:
+            whole = self._read(entries, staged)
+            contents = (kernel.bytes_at(address, blocks.size) for address in staged.addresses(whole))
+            crcs = map(google_crc32c.extend, kernel.seeds(blocks.keys_at(whole)).tolist(), contents)
+            return {place for place, crc in zip(whole, crcs, strict=True) if crc == entries[place].crc}
+
+    def _read(self, entries: dict[int, Entry], staged: staging.Staged) -> list[int]:
+        if self._inventory.tier == "dram":
+            try:
+                descriptor = os.open(self._inventory.store / "arena", os.O_RDONLY)
+            except FileNotFoundError:
+                raise Damaged("the arena is gone") from None
+            try:
+                return staged.read(descriptor, {place: entry.position for place, entry in entries.items()})
+            finally:
+                os.close(descriptor)
+        disk = cast(Disk, self._store)
+        try:
+            return disk.read(entries, staged)
+        except OSError as error:
+            if error.errno != errno.EIO:
+                raise
+        # A bad sector spoils only the blocks that lie on it.
+        singly = entries.items() if len(entries) > 1 else ()
+        return [whole for place, entry in singly for whole in self._read({place: entry}, staged)]
+
+
+def _batch_size(scope: Scope) -> int:
+    return max(1, min(_MOST_BLOCKS, staging.BATCH_BYTES // slot_bytes(scope)))
