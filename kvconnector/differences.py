@@ -127,7 +127,7 @@ def in_config(there: str, here: str) -> list[Difference]:
     """List the entries in which two configurations differ."""
     if there == here:
         return []
-    left, right = dict(_entries(there, ())), dict(_entries(here, ()))
+    left, right = dict(_entries(there or {}, ())), dict(_entries(here or {}, ()))
     found = []
     for path in left | right:
         # Wrappers, such as the file that an entry came from, would only lengthen its name.

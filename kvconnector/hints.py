@@ -1,5 +1,6 @@
 """The warning from `connect` when the embedded store holds only near misses of the caller's identity."""
 
+import functools
 from collections.abc import Sequence
 from concurrent.futures import wait
 from dataclasses import replace
@@ -32,10 +33,16 @@ def _search(settings: Settings, scopes: Sequence[Scope]) -> None:
     if not compared or not all(found for found, _ in compared):
         return
     found, there = min(compared, key=lambda pair: (len(pair[0]), pair[1].digest))
+    _warn_once(there.model.name, differences.sentence(found))
+
+
+@functools.lru_cache(maxsize=64)
+def _warn_once(name: str, sentence: str) -> None:
+    """An engine's scheduler and its worker may both connect in one process."""
     logger.warning(
         "the store holds nothing for this model as it runs here, only a near miss%s: %s (see `kvconnector explain`)",
-        f" under the name {printable(repr(there.model.name))}" if there.model.name else "",
-        differences.sentence(found),
+        f" under the name {printable(repr(name))}" if name else "",
+        sentence,
     )
 
 

@@ -65,7 +65,8 @@ def doctor(as_json: terminal.AsJson = False) -> None:
         for name in usable:
             with terminal.progress(f"Trying the {name} backend"):
                 if name == "local":
-                    _try_local(report, settings)
+                    with _without_log():
+                        _try_local(report, settings)
                 else:
                     _try_remote(report, name, settings)
     if as_json:

@@ -146,6 +146,7 @@ def _show(report: dict[str, Any], ranked: list[Scope], owners: dict[Scope, Model
         terminal.say(f"{row['id']}  {row['model']} in {row['namespace']!r} ({stores.form_of(scope)})")
         if found := row["prefix"]:
             tiers = ", ".join(f"{tokens:,} in {tier}" for tier, tokens in found["by_tier"].items())
+            tiers = f"of which its window needs {tiers}" if tiers and scope.layout.window else tiers
             amount = "Unknown"
             if found["stored_tokens"] is not None:
                 amount = f"{found['stored_tokens']:,} of {terminal.counted(report['prompt_tokens'], 'token')} stored"

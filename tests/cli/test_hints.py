@@ -12,13 +12,14 @@ from kvconnector.local import inventory
 from kvconnector.scope import Scope
 from tests.support import Engine, chain
 
-LLAMA = kvc.ModelIdentity("weights", json.dumps({"config.json": {"rope_theta": 10000, "layers": 2}}), "llama")
+LLAMA = kvc.ModelIdentity("weights", json.dumps({"config.json": {"rope_theta": 10000}}), "llama")
 
 
 @pytest.fixture
 def hint(caplog, monkeypatch):
     """Gives what `connect` warns of, once a block of LLAMA in float16 is stored."""
     monkeypatch.setattr(hints, "_LONGEST_WAIT", 60)
+    hints._warn_once.cache_clear()
     stored = Engine(dtype="float16", shard="heads 1/2")
     with stored.connect(LLAMA) as connector:
         stored.save(connector, chain(1))
@@ -33,11 +34,13 @@ def hint(caplog, monkeypatch):
 
 def test_connect_names_what_keeps_it_from_the_stored_blocks(hint):
     assert "same weights, but float16 there and bfloat16 here" in hint(layout={"dtype": "bfloat16"})
+    assert hint(layout={"dtype": "bfloat16"}) == ""
     assert "but block size 16 there and 32 here (" in hint(layout={"block_size": 32, "piece_bytes": 8192})
     assert "but shard 'heads 1/2' there and 'heads 1/1' here (" in hint(layout={"shard": "heads 1/1", "piece_bytes": 8})
     assert "but namespace 'default' there and '\\x1b[2J' here" in hint(namespace="\x1b[2J")
     assert "KVC_WEIGHTS_VERSION unset there and '2' here" in hint(weights_version="2")
     assert "but rope_theta 10000 there and 5 here" in hint(replace(LLAMA, config=LLAMA.config.replace("10000", "5")))
+    assert "rope_theta 10000 there and unset here (see" in hint(replace(LLAMA, config=""))
     assert "'llama': other weights" in hint(replace(LLAMA, weights="fine-tuned"))
 
 
