@@ -57,7 +57,7 @@ class Backend(ABC):
         return False
 
     def time_limit(self, operation: str) -> float | None:
-        """Return the seconds to allow for a `lookup`, a `load` or a `save`, where KVC_TIMEOUT should not govern."""
+        """Return the seconds for a `lookup`, `load`, `save` or `prefetch`, where KVC_TIMEOUT should not govern."""
         return None
 
     def drain(self, seconds: float) -> bool:

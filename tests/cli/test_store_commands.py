@@ -17,7 +17,7 @@ from kvconnector.local.upkeep import Upkeep
 from tests.attentionstore.fixtures import sdk
 from tests.cli import LLAMA, NASTY, QWEN, damage, held, put
 from tests.local import SLOT, check_arena, files, query
-from tests.support import Engine, chain, run
+from tests.support import Engine, chain, eventually, run
 
 __all__ = ["sdk"]
 
@@ -213,6 +213,19 @@ def test_a_block_on_its_way_to_the_disk_does_not_outlive_clear(cli, store, monke
         finally:
             cleared.set()
     assert query(store["disk"], "SELECT * FROM blocks") == []
+
+
+def test_clear_takes_prefetched_blocks_too_and_their_room_is_used_again(cli, store, monkeypatch):
+    monkeypatch.setenv("KVC_DISK_SIZE", "0")
+    with (engine := Engine()).connect(LLAMA, dram_size=16 * SLOT, eviction="lru") as connector:
+        engine.save(connector, chain(2))
+        hint = connector.prefetch(chain(2))
+        eventually(lambda: query(store["dram"], "SELECT 1 FROM blocks WHERE pins"))
+        assert cli("clear", "--yes", "--json").json["removed_blocks"] == {"dram": 2}
+        assert engine.save(connector, chain(16, name=1)).blocks == 16
+        hint.withdraw()
+    assert held(chain(16, name=1)) == 16
+    check_arena(store["dram"])
 
 
 def test_clear_takes_one_model_or_identity_or_namespace_and_nothing_else(cli, store):
