@@ -16,9 +16,10 @@ from typing import Any
 from kvconnector.local import forks
 from kvconnector.local.blocks import Clock, within
 from kvconnector.local.folder import open_private
+from kvconnector.local.shield import shielded
 
 _WAL_BYTES = 1 << 20
-_MAX_WAL_BYTES = 32 << 20
+_LONGEST_WAL = (4 << 20, 32 << 20)  # for the smallest stores and for the largest
 _PATIENCE = 2.0  # seconds; whoever holds the write lock for longer is probably stopped
 _PATIENCE_AGAIN = 0.05
 _BUSY = ("locked", "locking protocol", "busy")
@@ -95,6 +96,7 @@ class Database:
         self._idle: list[sqlite3.Connection] = []
         self._shared = _SharedIndex()
         self._stuck = False
+        self._most_wal_bytes = _LONGEST_WAL[1]
         weakref.finalize(self, _release, self._pid, self._idle, self._shared).atexit = False
         _databases.add(self)
         if not path.exists():
@@ -115,13 +117,18 @@ class Database:
             return False
 
     def disk_bytes(self) -> int:
-        """Return the space that the index takes, counting the log at its usual peak."""
-        return self._path.stat().st_size + _WAL_BYTES
+        """Return the space that the index takes, counting the log at no less than its usual peak."""
+        index, log, shared = map(os.path.getsize, self._files)
+        return index + max(log, _WAL_BYTES) + shared
+
+    def keep_log_under(self, size: int) -> None:
+        """Refuse writes while a stopped reader keeps the log longer than about `size`."""
+        self._most_wal_bytes = min(max(size, _LONGEST_WAL[0]), _LONGEST_WAL[1])
 
     @contextmanager
     def reading(self, remaining: Clock) -> Iterator[Session]:
         """Lend a session, each of whose statements sees one consistent state."""
-        with forks.held_off(), _translated(self._path):
+        with forks.held_off(), _translated(self._path), shielded(self._shared.lose):
             try:
                 connection = self._idle.pop()
             except IndexError:
@@ -140,11 +147,9 @@ class Database:
     def writing(self, remaining: Clock) -> Iterator[Session]:
         """Lend a session inside the store's one write transaction."""
         with self.reading(remaining) as session:
-            # A reader that is paused inside a query keeps the log from being reused, and it would grow for ever.
-            if os.path.getsize(self._files[1]) > _MAX_WAL_BYTES and session.run("PRAGMA wal_checkpoint(TRUNCATE)"):
-                raise BlockingIOError(errno.EAGAIN, "a stopped process keeps the index's log from being emptied")
             waiting = within(_PATIENCE_AGAIN if self._stuck else _PATIENCE)
             try:
+                self._shorten_log(session, lambda: min(waiting(), remaining()))
                 session.begin(lambda: min(waiting(), remaining()))
             except TimeoutError:
                 self._stuck |= not waiting()
@@ -152,6 +157,13 @@ class Database:
             self._stuck = False
             yield session
             session.run("COMMIT")
+
+    def _shorten_log(self, session: Session, remaining: Clock) -> None:
+        """A reader that is paused inside a query keeps the log from being reused, and it would grow for ever."""
+        while os.path.getsize(self._files[1]) > self._most_wal_bytes and session.run("PRAGMA wal_checkpoint(TRUNCATE)"):
+            if not remaining():
+                raise TimeoutError("a stopped process keeps the index's log from being emptied")
+            time.sleep(0.002)
 
     def _connect(self, remaining: Clock) -> sqlite3.Connection:
         uri = f"{self._path.as_uri()}?mode=rw"
@@ -175,6 +187,10 @@ class _SharedIndex:
         self.descriptor = os.open(path, os.O_PATH)
         self.intact()
 
+    def lose(self) -> None:
+        self._cut = True
+        raise Damaged("the index's shared memory was cut in the middle of a query")
+
     def intact(self) -> bool:
         """Say whether the file never shrank, growing it back if it did."""
         if self.descriptor is not None:
@@ -189,7 +205,7 @@ class _SharedIndex:
 
 def _close_all(connections: list[sqlite3.Connection]) -> None:
     while connections:
-        with forks.held_off(), suppress(sqlite3.Error):
+        with forks.held_off(), suppress(sqlite3.Error), shielded(lambda: None):
             connections.pop().close()
 
 
@@ -208,7 +224,9 @@ def _translated(path: Path) -> Iterator[None]:
         yield
     except (sqlite3.DatabaseError, UnicodeError, json.JSONDecodeError) as error:
         text = str(error)
-        if "is full" in text or ("I/O error" in text and shutil.disk_usage(path.parent).free < _WAL_BYTES):
+        # Space may have come free since. The error's name tells, but only from Python 3.11 on.
+        full = "is full" in text or getattr(error, "sqlite_errorname", "") == "SQLITE_IOERR_SHMSIZE"
+        if full or ("I/O error" in text and shutil.disk_usage(path.parent).free < _WAL_BYTES):
             raise OSError(errno.ENOSPC, f"no space is left for the index in {str(path.parent)!r}") from None
         if "readonly" in text and os.access(path, os.W_OK):
             raise Damaged(f"the index's header is damaged: {text}") from None

@@ -3,6 +3,7 @@
 import errno
 import fcntl
 import os
+import re
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -18,6 +19,8 @@ _SCHEMA = "CREATE TABLE segments (id INTEGER PRIMARY KEY, size INTEGER NOT NULL)
 _SPAN = 1 << 36  # a block's position is its segment's id times this, plus its offset in the file
 _MOST_SEGMENTS = 4096
 _HEADROOM = 8 << 20
+_INDEX_GROWTH = 512 << 10  # in one transaction, at least
+_SEGMENT = re.compile(r"segment-([0-9]{8,})")
 
 
 class Disk:
@@ -136,7 +139,8 @@ class Disk:
 
     def _budget(self) -> int:
         """Return the capacity left for segments. The index counts too, though a tiny store keeps half for blocks."""
-        return max(self.capacity - self.database.disk_bytes(), self.capacity // 2)
+        reserved = self.database.disk_bytes() + max(_INDEX_GROWTH, min(self.capacity // 256, 32 << 20))
+        return max(self.capacity - reserved, self.capacity // 2)
 
     def _segment_bytes(self, budget: int) -> int:
         reach = min(budget, shutil.disk_usage(self.store).total or budget)
@@ -149,6 +153,7 @@ class Disk:
             return 0
         fit = max(1, self._segment_bytes(budget) // slot)
         if not segments or segments[max(segments)] + slot > fit * slot:
+            self._take_stock(session, segments)
             self._begin_segment(session, segments)
         count = min(wanted, (fit * slot - segments[max(segments)]) // slot)
         self._evict(session, segments, budget - count * slot)
@@ -172,6 +177,7 @@ class Disk:
 
     @contextmanager
     def _writing(self, remaining: Clock) -> Iterator[tuple[Session, dict[int, int]]]:
+        self.database.keep_log_under(self.capacity // 4)
         with self.database.writing(remaining) as session:
             if self._unsettled:
                 index.set_counter(session, "capacity", self.capacity)
@@ -202,6 +208,14 @@ class Disk:
             os.truncate(self._path(newest), recorded)
         elif size < recorded:
             self._begin_segment(session, segments)
+
+    def _take_stock(self, session: Session, segments: dict[int, int]) -> None:
+        """Hold the index to the files. One that was damaged, or lost its last transactions, may know too few bytes."""
+        for segment in (int(match[1]) for name in os.listdir(self.store) if (match := _SEGMENT.fullmatch(name))):
+            if segment not in segments:
+                self._path(segment).unlink(missing_ok=True)
+            elif (size := self._file_size(segment)) > segments[segment]:
+                self._resize(session, segments, segment, size)
 
     def _begin_segment(self, session: Session, segments: dict[int, int]) -> None:
         self._resize(session, segments, index.set_counter(session, "end", index.counter(session, "end") + 1), 0)

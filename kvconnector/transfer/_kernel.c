@@ -4,6 +4,8 @@
 
 #include <setjmp.h>
 #include <signal.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include "copy_crc.h"
 
@@ -24,26 +26,39 @@ static struct method methods[3];
 static int method_count;
 
 /* Touching a mapped file that someone has cut raises SIGBUS. While a copy runs, that fails one block instead of
- * ending the engine. The handler is installed only meanwhile, so it never fights with another library's. */
-static __thread sigjmp_buf *volatile escape __attribute__((tls_model("initial-exec")));
+ * ending the engine. SQLite cannot be jumped out of, so while a thread queries, the lost page is replaced by zeros.
+ * The handler is installed only meanwhile, so it never fights with another library's. */
+#define PER_THREAD __thread __attribute__((tls_model("initial-exec"))) /* no allocation inside the handler */
+static PER_THREAD sigjmp_buf *volatile escape;
+static PER_THREAD volatile sig_atomic_t shields, lost_pages;
 static struct sigaction outer_action;
-static int running_copies; /* guarded by the GIL */
+static int guards; /* guarded by the GIL */
+static uintptr_t page_bytes;
+
+static int replace_page(void *address) {
+    void *page = (void *)((uintptr_t)address & -page_bytes);
+    return mmap(page, page_bytes, PROT_READ | PROT_WRITE, MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) == page;
+}
 
 static void on_bus_error(int number, siginfo_t *info, void *context) {
     (void)context;
     if (escape && info->si_code > 0) siglongjmp(*escape, 1);
+    if (shields && info->si_code == BUS_ADRERR && replace_page(info->si_addr)) {
+        lost_pages++;
+        return;
+    }
     sigaction(number, &outer_action, NULL);
     if (info->si_code <= 0) raise(number); /* a real fault repeats by itself on return */
 }
 
 static void enter_guard(void) {
     struct sigaction action = {.sa_sigaction = on_bus_error, .sa_flags = SA_SIGINFO | SA_NODEFER};
-    if (running_copies++ == 0) sigaction(SIGBUS, &action, &outer_action);
+    if (guards++ == 0) sigaction(SIGBUS, &action, &outer_action);
 }
 
 static void leave_guard(void) {
     struct sigaction current;
-    if (--running_copies == 0 && sigaction(SIGBUS, NULL, &current) == 0 && current.sa_sigaction == on_bus_error)
+    if (--guards == 0 && sigaction(SIGBUS, NULL, &current) == 0 && current.sa_sigaction == on_bus_error)
         sigaction(SIGBUS, &outer_action, NULL);
 }
 
@@ -110,6 +125,20 @@ static PyObject *move(PyObject *module, PyObject *arguments) {
     Py_RETURN_NONE;
 }
 
+static PyObject *raise_shield(PyObject *module, PyObject *unused) {
+    (void)module, (void)unused;
+    enter_guard();
+    shields++;
+    return PyLong_FromLong(lost_pages);
+}
+
+static PyObject *lower_shield(PyObject *module, PyObject *unused) {
+    (void)module, (void)unused;
+    shields--;
+    leave_guard();
+    return PyLong_FromLong(lost_pages);
+}
+
 static PyObject *method_names(PyObject *module, PyObject *unused) {
     (void)module, (void)unused;
     PyObject *names = PyTuple_New(method_count);
@@ -123,6 +152,8 @@ static PyObject *method_names(PyObject *module, PyObject *unused) {
 static PyMethodDef functions[] = {
     {"move", move, METH_VARARGS, "Move a batch of blocks, given the addresses of its arrays."},
     {"methods", method_names, METH_NOARGS, "Name the methods that this CPU can run, fastest first."},
+    {"raise_shield", raise_shield, METH_NOARGS, "Give this thread zeros for lost pages. Returns its count of them."},
+    {"lower_shield", lower_shield, METH_NOARGS, "Undo raise_shield. Returns this thread's count of lost pages."},
     {NULL, NULL, 0, NULL},
 };
 
@@ -130,6 +161,7 @@ static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_kerne
 
 PyMODINIT_FUNC PyInit__kernel(void) {
     if (!method_count) {
+        page_bytes = sysconf(_SC_PAGESIZE);
         make_tables();
         method_count = usable_methods(methods);
     }
