@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import re
 from collections.abc import Iterable, Sequence, Sized
@@ -99,8 +100,9 @@ class PagedCache:
         if not isinstance(device, str) or not re.fullmatch(r"cpu|cuda:[0-9]{1,2}", device):
             raise ValueError(f"device must be 'cpu' or a GPU such as 'cuda:0', not {device!r}")
         rows: list[tuple[int, int, int]] = []
-        for region in regions:
-            if not isinstance(region, Sized) or len(region) != 3 or len(rows) == MAX_REGIONS:
+        listed = list(itertools.islice(regions, MAX_REGIONS + 1))
+        for region in listed:
+            if not isinstance(region, Sized) or len(region) != 3 or len(listed) > MAX_REGIONS:
                 raise ValueError(f"regions must be at most {MAX_REGIONS:,} triples of (address, stride, size)")
             address = whole_number("a region's address", region[0], 1)
             size = whole_number("a region's size", region[2], 1)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import itertools
-from collections.abc import Iterable, Mapping, Sequence, Set, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set, Sized
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -17,6 +17,7 @@ from kvconnector.media import Media
 from kvconnector.tensors import is_tensor
 
 MAX_TOKENS = 1 << 24
+_TOKENS_AT_ONCE = 1 << 16
 
 
 @dataclass(frozen=True, repr=False)
@@ -103,7 +104,7 @@ class Prefix:
         first_block = whole_number("first_block", first_block)
         if isinstance(hashes, str | bytes | Set | Mapping) or not isinstance(hashes, Sized):
             raise ValueError("hashes must be a sequence with one hash for each full block")
-        end = first_block + len(hashes)
+        end = first_block + _length(hashes)
         _check_length(end * block_size)
         items = _ordered(media)
         overlapping = _media_by_block(items, block_size, end)
@@ -156,6 +157,13 @@ def _optional(name: str, value: int | None) -> int | None:
     return None if value is None else whole_number(name, value)
 
 
+def _length(items: Sized) -> int:
+    try:
+        return len(items)
+    except OverflowError:  # a range can be too long for `len`
+        return MAX_TOKENS + 1
+
+
 def _check_length(tokens: int) -> None:
     if tokens > MAX_TOKENS:
         raise ValueError(f"a prefix holds at most {MAX_TOKENS:,} tokens, and this one is longer")
@@ -203,20 +211,33 @@ def _media_by_block(items: Sequence[Media], block_size: int, end: int) -> dict[i
     return overlapping
 
 
+def _integers(token_ids: Any) -> NDArray[np.int64]:
+    given = np.asarray(token_ids)
+    if given.ndim != 1 or (given.size and (given.dtype.kind not in "iu" or given.max() >= 1 << 63)):
+        raise ValueError("token_ids must be one flat sequence of integers below 2**63")
+    return given.astype("<i8", copy=False)
+
+
+def _drain(token_ids: Iterator[Any]) -> NDArray[np.int64]:
+    """Read an iterator in pieces: as Python's integers, an endless one would take five times the memory to refuse."""
+    pieces, count = [_integers([])], 0
+    while piece := list(itertools.islice(token_ids, _TOKENS_AT_ONCE)):
+        _check_length(count := count + len(piece))
+        pieces.append(_integers(piece))
+    return np.concatenate(pieces)
+
+
 def _token_array(token_ids: Any, items: Sequence[Media]) -> NDArray[np.int64]:
     if token_ids is None:
         token_ids = ()
     if isinstance(token_ids, str | bytes | set | dict) or not isinstance(token_ids, Iterable):
         raise ValueError(f"token_ids must be a sequence of integers, not {type(token_ids).__name__}")
     if not isinstance(token_ids, Sized):
-        token_ids = list(itertools.islice(token_ids, MAX_TOKENS + 1))
+        token_ids = _drain(iter(token_ids))
     if getattr(token_ids, "ndim", 1) != 1:
         raise ValueError(f"token_ids must be one flat sequence, not of shape {tuple(token_ids.shape)}")
-    _check_length(len(token_ids))
-    given = np.asarray(token_ids.cpu() if is_tensor(token_ids) else token_ids)
-    if given.ndim != 1 or (given.size and (given.dtype.kind not in "iu" or given.max() >= 1 << 63)):
-        raise ValueError("token_ids must be one flat sequence of integers below 2**63")
-    tokens = given.astype("<i8", copy=False)
+    _check_length(_length(token_ids))
+    tokens = _integers(token_ids.cpu() if is_tensor(token_ids) else token_ids)
     # Engines write a negative id where a token is not known yet; only a media digest can say what it stands for.
     unknown = tokens < 0
     for item in items:
