@@ -1,0 +1,83 @@
+"""The checks made from outside the workers: caps, growth, and the state that the store is left in."""
+
+import os
+import re
+import statistics
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import kvconnector as kvc
+from tests.local import check_arena, files, query
+from tests.soak.worker import HUNG
+from tests.support import Engine, chain
+
+CAPS = {"dram": 6 << 20, "disk": 16 << 20}
+# Pools of threads, connections and staging fill at their own pace, so a little growth is no leak.
+_TOLERATED = {"MiB": 12, "descriptors": 12, "threads": 6}
+
+
+def taken(mount, tier):
+    """Return the bytes that count toward a tier's cap. Of two looks, each file counts with its smaller size."""
+    pattern = f"store/{tier}/v1-*/{'arena' if tier == 'dram' else '*'}"
+    first, second = _sizes(mount, pattern), _sizes(mount, pattern)
+    return sum(min(size, second.get(path, 0)) for path, size in first.items())
+
+
+def _sizes(mount, pattern):
+    sizes = {}
+    with suppress(FileNotFoundError):
+        for path in mount.glob(pattern):
+            with suppress(FileNotFoundError):
+                sizes[path] = path.stat().st_size
+    return sizes
+
+
+def census(pid):
+    status = Path(f"/proc/{pid}/status").read_text()
+    memory, threads = (int(re.search(rf"{name}:\s*(\d+)", status)[1]) for name in ("RssAnon", "Threads"))
+    return {"MiB": memory / 1024, "descriptors": len(os.listdir(f"/proc/{pid}/fd")), "threads": threads}
+
+
+def growth(samples):
+    """Return each resource's median in the second quarter of the samples and in the last, and whether it grew."""
+    quarter = max(1, len(samples) // 4)
+    parts = samples[quarter : 2 * quarter] or samples, samples[-quarter:]
+    medians = {name: [statistics.median(sample[name] for sample in part) for part in parts] for name in _TOLERATED}
+    return {name: (early, late, late - early > _TOLERATED[name]) for name, (early, late) in medians.items()}
+
+
+def recovery(settings):
+    """Yield a finding unless each tier, left in peace, stores and gives back a new chain."""
+    tiers = {"dram": {"backend": "local"}, "disk": {"backend": "local", "dram_size": 0}}
+    if "mooncake" in settings["backend"]:
+        tiers["mooncake"] = {"backend": "mooncake"}
+    for tier, only in tiers.items():
+        deadline, name = time.monotonic() + HUNG, 1000
+        while not _serves(tier, settings | only, chain(16, name := name + 1)):
+            if time.monotonic() > deadline:
+                yield f"no recovery: the {tier} tier serves nothing after the last fault"
+                break
+            time.sleep(0.1)
+
+
+def _serves(tier, settings, prefix):
+    with suppress(kvc.BackendUnavailable), (engine := Engine()).connect(**settings) as connector:
+        engine.save(connector, prefix)
+        return engine.load(connector, prefix).by_tier == {tier: len(prefix.keys)}
+
+
+def leftovers(mounts):
+    """Yield what killed and paused processes left behind in files that nobody harmed."""
+    dram, disk = mounts["dram"] / "store", mounts["disk"] / "store"
+    for folder in (dram, disk):
+        if (verdict := query(folder, "PRAGMA integrity_check")) != [("ok",)]:
+            yield f"damaged index: {verdict}"
+    if (reserved := query(dram, "SELECT count(*) FROM reservations")) != [(0,)]:
+        yield f"leak: {reserved[0][0]} slots are still reserved"
+    if owners := files(dram, "owner-*"):
+        yield f"leak: {len(owners)} lock files are left"
+    try:
+        check_arena(dram)
+    except AssertionError:
+        yield "leak: blocks and free space do not add up to the arena"

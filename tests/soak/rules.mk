@@ -1,0 +1,8 @@
+.PHONY: soak
+
+# ARGS go to the campaign: `make soak ARGS="--seed 7"`.
+soak: .venv/test.done
+	scripts/system-packages.sh
+	$(BIN)/python -m tests.soak $(ARGS)
+	FUZZ_SCALE=10 $(BIN)/pytest --quiet --timeout=1800 tests/fuzz
+	$(BIN)/python -m tests.soak.scaling
