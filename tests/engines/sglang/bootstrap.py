@@ -5,6 +5,7 @@ import gc
 import importlib.abc
 import importlib.machinery
 import os
+import queue
 import sys
 from unittest.mock import MagicMock
 
@@ -41,3 +42,13 @@ atexit.register(gc.unfreeze)  # or Triton reports its frozen objects as leaks
 
 # SGLang allocates no host pool, however small, unless 10 GiB would be left free.
 sys.modules["sglang.srt.mem_cache.pool_host.base"].HICACHE_HOST_MEMORY_RESERVE_BYTES = 0
+
+
+class _BriskQueue(queue.Queue):
+    """A controller's threads poll their queues once a second, and stopping the controller waits for that."""
+
+    def get(self, block=True, timeout=None):
+        return super().get(block, 0.02 if timeout == 1 else timeout)
+
+
+sys.modules["sglang.srt.managers.cache_controller"].Queue = _BriskQueue
