@@ -7,6 +7,8 @@ from tests.support import run
 PRELUDE = """
         import logging
         logging.basicConfig(stream=sys.stdout, format="LOG %(message)s")
+        def print(*values):  # in one write, or another thread's log line could land inside
+            sys.stdout.write(" ".join(map(str, values)) + "\\n")
         small = Path(sys.argv[1])
         def fill():
             with (small / "ballast").open("wb", buffering=0) as file:
