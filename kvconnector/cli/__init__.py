@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from kvconnector.cli import bench, clear, doctor, explain, stats, verify
+from kvconnector.cli import bench, clear, doctor, explain, replay, stats, verify
 from kvconnector.logs import printable
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -14,6 +14,7 @@ app.command()(explain.explain)
 app.command()(verify.verify)
 app.command()(clear.clear)
 app.command()(bench.bench)
+app.command()(replay.replay)
 
 
 @app.callback()

@@ -173,6 +173,11 @@ class Learned:
         return marks
 
 
+def named(name: str) -> Policy:
+    """Return a new policy for a value of KVC_EVICTION."""
+    return Lru() if name == "lru" else Learned()
+
+
 def _continued(visit: Visit, known: dict[int, Mark]) -> tuple[dict[int, Mark], list[Mark]]:
     """Move a request's last mark to the end of what it has generated since. Returns all, and the one that changed."""
     marks, length = dict(known), len(visit.keys)

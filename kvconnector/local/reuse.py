@@ -19,8 +19,8 @@ _Ints = NDArray[np.int64]
 _Floats = NDArray[np.float64]
 
 _LEVELS = 32  # of each trait
-_AGES = np.unique(np.round(2 ** (np.arange(54) / 3))).astype(np.int64)  # where each span of age ends
-_WIDTHS = np.diff(_AGES, prepend=0)
+_LIFETIMES = np.unique(np.round([0, *2 ** (np.arange(54) / 3)])).astype(np.int64)
+_AGES, _WIDTHS = _LIFETIMES[1:], np.diff(_LIFETIMES)  # where each span of age ends, and how long it is
 _DOUBT = 3.0  # returns that must be seen before a trait is half believed
 _SWEEPS = 3
 _FADE_TURNOVERS, _FADE_AT_LEAST = 8, 500  # the half-life of what was seen, so that a new workload is learned
@@ -61,11 +61,11 @@ class Reuse:
         self.turnover = max(1.0, capacity / float(arriving.sum()))
         """How many requests it takes to touch as many bytes as the store holds."""
         hits, held = self._curves(kinds)
-        self._price = _price(hits, held, arriving, capacity)
+        self._prices = _prices(hits, held, arriving, capacity)
         filled, earned = (np.einsum("k,ka->a", arriving, curve) for curve in (held, hits))  # at one lifetime for all
-        self.horizon = int(np.interp(capacity, filled, _AGES))
+        self.horizon = int(np.interp(capacity, filled, _LIFETIMES))
         """How long LRU would keep everything."""
-        best = hits[np.arange(len(kinds)), (hits - self._price * held).argmax(axis=1)]
+        best = sum(share * hits[_best(hits, held, price)] for price, share in self._prices.items())
         gain = float((arriving * best).sum() - np.interp(capacity, filled, earned)) / float(arriving.sum())
         # Where there is little to gain, a wrong price costs more than a right one earns.
         self._trust = min(1.0, max(0.0, gain / _CLEAR_GAIN))
@@ -75,8 +75,8 @@ class Reuse:
         """Return for how long to keep a stretch of this kind."""
         if kind not in self._lifetimes:
             hits, held = self._curves(np.array([kind]))
-            best = int(_AGES[(hits - self._price * held).argmax()])
-            self._lifetimes[kind] = round(best**self._trust * self.horizon ** (1 - self._trust))
+            best = sum(share * int(_LIFETIMES[_best(hits, held, price)[1][0]]) for price, share in self._prices.items())
+            self._lifetimes[kind] = round((1 + best) ** self._trust * (1 + self.horizon) ** (1 - self._trust)) - 1
         return self._lifetimes[kind]
 
     def _fit(self, kinds: _Ints, returns: _Floats, exposure: _Floats) -> None:
@@ -100,9 +100,14 @@ class Reuse:
         rate = self._by_age[kinds & 1]
         for factors, cell in zip(self._factors, _cells(kinds), strict=True):
             rate *= factors[cell, None]
-        staying = np.exp(-np.cumsum(rate * _WIDTHS, axis=1))
-        before = np.concatenate([np.ones((len(kinds), 1)), staying[:, :-1]], axis=1)
-        return 1 - staying, 0.5 + np.cumsum((before + staying) / 2 * _WIDTHS, axis=1)
+        staying = np.exp(-_running(rate * _WIDTHS))
+        # Even a chain that is not kept holds memory while it is saved.
+        return 1 - staying, 0.5 + _running((staying[:, :-1] + staying[:, 1:]) / 2 * _WIDTHS)
+
+
+def _running(values: _Floats) -> _Floats:
+    """Return the sums of each row up to every lifetime, the first of which is 0."""
+    return np.concatenate([np.zeros((len(values), 1)), values.cumsum(axis=1)], axis=1)
 
 
 def _tally(member: _Ints, ages: _Ints, came_back: NDArray[np.bool_], weight: _Floats) -> tuple[_Floats, _Floats]:
@@ -132,11 +137,23 @@ def _by_side(shared: _Ints, values: _Floats) -> _Floats:
     return np.array([np.convolve(values[shared == side].sum(axis=0), [0.25, 0.5, 0.25], "same") for side in (0, 1)])
 
 
-def _price(hits: _Floats, held: _Floats, arriving: _Floats, capacity: int) -> float:
-    """Return the price of memory, in hits for each request's time, at which the best lifetimes fill the capacity."""
-    low, high, every = -25.0, 2.0, np.arange(len(hits))
+def _best(hits: _Floats, held: _Floats, price: float) -> tuple[_Ints, _Ints]:
+    """Return the index of each kind's best lifetime, where memory costs `price` hits for each request's time."""
+    return np.arange(len(hits)), (hits - price * held).argmax(axis=1)
+
+
+def _prices(hits: _Floats, held: _Floats, arriving: _Floats, capacity: int) -> dict[float, float]:
+    """Return the prices just under and just over that which fills the capacity, each with its share of a lifetime.
+
+    In between a whole kind may go from kept to dropped, and neither would fill it.
+    """
+
+    def filled(log_price: float) -> float:
+        return float((arriving * held[_best(hits, held, math.exp(log_price))]).sum())
+
+    low, high = -25.0, 2.0
     for _ in range(12):
         middle = (low + high) / 2
-        filled = (arriving * held[every, (hits - math.exp(middle) * held).argmax(axis=1)]).sum()
-        low, high = (middle, high) if filled > capacity else (low, middle)
-    return math.exp(low)
+        low, high = (middle, high) if filled(middle) > capacity else (low, middle)
+    share = min(1.0, max(0.0, (capacity - filled(high)) / max(filled(low) - filled(high), 1e-9)))
+    return {math.exp(low): share, math.exp(high): 1 - share}

@@ -68,7 +68,7 @@ class Ranker:
 
     def __init__(self, store: Path, name: str) -> None:
         self._store = store
-        self._policy: policy.Policy = policy.Lru() if name == "lru" else policy.Learned()
+        self._policy = policy.named(name)
         self._read_at = 0  # the tick up to which the copy is complete
 
     def has_ranked(self, use: Use) -> bool:

@@ -2,13 +2,23 @@
 
 import heapq
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Protocol
 
 from kvconnector.local import policy
 from kvconnector.local.history import short
 from kvconnector.local.policy import Policy, Prompt, Ranking, Visit
+from kvconnector.replay.trace import Chain
 
-Chain = Sequence[bytes]
+OF_THE_STORE = ("default", "lru")
+POLICIES = (*OF_THE_STORE, "fifo", "clairvoyant")
+
+
+class Cache(Protocol):
+    def __contains__(self, key: object, /) -> bool: ...
+
+    def offer(self, chain: Chain, found: int) -> None:
+        """Serve the next request, which `found` so many leading blocks, and keep what the policy chooses."""
 
 
 class Ranked:
@@ -22,18 +32,18 @@ class Ranked:
         self._lowest: list[tuple[int, int, bytes]] = []  # a heap, with outdated entries
         self._clock = self._tick = 0
 
-    def __contains__(self, key: bytes) -> bool:
+    def __contains__(self, key: object, /) -> bool:
         return key in self._blocks
 
     def offer(self, chain: Chain, found: int) -> None:
-        """Serve a request, which `found` so many leading blocks, and store what there is room for."""
         visit = Visit(chain, 0, self._block_tokens, 1, False, Prompt(short(chain[-1]), len(chain)), found, True)
         ranking = self._policy.rank(visit, self._clock, self.capacity)
         self._clock = ranking.clock
         self._store(ranking, insist=False)
 
-    def promote(self, chain: Chain) -> None:
-        """Bring a queued request's blocks up from the disk."""
+    def pin(self, chain: Chain) -> None:
+        """Bring a queued request's blocks up from the disk, and spare them."""
+        self.pins.update(chain)
         visit = Visit(chain, 0, self._block_tokens, 1, False, None, len(chain), True)
         self._store(self._policy.hold(visit, self._clock), insist=True)
 
@@ -72,3 +82,57 @@ class Ranked:
                 del self._blocks[key]
                 return True
         return False
+
+
+class _Yardstick:
+    """Evicts the block with the lowest score, which may be one that it was just offered."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._blocks: dict[bytes, tuple[int, int, bytes]] = {}
+        self._lowest: list[tuple[int, int, bytes]] = []  # a heap, with outdated entries
+
+    def __contains__(self, key: object, /) -> bool:
+        return key in self._blocks
+
+    def _keep(self, scored: Iterable[tuple[int, int, bytes]]) -> None:
+        for entry in scored:
+            self._blocks[entry[2]] = entry
+            heapq.heappush(self._lowest, entry)
+        while len(self._blocks) > self._capacity:
+            entry = heapq.heappop(self._lowest)
+            if self._blocks.get(entry[2]) is entry:
+                del self._blocks[entry[2]]
+
+
+class Fifo(_Yardstick):
+    """Evicts in the order of arrival, a request's deepest block first."""
+
+    _served = 0
+
+    def offer(self, chain: Chain, found: int) -> None:
+        self._served += 1
+        self._keep([(self._served, -depth, key) for depth, key in enumerate(chain) if key not in self])
+
+
+class Clairvoyant(_Yardstick):
+    """Knows the trace, and evicts the block whose next use is farthest away."""
+
+    def __init__(self, capacity: int, chains: Sequence[Chain]) -> None:
+        super().__init__(capacity)
+        self._next_uses: list[list[int]] = []  # last request first
+        upcoming: dict[bytes, int] = {}
+        for number in reversed(range(len(chains))):
+            self._next_uses.append([upcoming.get(key, len(chains)) for key in chains[number]])
+            upcoming.update(dict.fromkeys(chains[number], number))
+
+    def offer(self, chain: Chain, found: int) -> None:
+        uses = zip(self._next_uses.pop(), chain, strict=True)
+        self._keep((-use, -depth, key) for depth, (use, key) in enumerate(uses))
+
+
+def make(name: str, capacity: int, chains: Sequence[Chain], block_tokens: int) -> Cache:
+    """Return an empty cache with one of the POLICIES."""
+    if name == "clairvoyant":
+        return Clairvoyant(capacity, chains)
+    return Fifo(capacity) if name == "fifo" else Ranked(policy.named(name), capacity, block_tokens)

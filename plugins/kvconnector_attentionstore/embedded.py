@@ -24,7 +24,7 @@ class EmbeddedDriver(Driver):
         weights = json.dumps(["attentionstore", own.namespace, own.model_version])
         model = kvc.ModelIdentity(weights, name=f"attentionstore {own.namespace} {own.model_version}")
         # The engine's lock guards none of this memory. A blank is unset, where None would let the environment in.
-        settings = {**core.model_dump(), "backend": "local", "lock_file": " "}
+        settings = {**core.model_dump(), "backend": "local", "lock_file": " ", "metrics_address": " "}
         self._connector = kvc.connect(model, _cache(1, False).layout, **settings)
         self._prefixes: weakref.WeakKeyDictionary[Chain, kvc.Prefix] = weakref.WeakKeyDictionary()
         self._closing: threading.Thread | None = None

@@ -12,7 +12,7 @@ def files(folder, pattern="*"):
 
 def query(folder, sql):
     (path,) = files(folder, "index.db")
-    with closing(sqlite3.connect(path)) as index:
+    with closing(sqlite3.connect(path, timeout=60, isolation_level=None)) as index:
         return index.execute(sql).fetchall()
 
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import kvconnector as kvc
 from tests.local import SLOT, check_arena, files, query
-from tests.support import Engine, chain, eventually, run
+from tests.support import Engine, chain, run
 
 
 def hits(connector, *names):
@@ -73,18 +73,6 @@ def test_what_leaves_dram_is_on_disk_and_comes_back_up():
     with engine.connect() as connector:
         assert engine.load(connector, chain(16, 3)).by_tier == {"disk": 16}
         assert engine.load(connector, chain(16, 3)).by_tier == {"dram": 16}
-
-
-def test_a_prefetch_brings_blocks_up_from_the_disk(store):
-    engine = Engine()
-    with engine.connect(dram_size=0) as connector:
-        engine.save(connector, chain(9))
-    with engine.connect() as connector:
-        hint = connector.prefetch(chain(12))
-        eventually(lambda: query(store["dram"], "SELECT count(*) FROM blocks") == [(9,)])
-        assert engine.load(connector, chain(9)).by_tier == {"dram": 9}
-        hint.withdraw()
-        hint.withdraw()
 
 
 def test_the_disk_stays_within_its_cap_and_keeps_what_is_in_use(store):

@@ -1,0 +1,139 @@
+"""`kvconnector replay`: the hit rate that a trace would get from each amount of memory."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from kvconnector.cli import terminal
+from kvconnector.logs import printable
+from kvconnector.replay import caches, chart, runs, sizes
+from kvconnector.replay import trace as traces
+from kvconnector.settings import parse_size
+
+_MOST = 1 << 40
+
+
+def replay(
+    trace: Annotated[Path, typer.Argument(help="Requests in Mooncake's JSON Lines, plain or gzipped.")],
+    capacity_blocks: Annotated[
+        list[int] | None, typer.Option(min=1, max=_MOST, help="A capacity to try, or several. By default, a range.")
+    ] = None,
+    capacity: Annotated[
+        list[str] | None, typer.Option(help="The same as a size, such as 64GiB. Needs --model.")
+    ] = None,
+    policy: Annotated[list[str] | None, typer.Option(help=f"One or several of {', '.join(caches.POLICIES)}.")] = None,
+    model: Annotated[
+        str | None, typer.Option(help="A folder, a Hub id or a shape of `bench`, for sizes in GiB.")
+    ] = None,
+    bytes_per_token: Annotated[str | None, typer.Option(help="In place of --model: a size, such as 128KiB.")] = None,
+    block_tokens: Annotated[int, typer.Option(min=1, max=1 << 24, help="The tokens that one id stands for.")] = 512,
+    queue: Annotated[
+        int | None, typer.Option(min=1, help="Also replay over a disk, with so many queued requests prefetched.")
+    ] = None,
+    disk_blocks: Annotated[
+        int | None, typer.Option(min=1, max=_MOST, help="That disk's capacity. By default it holds everything.")
+    ] = None,
+    plot: Annotated[Path | None, typer.Option(help="Draw a chart in this .png, .svg or .pdf file.")] = None,
+    as_json: terminal.AsJson = False,
+) -> None:
+    """Replay a trace of requests, and give the hit rate for each capacity."""
+    policies = list(dict.fromkeys(name.strip().lower() for name in policy or ["default"]))
+    for name in policies:
+        if name not in caches.POLICIES:
+            raise ValueError(f"--policy {name!r} is not known: use one of {', '.join(caches.POLICIES)}")
+    if disk_blocks and not queue:
+        raise ValueError("--disk-blocks is for the replay with a queue: add --queue")
+    if plot:
+        chart.check(plot)
+    token_bytes = _token_bytes(model, bytes_per_token)
+    block_bytes = token_bytes and token_bytes * block_tokens
+    capacities = [*(capacity_blocks or ()), *(_in_blocks(size, block_bytes) for size in capacity or ())]
+    with terminal.progress("Reading"):
+        chains = traces.read(trace, block_tokens)
+    blocks, distinct = sum(map(len, chains)), runs.distinct_blocks(chains)
+    tried = [(name, size) for name in policies for size in dict.fromkeys(capacities or _range_up_to(distinct))]
+    report: dict[str, Any] = {
+        "requests": len(chains),
+        "blocks": blocks,
+        "block_tokens": block_tokens,
+        "bytes_per_token": token_bytes,
+        "ceiling": 1 - distinct / blocks,
+        "results": [],
+    }
+    passes = sum(3 if queue and name in caches.OF_THE_STORE else 1 for name, _ in tried)
+    with terminal.progress("Replaying", passes * len(chains)) as advance:
+        for name, size in tried:
+            result = {
+                "policy": name,
+                "capacity_blocks": size,
+                "hit_rate": runs.hit_rate(chains, caches.make(name, size, chains, block_tokens), advance),
+                "capacity_gib": block_bytes and size * block_bytes / 2**30,
+            }
+            if queue and name in caches.OF_THE_STORE:
+                result |= runs.with_queue(chains, name, size, block_tokens, disk_blocks or distinct, queue, advance)
+            report["results"].append(result)
+    if as_json:
+        terminal.print_json(report)
+    else:
+        _show(report)
+    if plot:
+        chart.draw(plot, report, printable(trace.name + (f", {model}" if model else "")), block_bytes)
+
+
+def _token_bytes(model: str | None, size: str | None) -> int | None:
+    if size is not None:
+        return _size("--bytes-per-token", size)
+    return None if model is None else sizes.bytes_per_token(model)
+
+
+def _size(flag: str, text: str) -> int:
+    try:
+        if size := parse_size(text):
+            return size
+        raise ValueError("use more than 0")
+    except ValueError as error:
+        raise ValueError(f"{flag} {text!r} is not valid: {error}") from None
+
+
+def _in_blocks(size: str, block_bytes: int | None) -> int:
+    if not block_bytes:
+        raise ValueError(
+            "--capacity needs the size of a token: add --model or --bytes-per-token, or use --capacity-blocks"
+        )
+    if not (blocks := _size("--capacity", size) // block_bytes):
+        raise ValueError(f"--capacity {size!r} is less than one block, which is {terminal.size(block_bytes)}: use more")
+    return min(blocks, _MOST)
+
+
+def _range_up_to(distinct: int) -> Sequence[int]:
+    """Return six round capacities, up to the one before that which would hold everything."""
+    steps = [digit * 10**power for power in range(13) for digit in (1, 3)]
+    return [step for step in steps if step <= distinct][-6:]
+
+
+def _show(report: dict[str, Any]) -> None:
+    columns = {
+        "policy": ("Policy", "{}"),
+        "capacity_blocks": ("Blocks", "{:,}"),
+        "capacity_gib": ("GiB", "{:,.1f}"),
+        "hit_rate": ("Hit rate", "{:.4f}"),
+        "hit_rate_with_disk": ("With the disk", "{:.4f}"),
+        "dram_share": ("Of that, from DRAM", "{:.1%}"),
+        "dram_share_with_prefetch": ("With prefetch", "{:.1%}"),
+    }
+    shown = {
+        key: column for key, column in columns.items() if any(row.get(key) is not None for row in report["results"])
+    }
+    terminal.table(
+        [title for title, _ in shown.values()],
+        (
+            [form.format(row[key]) if key in row else "" for key, (_, form) in shown.items()]
+            for row in report["results"]
+        ),
+    )
+    terminal.say(
+        f"{terminal.counted(report['requests'], 'request')} with {terminal.counted(report['blocks'], 'full block')} of "
+        f"{report['block_tokens']} tokens. Unlimited memory would hit {report['ceiling']:.4f}."
+    )

@@ -1,0 +1,95 @@
+import pytest
+
+from kvconnector.local import pins
+from tests.local import SLOT, query
+from tests.support import Engine, chain, eventually, metric, spawn
+
+CAPS = {"dram_size": 32 * SLOT, "disk_size": 0, "eviction": "lru", "prefetch_timeout": 600}
+
+
+@pytest.fixture
+def engine():
+    return Engine()
+
+
+@pytest.fixture
+def connector(engine):
+    with engine.connect(**CAPS) as connector:
+        engine.save(connector, chain(8))
+        yield connector
+
+
+@pytest.fixture
+def await_pins(store):
+    """Waits until the blocks' pins add up to a number."""
+    return lambda count: eventually(lambda: query(store["dram"], "SELECT total(pins) FROM blocks") == [(count,)])
+
+
+def flood(engine, connector, name):
+    """Save as much as the store holds, and return what is left of the queued request."""
+    engine.save(connector, chain(32, name))
+    return connector.lookup(chain(8))
+
+
+def test_a_prefetch_brings_blocks_up_from_the_disk_and_keeps_them(engine, await_pins):
+    with engine.connect(dram_size=0) as connector:
+        engine.save(connector, chain(9))
+    with engine.connect(dram_size=32 * SLOT, prefetch_timeout=600) as connector:
+        connector.prefetch(chain(12))
+        await_pins(9)
+        assert engine.save(connector, chain(40, 1)).by_tier == {"dram": 23, "disk": 17}
+        assert engine.load(connector, chain(9)).by_tier == {"dram": 9}
+
+
+def test_blocks_are_spared_until_every_hint_is_withdrawn(engine, connector, await_pins):
+    hints = [connector.prefetch(chain(8)), connector.prefetch(chain(8))]
+    await_pins(16)
+    for name, (hint, left) in enumerate(zip(hints, (8, 0), strict=True), 1):
+        hint.withdraw()
+        hint.withdraw()
+        assert flood(engine, connector, name) == left
+
+
+def test_blocks_are_spared_until_their_request_loads_them_elsewhere(engine, connector, await_pins):
+    connector.prefetch(chain(12))
+    await_pins(8)
+    with engine.connect(**CAPS) as worker:
+        engine.load(worker, chain(9))  # another request with the same beginning
+        assert flood(engine, worker, 1) == 8
+        engine.load(worker, chain(12).head(7))
+        assert flood(engine, worker, 2) == 0
+
+
+@pytest.mark.parametrize("seconds", [601, -3600])
+def test_blocks_are_spared_until_the_time_is_up_or_the_clock_is_set_back(
+    engine, connector, await_pins, monkeypatch, seconds
+):
+    connector.prefetch(chain(8))
+    await_pins(8)
+    assert flood(engine, connector, 1) == 8
+    later = pins.now() + 1000 * seconds
+    monkeypatch.setattr(pins, "now", lambda: later)
+    assert flood(engine, connector, 2) == 0
+
+
+def test_a_killed_process_spares_nothing(engine, connector, await_pins):
+    with spawn(f"connector = Engine().connect(**{CAPS})\nconnector.prefetch(chain(8))\ninput()") as process:
+        try:
+            await_pins(8)
+            assert flood(engine, connector, 1) == 8
+        finally:
+            process.kill()
+    assert flood(engine, connector, 2) == 0
+
+
+def test_pins_take_half_of_the_store_and_later_requests_wait_their_turn(engine, connector, await_pins, store):
+    engine.save(connector, chain(20, 1))
+    first = connector.prefetch(chain(8))
+    connector.prefetch(chain(20, 1))
+    connector.prefetch(chain(8))  # still waiting when the connector closes
+    await_pins(8)
+    first.withdraw()
+    await_pins(16)
+    assert flood(engine, connector, 2) == 0
+    assert connector.lookup(chain(20, 1)) == 16
+    assert metric(connector, "backend_faults_total", backend="local", kind="timeout") == 0
