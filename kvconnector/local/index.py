@@ -8,7 +8,7 @@ from kvconnector.local.database import Damaged, Session
 
 SCHEMA = """
 CREATE TABLE counters (name TEXT PRIMARY KEY, value INTEGER NOT NULL) WITHOUT ROWID;
-INSERT INTO counters VALUES ('capacity', 0), ('tick', 0), ('end', 0), ('removals', 0);
+INSERT INTO counters VALUES ('capacity', 0), ('capacity again', 0), ('tick', 0), ('end', 0), ('removals', 0);
 CREATE TABLE scopes (id INTEGER PRIMARY KEY, size INTEGER NOT NULL, windowed INTEGER NOT NULL, description TEXT);
 CREATE TABLE blocks (
     position INTEGER PRIMARY KEY,
@@ -30,6 +30,8 @@ CREATE INDEX blocks_by_scope ON blocks (scope);
 KEY = "substr(:keys, 32 * item.key + 1, 32)"
 """In a query over `json_each(...) AS item`, the key at the item's index in the joined bytes `:keys`."""
 
+# The capacity is kept twice and the lower copy counts, so that no flipped bit lets a store outgrow it.
+_COPIES = "name IN (:name, :name || ' again')"
 _NO_PARENT = bytes(32)
 _MOST_ANCESTORS = 1 << 14
 
@@ -40,14 +42,14 @@ def column(number: int) -> str:
 
 
 def counter(session: Session, name: str) -> int:
-    value = session.run("SELECT value FROM counters WHERE name = :name", name=name)
+    value = session.run(f"SELECT min(value) FROM counters WHERE {_COPIES}", name=name)
     if type(value) is not int or not 0 <= value < 1 << 60:
         raise Damaged(f"the index's {name} is {value!r}")
     return value
 
 
 def set_counter(session: Session, name: str, value: int) -> int:
-    session.run("UPDATE counters SET value = :value WHERE name = :name", name=name, value=value)
+    session.run(f"UPDATE counters SET value = :value WHERE {_COPIES}", name=name, value=value)
     return value
 
 

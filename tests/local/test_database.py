@@ -115,3 +115,14 @@ def test_a_clear_in_the_middle_of_a_flush_is_not_damage(store, monkeypatch):
             monkeypatch.setattr(Session, "rows", clearing)
         assert cleared == [True, True]
         assert metric(connector, "backend_faults_total", backend="local", kind="damaged") == 0
+
+
+@pytest.mark.parametrize("tier", ["dram", "disk"])
+def test_a_flipped_bit_does_not_raise_the_capacity(store, tier):
+    engine, cap = Engine(), 4 << 20
+    with engine.connect(**{"dram_size": 0, "disk_size": 0, f"{tier}_size": cap}) as connector:
+        with closing(sqlite3.connect(files(store[tier], "index.db")[0], timeout=100, isolation_level=None)) as index:
+            index.execute("UPDATE counters SET value = value | 1 << 30 WHERE name = 'capacity'")
+        for name in range(6):
+            engine.save(connector, chain(64, name))
+    assert sum(path.stat().st_size for path in files(store[tier], "[as]*")) <= cap
