@@ -245,6 +245,8 @@ class Disk:
 def _read(descriptor: int, offsets: dict[int, int], staged: Staged) -> list[int]:
     """Read from the page cache what seems to be there, and otherwise past it, which saves a copy and its memory."""
     os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
+    if not hasattr(os, "RWF_NOWAIT"):  # a Python built against an old glibc, as conda's is, cannot ask what is cached
+        return staged.read(descriptor, offsets)
     try:
         os.preadv(descriptor, [bytearray(1)], min(offsets.values()), os.RWF_NOWAIT)
     except BlockingIOError:

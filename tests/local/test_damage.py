@@ -90,6 +90,13 @@ def test_a_reboot_loses_nothing_that_was_closed(store):
         assert engine.load(connector, chain(40)).by_tier == {"disk": 40}
 
 
+def test_a_python_that_cannot_probe_the_page_cache_reads_the_disk(monkeypatch):
+    monkeypatch.delattr(os, "RWF_NOWAIT", raising=False)
+    with (engine := Engine()).connect(dram_size=0) as connector:
+        engine.save(connector, chain(8))
+        assert engine.load(connector, chain(8)).by_tier == {"disk": 8}
+
+
 def test_a_process_that_forgets_to_close_still_drains(store):
     run("engine = Engine()\nengine.connect().save_async(chain(40), engine.compute(chain(40)))")
     shutil.rmtree(store["dram"])
