@@ -38,10 +38,11 @@ def _enter_namespaces():
     namespaces = ["--mount", "--net", "--pid", "--mount-proc", "--kill-child"]
     unshare = ["setpriv", "--pdeathsig=KILL", "unshare", *namespaces, *(["--map-root-user"] if os.geteuid() else [])]
     variables = {name: value for name, value in os.environ.items() if not name.startswith(("KVC_", "MOONCAKE_", "SGL"))}
+    variables |= {"OMP_NUM_THREADS": "1", "MALLOC_ARENA_MAX": "2"}  # each new thread's arena would look like growth
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     with tempfile.TemporaryDirectory(prefix="kvconnector-soak-") as folder:
         command = [*unshare, sys.executable, "-u", "-m", "tests.soak", *sys.argv[1:], "--folder", folder]
-        return subprocess.run(command, env=variables | {"TMPDIR": folder, "OMP_NUM_THREADS": "1"}).returncode
+        return subprocess.run(command, env=variables | {"TMPDIR": folder}).returncode
 
 
 def _show(name, outcome):

@@ -32,15 +32,15 @@ class Stage:
     harms_files: bool = False
 
 
-_PROCESSES = {"kill_worker": 8, "pause_worker": 6, "fork": 2, "clear": 1, "reconnect": 1}
-_FULL = {"fill_tmpfs": 1, "fill_disk": 1}
+_PROCESSES = {"kill_worker": 8, "pause_worker": 6, "fork": 2, "clear": 1, "reconnect": 1, "clear_command": 1}
+_LOCAL = {"fill_tmpfs": 1, "fill_disk": 1, "verify_command": 2}
 _DATA = {"flip_data": 10, "cut_data": 4, "delete_data": 2, "delete_lock_file": 1}
 _INDEX = {"flip_index": 8, "cut_index": 4, "delete_index": 1, "wipe_folder": 1}
 _SERVERS = {f"{harm}_{role}": 4 for harm in ("kill", "pause") for role in ("master", "holder", "client")}
 _REMOTE = ("mooncake", "local,mooncake", "mooncake")
 STAGES = (
-    Stage("processes", ("local",) * 4, _PROCESSES | _FULL, 450_000, 350, 0.2),
-    Stage("files", ("local",) * 4, _PROCESSES | _FULL | _DATA | _INDEX, 450_000, 600, 0.15, harms_files=True),
+    Stage("processes", ("local",) * 4, _PROCESSES | _LOCAL, 450_000, 350, 0.2),
+    Stage("files", ("local",) * 4, _PROCESSES | _LOCAL | _DATA | _INDEX, 450_000, 600, 0.15, harms_files=True),
     Stage("mooncake", _REMOTE, _PROCESSES | {"kill_worker": 4, "pause_worker": 4} | _SERVERS, 100_000, 50, 1.5),
 )
 
@@ -85,7 +85,9 @@ def run(stage, rules, folder):
             shared | {"backend": backend, "namespace": "ab"[number == 3]}
             for number, backend in enumerate(stage.backends)
         ]
-        crew = Crew(ledger, f"{rules.seed} {stage.name}", settings, rules.verified)
+        crew = Crew(
+            ledger, f"{rules.seed} {stage.name}", settings, verified=rules.verified, files_are_harmed=stage.harms_files
+        )
         chooser = random.Random(f"{rules.seed} {stage.name}")
         _torment(stage, rules, chooser, crew, Faults(chooser, crew, mounts, cluster, rules.pause), mounts, outcome)
         if not ledger.read("findings"):

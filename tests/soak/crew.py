@@ -6,17 +6,19 @@ import signal
 import time
 from contextlib import suppress
 
+from tests.soak import command
 from tests.soak.ledger import TIERS, own_time
 from tests.soak.worker import HUNG, Worker
 
 # A fork server spares each new worker the imports, which would take most of the campaign's time.
 PROCESSES = multiprocessing.get_context("forkserver")
-PROCESSES.set_forkserver_preload(["tests.soak.worker", "kvconnector.local.backend", "kvconnector_mooncake"])
+PROCESSES.set_forkserver_preload(["tests.soak.command", "kvconnector.local.backend", "kvconnector_mooncake"])
 SURVIVORS = (0, 1)  # never killed, so that growth has time to show. Worker 0 also keeps its first connector.
 
 
 class Crew:
-    def __init__(self, ledger, seed, settings, verified):
+    def __init__(self, ledger, seed, settings, *, verified, files_are_harmed):
+        self._files_are_harmed, self._commands = files_are_harmed, []
         self.ledger, self.rows = ledger, ledger.rows()
         self._seed, self._settings, self._verified = seed, settings, verified
         self._started, self._orders, self.processes, self.paused = [], {}, {}, {}
@@ -35,6 +37,15 @@ class Crew:
             return False
         self._given[number] = order, float(self.rows[number][-1][order])
         self._send(number, order)
+        return True
+
+    def run_command(self, *arguments):
+        """Start `kvconnector` with the first worker's settings, unless two are running."""
+        if sum(process.is_alive() for process in self._commands) >= 2:
+            return False
+        given = (self.ledger, self._settings[0], arguments, self._files_are_harmed)
+        self._commands.append(PROCESSES.Process(target=command.run, args=given, daemon=True))
+        self._commands[-1].start()
         return True
 
     def kill(self, number):
@@ -74,6 +85,10 @@ class Crew:
                 self.ledger.write("findings", f"hang: worker {number} did not close")
                 self._signal(number, signal.SIGALRM)  # which prints its threads
                 process.join()
+        for process in self._commands:
+            process.join()
+            if process.exitcode:
+                self.ledger.write("findings", f"crash: a command ended with {process.exitcode}")
         for pid in self._started:
             with suppress(ChildProcessError):
                 while True:  # the campaign is the first process of its namespace, so orphans are its children
@@ -90,7 +105,7 @@ class Crew:
 
     def _start(self, number):
         seed = f"{self._seed} {len(self._started)}"
-        worker = Worker(self.ledger, number, seed, self._settings[number], self._verified)
+        worker = Worker(self.ledger, number, seed, self._settings[number], self._verified, number in SURVIVORS)
         theirs, self._orders[number] = PROCESSES.Pipe(duplex=False)
         process = self.processes[number] = PROCESSES.Process(target=worker.run, args=(theirs,), daemon=True)
         process.start()

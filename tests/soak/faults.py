@@ -45,6 +45,12 @@ class Faults:
     def clear(self):
         return self._give("clear")
 
+    def clear_command(self):
+        return self._crew.run_command("clear", "--yes")
+
+    def verify_command(self):
+        return self._crew.run_command("verify", *self._random.choice(([], ["--drop"])))
+
     def reconnect(self):
         return self._give("reconnect", spared=SURVIVORS[:1])
 

@@ -18,6 +18,7 @@ import numpy as np
 
 import kvconnector as kvc
 from kvconnector import logs
+from kvconnector.local import staging
 from kvconnector.transfer.host import HostCopy
 from tests.soak.caller import TIMEOUT, Caller
 from tests.soak.ledger import CALLERS, Ledger, private_rows
@@ -33,12 +34,15 @@ class Worker:
     seed: str
     settings: dict
     verified: bool
+    watched: bool  # for growth
 
     def run(self, orders):
         os.setpgid(0, 0)  # so that the forks of a killed worker can be waited for
         self._watch()
         rows = self.ledger.rows()[self.number]
         callers = [self._caller(rows, number) for number in range(CALLERS)]
+        if self.watched:
+            _fill_staging()
         before = _held()
         while self._serve(orders, callers, rows) == "reconnect":
             rows[-1]["reconnect"] += 1
@@ -137,6 +141,13 @@ class _Surprises(logging.Handler):
             self._ledger.write("notes", text)
         elif "starts again empty" in text:
             self._ledger.write("restarts", re.sub("'/.*?'", "...", text.partition("empty: ")[2]))
+
+
+def _fill_staging():
+    """Left alone, this pool reaches its bound at some random time, which looks like growth."""
+    for _ in range(staging._KEPT):
+        staging._spare.append(memory := staging.fresh(staging.BATCH_BYTES))
+        np.frombuffer(memory, np.uint8)[:] = 0
 
 
 def _held():

@@ -1,0 +1,28 @@
+"""One run of the `kvconnector` command beside the workers."""
+
+import io
+import os
+import signal
+import sys
+import traceback
+from contextlib import redirect_stdout
+
+from kvconnector import cli
+from tests.soak.worker import HUNG
+
+
+def run(ledger, settings, arguments, files_are_harmed):
+    """It may fail with one sentence. A traceback is a finding, and so is a bad block where no file was harmed."""
+    signal.alarm(HUNG)
+    os.environ.update({f"KVC_{name.upper()}": str(value) for name, value in settings.items()})
+    sys.argv = ["kvconnector", *arguments]
+    try:
+        with redirect_stdout(io.StringIO()):
+            cli.main()
+    except SystemExit as end:
+        if end.code == 2 or ("bad block" in str(end.code) and not files_are_harmed):
+            ledger.write("findings", f"false alarm: {arguments[0]} ended with {end.code}")
+        elif end.code and "bad block" not in end.code and "no space" not in end.code:
+            ledger.write("notes", f"{arguments[0]} gave up: {end.code}")
+    except Exception:  # noqa: BLE001 - whatever it is, it is a finding
+        ledger.write("findings", f"exception in {arguments[0]}: {traceback.format_exc()}")
