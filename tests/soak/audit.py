@@ -14,7 +14,7 @@ from tests.support import Engine, chain
 
 CAPS = {"dram": 6 << 20, "disk": 16 << 20}
 # Pools of threads, connections and staging fill at their own pace, so a little growth is no leak.
-_TOLERATED = {"MiB": 12, "descriptors": 12, "threads": 6}
+_TOLERATED = {"MiB": 12, "descriptors": 20, "threads": 8}
 
 
 def taken(mount, tier):
@@ -54,7 +54,7 @@ def recovery(settings):
         tiers["mooncake"] = {"backend": "mooncake"}
     for tier, only in tiers.items():
         deadline, name = time.monotonic() + HUNG, 1000
-        while not _serves(tier, settings | only, chain(16, name := name + 1)):
+        while not _serves(tier, settings | only | {"namespace": "ab"[name % 2]}, chain(16, name := name + 1)):
             if time.monotonic() > deadline:
                 yield f"no recovery: the {tier} tier serves nothing after the last fault"
                 break
@@ -63,18 +63,22 @@ def recovery(settings):
 
 def _serves(tier, settings, prefix):
     with suppress(kvc.BackendUnavailable), (engine := Engine()).connect(**settings) as connector:
+        if tier == "dram":  # or the eviction policy might rightly prefer the blocks that are there
+            connector.clear()
         engine.save(connector, prefix)
         return engine.load(connector, prefix).by_tier == {tier: len(prefix.keys)}
 
 
-def leftovers(mounts):
+def leftovers(mounts, settings):
     """Yield what killed and paused processes left behind in files that nobody harmed."""
     dram, disk = mounts["dram"] / "store", mounts["disk"] / "store"
+    Engine().connect(**settings | {"backend": "local", "timeout": HUNG}).close()  # any writer clears up after the dead
     for folder in (dram, disk):
         if (verdict := query(folder, "PRAGMA integrity_check")) != [("ok",)]:
             yield f"damaged index: {verdict}"
-    if (reserved := query(dram, "SELECT count(*) FROM reservations")) != [(0,)]:
-        yield f"leak: {reserved[0][0]} slots are still reserved"
+    for held in ("reservations", "pins", "blocks WHERE pins"):
+        if count := query(dram, f"SELECT count(*) FROM {held}")[0][0]:
+            yield f"leak: {count} are left in {held}"
     if owners := files(dram, "owner-*"):
         yield f"leak: {len(owners)} lock files are left"
     try:

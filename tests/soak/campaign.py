@@ -93,8 +93,8 @@ def run(stage, rules, folder):
         if not ledger.read("findings"):
             crew.finish()
             _watch(rules, crew, mounts, outcome)
+            outcome.findings += [] if stage.harms_files else audit.leftovers(mounts, settings[0])
             outcome.findings += audit.recovery(settings[0])
-            outcome.findings += [] if stage.harms_files else audit.leftovers(mounts)
             if rules.strict and not stage.harms_files and len(outcome.stores) > len(mounts):
                 outcome.findings.append("lost store: one was replaced, though no file was harmed")
         for process in crew.processes.values():
