@@ -1,0 +1,29 @@
+"""Whatever a key-value store holds under our names, a load gives the right bytes up to the first changed object."""
+
+import pytest
+
+from kvconnector import tier
+from kvconnector.keyvalue.objects import TRAILER_BYTES
+from tests.fuzz import given, mutate, rounds
+from tests.support import Engine, chain
+from tests.test_keyvalue import FirstWriteWins, Overwriting
+
+
+@pytest.mark.parametrize("kind", [FirstWriteWins, Overwriting])
+def test_a_changed_object_ends_the_run_and_the_next_save_mends_it(monkeypatch, kind):
+    backend = type("Chosen", (kind,), {"values": {}, "calls": []})
+    monkeypatch.setattr(tier, "backend_class", lambda name: backend)
+    engine, values = Engine(blocks=4, pieces=2, piece_bytes=50), backend.values
+    with engine.connect(timeout=100) as connector:
+        values.clear()
+        engine.save(connector, chain(4))
+        names = list(values)
+        for chooser in rounds(150):
+            right = values[names[place := chooser.randrange(4)]]
+            source = values[chooser.choice(names)] if chooser.random() < 0.2 else right
+            changed = values[names[place]] = mutate(chooser, source, hot=range(len(right) - TRAILER_BYTES, len(right)))
+            with given(place, changed):
+                loaded = engine.load(connector, chain(4))
+                assert (loaded.blocks, loaded.reason) == ((4, None) if changed == right else (place, "corrupt"))
+                assert engine.save(connector, chain(4)).blocks == 4
+                assert values[names[place]] == right
