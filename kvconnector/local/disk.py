@@ -105,6 +105,10 @@ class Disk:
         with self.database.writing(remaining) as session:
             index.set_counter(session, "removals", index.counter(session, "removals") + 1)
 
+    def first_position(self) -> int:
+        """Return where the log begins. A block listed before that was evicted by a writer that could not commit."""
+        return min(self._files(), default=0) * _SPAN
+
     def usable_bytes(self) -> int:
         """Return how much can be appended before the first of it may be evicted."""
         budget = self._budget()
@@ -211,7 +215,7 @@ class Disk:
 
     def _take_stock(self, session: Session, segments: dict[int, int]) -> None:
         """Hold the index to the files. One that was damaged, or lost its last transactions, may know too few bytes."""
-        for segment in (int(match[1]) for name in os.listdir(self.store) if (match := _SEGMENT.fullmatch(name))):
+        for segment in self._files():
             if segment not in segments:
                 self._path(segment).unlink(missing_ok=True)
             elif (size := self._file_size(segment)) > segments[segment]:
@@ -223,6 +227,9 @@ class Disk:
     def _resize(self, session: Session, segments: dict[int, int], segment: int, size: int) -> None:
         session.run("INSERT OR REPLACE INTO segments VALUES (:id, :size)", id=segment, size=size)
         segments[segment] = size
+
+    def _files(self) -> list[int]:
+        return [int(match[1]) for name in os.listdir(self.store) if (match := _SEGMENT.fullmatch(name))]
 
     def _path(self, segment: int) -> Path:
         return self.store / f"segment-{segment:08d}"

@@ -67,7 +67,7 @@ def read():
 
 
 def test_variables(monkeypatch, read):
-    for chooser in rounds(300):
+    for chooser in rounds(200):
         name = chooser.choice([*VARIABLES, "KVC_ENV_FILE", "MOONCAKE_CONFIG_PATH"])
         value = mutate(chooser, VARIABLES.get(name, "/nonexistent/file").encode(), ODD_TEXT).replace(b"\0", b"")
         if name not in VARIABLES:
@@ -93,7 +93,7 @@ def test_the_env_file(monkeypatch, tmp_path, read):
 
 def test_mooncakes_file(monkeypatch, tmp_path, read):
     monkeypatch.setenv("MOONCAKE_CONFIG_PATH", str(path := tmp_path / "mooncake.json"))
-    for chooser in rounds(300):
+    for chooser in rounds(200):
         key = chooser.choice(list(CONFIG))
         odd = chooser.choice(
             (chooser.choice(ODD_JSON), os.fsdecode(mutate(chooser, str(CONFIG[key]).encode(), ODD_TEXT)))

@@ -53,18 +53,23 @@ class Caller:
         self._stocks = [Stock(namespace, model, shape) for shape in _SHAPES for model in _MODELS]
 
     def request(self, shared):
-        """Serve one request as an engine would."""
+        """Serve a request as an engine would, and a few more with the same prefix."""
         pick = self._random
         (stock,) = pick.choices(self._stocks, (24, 1, 1, 1, 2, 1))
-        connector, memory = shared.with_cache(stock.engine.cache, stock.model), stock.engine.memory
+        connector = shared.with_cache(stock.engine.cache, stock.model)
         prefix = _prefix(min(int(pick.paretovariate(2.5)), 12), pick.randrange(2)).head(
             max(pick.choices(range(1, LONGEST + 1), k=2))
         )
+        for turn in range(pick.randint(1, 6)):
+            self._turn(connector, stock, prefix, saves=turn == 0)
+
+    def _turn(self, connector, stock, prefix, saves):
+        pick, memory = self._random, stock.engine.memory
         count, ids = len(prefix.keys), np.array(pick.sample(range(LONGEST), LONGEST))
         if memory.min() != _POISON or memory.max() != _POISON:
             self._complain("late write: the engine's memory changed after a call had returned")
-        hint = self._timed(0, connector.prefetch, prefix) if pick.random() < 0.2 else None
-        if pick.random() < 0.3:
+        hint = self._timed(0, connector.prefetch, prefix) if pick.random() < 0.1 else None
+        if pick.random() < 0.15:
             seconds = self._seconds()
             self._timed(seconds, connector.lookup, prefix, timeout=seconds)
         start = pick.randrange(count) if pick.random() < 0.1 else 0
@@ -78,7 +83,7 @@ class Caller:
         memory[:] = _POISON
         if hint and pick.random() < 0.7:
             self._timed(0, hint.withdraw)
-        if end < count:
+        if end < count and saves:
             memory[:, ids[:count]] = stock.right(prefix.keys)
             saved = self._move(connector.save, connector.save_async, prefix, ids, 0 if start else end)
             memory[:] = _POISON

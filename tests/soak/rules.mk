@@ -4,5 +4,5 @@
 soak: .venv/test.done
 	scripts/system-packages.sh
 	$(BIN)/python -m tests.soak $(ARGS)
-	FUZZ_SCALE=10 $(BIN)/pytest --quiet --timeout=1800 tests/fuzz
+	FUZZ_SCALE=15 $(BIN)/pytest --quiet --timeout=1800 tests/fuzz
 	$(BIN)/python -m tests.soak.scaling
