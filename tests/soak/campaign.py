@@ -50,7 +50,7 @@ class Rules:
     slack: float  # seconds by which a call may outlast its deadline
     limit: float  # seconds for one stage
     pause: float  # seconds for which the longest pause or outage lasts
-    strict: bool  # growth and a store that was lost for no reason are findings
+    strict: bool  # growth, a store that was lost for no reason and a false alarm of `verify` are findings
     seed: int = 0
     verified: bool = True
 
@@ -86,7 +86,11 @@ def run(stage, rules, folder):
             for number, backend in enumerate(stage.backends)
         ]
         crew = Crew(
-            ledger, f"{rules.seed} {stage.name}", settings, verified=rules.verified, files_are_harmed=stage.harms_files
+            ledger,
+            f"{rules.seed} {stage.name}",
+            settings,
+            verified=rules.verified,
+            may_find_damage=stage.harms_files or not rules.strict,
         )
         chooser = random.Random(f"{rules.seed} {stage.name}")
         _torment(stage, rules, chooser, crew, Faults(chooser, crew, mounts, cluster, rules.pause), mounts, outcome)

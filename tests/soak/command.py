@@ -11,8 +11,8 @@ from kvconnector import cli
 from tests.soak.worker import HUNG
 
 
-def run(ledger, settings, arguments, files_are_harmed):
-    """It may fail with one sentence. A traceback is a finding, and so is a bad block where no file was harmed."""
+def run(ledger, settings, arguments, may_find_damage):
+    """It may fail with one sentence. A traceback is a finding, as is a bad block that it may not find."""
     signal.alarm(HUNG)
     os.environ.update({f"KVC_{name.upper()}": str(value) for name, value in settings.items()})
     sys.argv = ["kvconnector", *arguments]
@@ -20,7 +20,7 @@ def run(ledger, settings, arguments, files_are_harmed):
         with redirect_stdout(io.StringIO()):
             cli.main()
     except SystemExit as end:
-        if end.code == 2 or ("bad block" in str(end.code) and not files_are_harmed):
+        if end.code == 2 or ("bad block" in str(end.code) and not may_find_damage):
             ledger.write("findings", f"false alarm: {arguments[0]} ended with {end.code}")
         elif end.code and "bad block" not in end.code and "no space" not in end.code:
             ledger.write("notes", f"{arguments[0]} gave up: {end.code}")

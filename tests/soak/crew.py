@@ -17,8 +17,8 @@ SURVIVORS = (0, 1)  # never killed, so that growth has time to show. Worker 0 al
 
 
 class Crew:
-    def __init__(self, ledger, seed, settings, *, verified, files_are_harmed):
-        self._files_are_harmed, self._commands = files_are_harmed, []
+    def __init__(self, ledger, seed, settings, *, verified, may_find_damage):
+        self._may_find_damage, self._commands = may_find_damage, []
         self.ledger, self.rows = ledger, ledger.rows()
         self._seed, self._settings, self._verified = seed, settings, verified
         self._started, self._orders, self.processes, self.paused = [], {}, {}, {}
@@ -43,7 +43,7 @@ class Crew:
         """Start `kvconnector` with the first worker's settings, unless two are running."""
         if sum(process.is_alive() for process in self._commands) >= 2:
             return False
-        given = (self.ledger, self._settings[0], arguments, self._files_are_harmed)
+        given = (self.ledger, self._settings[0], arguments, self._may_find_damage)
         self._commands.append(PROCESSES.Process(target=command.run, args=given, daemon=True))
         self._commands[-1].start()
         return True
