@@ -10,6 +10,7 @@ import time
 import weakref
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ _PATIENCE = 2.0  # seconds; whoever holds the write lock for longer is probably 
 _PATIENCE_AGAIN = 0.05
 _BUSY = ("locked", "locking protocol", "busy")
 _PASSING = ("unable to open", "readonly", "out of memory", "interrupted")
+_as_json = json.JSONEncoder(check_circular=False, separators=(",", ":")).encode
 _databases: "weakref.WeakSet[Database]" = weakref.WeakSet()
 
 
@@ -40,16 +42,19 @@ class Session:
 
     def __init__(self, connection: sqlite3.Connection, remaining: Clock) -> None:
         self._connection, self._remaining = connection, remaining
+        self.counters: dict[str, Any] = {}  # as first read; only a write transaction keeps them from changing
 
     def begin(self, remaining: Clock) -> None:
         Session(self._connection, remaining).run("BEGIN IMMEDIATE")
 
     def run(self, sql: str, **parameters: Any) -> Any:
         """Execute one statement, sending lists as JSON, and return the first value of its result."""
-        bound = {name: json.dumps(value) if isinstance(value, list) else value for name, value in parameters.items()}
+        for name, value in parameters.items():
+            if type(value) is list:
+                parameters[name] = _as_json(value)
         while True:
             try:
-                rows = self._connection.execute(sql, bound).fetchall()
+                rows = self._connection.execute(sql, parameters).fetchall()
                 return rows[0][0] if rows else None
             except sqlite3.OperationalError as error:
                 # SQLite's own wait backs off to 100 ms, which starves a writer beside others and knows no deadline.
@@ -71,7 +76,7 @@ class Session:
     def numbers(self, columns: str, source: str, **parameters: Any) -> list[list[int]]:
         """Return `rows` that must hold nothing but integers, sorted."""
         rows = self.rows(columns, source, **parameters)
-        if not all(type(value) is int for row in rows for value in row):
+        if not set(map(type, chain.from_iterable(rows))) <= {int}:
             raise Damaged("the index holds something else where a number belongs")
         return sorted(rows)
 
@@ -92,7 +97,7 @@ class Database:
                 _close_all(other._idle)
         self._path = path
         self._pid: int = os.getpid()
-        self._files = [path, Path(f"{path}-wal"), Path(f"{path}-shm")]
+        self._files = [f"{path}{ending}" for ending in ("", "-wal", "-shm")]
         self._idle: list[sqlite3.Connection] = []
         self._shared = _SharedIndex()
         self._stuck = False
@@ -105,14 +110,14 @@ class Database:
             session.run("SELECT count(*) FROM sqlite_master")
         try:
             self._shared.watch(self._files[2])
-            self._inodes = [file.stat().st_ino for file in self._files]
+            self._inodes = [os.stat(file).st_ino for file in self._files]
         except FileNotFoundError:
             raise Damaged("the index is gone") from None
 
     def intact(self) -> bool:
         """Say whether the files are still the ones that were opened. SQLite removes none while it is connected."""
         try:
-            return self._shared.intact() and [file.stat().st_ino for file in self._files] == self._inodes
+            return self._shared.intact() and [os.stat(file).st_ino for file in self._files] == self._inodes
         except (FileNotFoundError, NotADirectoryError):
             return False
 
@@ -182,7 +187,7 @@ class _SharedIndex:
         self.descriptor: int | None = None
         self._size, self._cut = 0, False
 
-    def watch(self, path: Path) -> None:
+    def watch(self, path: str) -> None:
         # Closing any other kind of descriptor would drop the POSIX locks that SQLite holds on the file.
         self.descriptor = os.open(path, os.O_PATH)
         self.intact()

@@ -105,7 +105,7 @@ class Dram:
         published = None
         try:
             crcs = self._arena.write(blocks, positions, source)
-            published = self._publish(blocks, ranked, positions, crcs, dirty, remaining)
+            published = self._publish(blocks, ranked, positions, crcs, dirty, owner.id, remaining)
         finally:
             if published is None:
                 self._abandoned.extend(positions.values())
@@ -176,10 +176,11 @@ class Dram:
         positions: dict[int, int],
         crcs: list[int],
         dirty: bool,
+        writer: int,
         remaining: Clock,
     ) -> list[int]:
-        with self._writing(remaining) as (session, owner):
-            mine = space.unreserve(session, owner.id, list(positions.values()))
+        with self.database.writing(remaining) as session:
+            mine = space.unreserve(session, writer, list(positions.values()))
             rivals = index.find(session, blocks, list(positions))  # another writer was quicker
             generation = index.next_tick(session)
             entries = {

@@ -42,7 +42,11 @@ def column(number: int) -> str:
 
 
 def counter(session: Session, name: str) -> int:
-    value = session.run(f"SELECT min(value) FROM counters WHERE {_COPIES}", name=name)
+    if not session.counters:
+        session.counters = json.loads(session.run("SELECT json_group_object(name, value) FROM counters"))
+    value = session.counters.get(name)
+    if type(value) is int and type(again := session.counters.get(f"{name} again")) is int:
+        value = min(value, again)
     if type(value) is not int or not 0 <= value < 1 << 60:
         raise Damaged(f"the index's {name} is {value!r}")
     return value
@@ -50,6 +54,7 @@ def counter(session: Session, name: str) -> int:
 
 def set_counter(session: Session, name: str, value: int) -> int:
     session.run(f"UPDATE counters SET value = :value WHERE {_COPIES}", name=name, value=value)
+    session.counters.update((copy, value) for copy in (name, f"{name} again") if copy in session.counters)
     return value
 
 

@@ -7,12 +7,11 @@ at which the block stops being worth its memory. The store and `kvconnector repl
 from __future__ import annotations
 
 import math
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple, Protocol
-
-import numpy as np
 
 from kvconnector.local.history import History, Mark, short
 from kvconnector.local.reuse import Reuse, Traits, is_shared
@@ -63,9 +62,9 @@ class Ranking:
 
         A window or a state needs only the blocks before the cut, so there the head does.
         """
-        at = np.asarray(places, dtype=np.int64)
-        times, depths = np.array(self.times)[np.searchsorted(self.ends, at, side="right")], self.visit.first + at
-        return list((times * _DEPTHS + (depths if self.visit.windowed else _DEPTHS - 1 - depths)).tolist())
+        step, first = (1, self.visit.first) if self.visit.windowed else (-1, _DEPTHS - 1 - self.visit.first)
+        bases, ends = [time * _DEPTHS + first for time in self.times], self.ends
+        return [bases[bisect_right(ends, place)] + step * place for place in places]
 
     def ceilings(self, places: Sequence[int], written: int, capacity: int) -> list[int]:
         """Return the highest rank that each block may evict, when its call has `written` blocks already.
