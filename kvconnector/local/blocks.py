@@ -28,6 +28,10 @@ def within(seconds: float, outer: Clock | None = None) -> Clock:
     return lambda: max(0.0, min(deadline - time.monotonic(), outer() if outer else seconds))
 
 
+def clock_of(request: Request) -> Clock:
+    return lambda: request.remaining
+
+
 class Entry(NamedTuple):
     """Where a block lies in one tier. Space that is used again gets another generation."""
 

@@ -113,3 +113,9 @@ class Handle(Generic[_S]):
     def _restart(self, path: Path, cause: str) -> None:
         self._folder.discard(path)
         self._on_fault("damaged", f"the store in {str(self._folder.path)!r} starts again empty: {cause}")
+
+
+def raise_if_all_down(*handles: Handle[Any]) -> None:
+    outages = [handle.outage for handle in handles if handle.enabled]
+    if all(outages):
+        raise OSError("; ".join(filter(None, outages)) or "the store is closed")

@@ -4,7 +4,6 @@ import threading
 import time
 from collections import deque
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
 
 from kvconnector.local import staging
 from kvconnector.local.blocks import Blocks, Clock, Entry, within
@@ -66,8 +65,14 @@ class Writeback:
             return [entries[place].crc for place in places]  # never a new checksum over bytes that may be bad
 
         def write(dram: Dram) -> bool:
-            written = dram.write(use, list(entries), source, remaining, dirty=False, evict=Evict.CLEAN)
-            return len(written.places) == len(entries)
+            waiting = list(entries)
+            while True:
+                written = dram.write(use, waiting, source, remaining, dirty=False, evict=Evict.CLEAN)
+                waiting = waiting[len(written.places) :]
+                # A load has a caller waiting. A prefetch has the time to write the blocks in its way to the disk.
+                is_blocked = bool(waiting) and written.met_dirty and use.verb == "prefetch"
+                if not (is_blocked and remaining() and self._flush(within(_CHORE_SECONDS))):
+                    return not waiting
 
         if entries and not use.overflowed:
             use.overflowed = not self._dram.attempt(write, remaining)
@@ -89,10 +94,6 @@ class Writeback:
             flushed = self._flush(within(seconds))
             self._left_to_drain = self._left_to_drain - flushed if flushed else 0
         return self._left_to_drain > 0
-
-    def paused(self) -> AbstractContextManager[bool]:
-        """Keep this process from writing to the disk."""
-        return self._flushing
 
     def stop(self) -> None:
         """End the background thread's work."""

@@ -114,7 +114,8 @@ def test_old_versions_of_the_weights_leave_nothing_in_the_index(store):
 
 def test_blocks_go_only_to_their_own_connectors_disk(store, tmp_path):
     engine = Engine()
-    with engine.connect() as connector, connector._link._tiers[0]._backend._writeback.paused():
+    with engine.connect() as connector:
+        connector._link._tiers[0]._backend._writeback.stop()
         engine.save(connector, chain(8))
         engine.connect(disk_dir=tmp_path / "other").close()
     assert (len(files(tmp_path / "other", "segment-*")), len(files(store["disk"], "segment-*"))) == (0, 1)

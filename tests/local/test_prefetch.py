@@ -93,3 +93,14 @@ def test_pins_take_half_of_the_store_and_later_requests_wait_their_turn(engine, 
     assert flood(engine, connector, 2) == 0
     assert connector.lookup(chain(20, 1)) == 16
     assert metric(connector, "backend_faults_total", backend="local", kind="timeout") == 0
+
+
+def test_a_prefetch_writes_the_blocks_in_its_way_to_the_disk(engine, await_pins):
+    with engine.connect(dram_size=0) as connector:
+        engine.save(connector, chain(8))
+    with engine.connect(dram_size=32 * SLOT, prefetch_timeout=600) as connector:
+        connector._link._tiers[0]._backend._writeback.stop()
+        engine.save(connector, chain(32, 1))
+        connector.prefetch(chain(8))
+        await_pins(8)
+        assert engine.load(connector, chain(32, 1)).by_tier == {"dram": 24, "disk": 8}

@@ -1,0 +1,66 @@
+"""Reader: finds a request's blocks in the two tiers, and reads them."""
+
+from collections.abc import Iterator, Sequence
+
+from kvconnector.backend import Request, Status
+from kvconnector.local import readahead
+from kvconnector.local.blocks import Blocks, Entry, Sink, clock_of, within
+from kvconnector.local.disk import Disk
+from kvconnector.local.dram import Dram
+from kvconnector.local.handle import Handle, raise_if_all_down
+from kvconnector.local.uses import Use
+from kvconnector.local.writeback import BRIEF, Writeback
+
+
+class Reader:
+    """What it reads from the disk, it promotes."""
+
+    def __init__(self, dram: Handle[Dram], disk: Handle[Disk], writeback: Writeback) -> None:
+        self._dram, self._disk, self._writeback = dram, disk, writeback
+
+    def locate(self, request: Request, blocks: Blocks) -> Iterator[tuple[dict[int, Entry], dict[int, Entry]]]:
+        """Yield batches of the wanted blocks in DRAM and the others on disk, up to a gap where that ends a run."""
+        remaining = clock_of(request)
+        for batch in blocks.batches(request.wanted):
+            in_dram = self._dram.find(blocks, batch, remaining)
+            on_disk = self._disk.find(blocks, [place for place in batch if place not in in_dram], remaining)
+            raise_if_all_down(self._dram, self._disk)
+            gap = next((place for place in batch if place not in in_dram and place not in on_disk), None)
+            if gap is not None and not blocks.windowed:
+                yield {at: in_dram[at] for at in in_dram if at < gap}, {at: on_disk[at] for at in on_disk if at < gap}
+                return
+            yield in_dram, on_disk
+
+    def read_dram(self, request: Request, blocks: Blocks, entries: dict[int, Entry]) -> tuple[list[int], list[int]]:
+        remaining = clock_of(request)
+        if not entries:
+            return [], []
+        outcome = self._dram.attempt(lambda dram: dram.read(blocks, entries, request.scatter, remaining), remaining)
+        return outcome or ([], [])
+
+    def read_disk(
+        self, request: Request, use: Use, places: Sequence[int], sink: Sink | None
+    ) -> tuple[list[int], list[int]]:
+        """Promote blocks and, given a `sink`, load and report them. Returns the good places and the corrupt ones."""
+        remaining = clock_of(request)
+        loaded: list[int] = []
+        corrupt: list[int] = []
+
+        def read(disk: Disk) -> None:
+            entries = disk.find(use.blocks, sorted(set(places) - set(loaded)), remaining)
+            for staged, whole in readahead.batches(disk, use.blocks, entries):
+                if sink:
+                    verdicts = sink(list(whole), staged.addresses(list(whole)), [each.crc for each in whole.values()])
+                    bad = [place for place, verified in zip(whole, verdicts, strict=True) if not verified]
+                    disk.condemn([whole.pop(place) for place in bad])
+                    corrupt.extend(bad)
+                    loaded.extend(whole)
+                    request.report(list(whole), Status.OK, "disk")
+                elif use.overflowed or not remaining():
+                    return
+                if not request.transient:
+                    self._writeback.promote(use, whole, staged, within(BRIEF, remaining) if sink else remaining)
+
+        if places:
+            self._disk.attempt(read, remaining)
+        return loaded, corrupt
