@@ -2,6 +2,7 @@
 
 import errno
 import threading
+import traceback
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -64,7 +65,9 @@ class Handle(Generic[_S]):
                 result = self._run(work, remaining)
             except Damaged:
                 result = self._run(work, remaining)  # on the empty store that takes its place
-        except Expired:
+        except Expired as error:
+            # Retries keep the error in a cycle. Its frames would hold the store, and a deleted arena's memory with it.
+            traceback.clear_frames(error.__traceback__)
             raise
         except OSError as error:
             kind = "full" if error.errno in _NO_SPACE else "timeout" if isinstance(error, TimeoutError) else ""

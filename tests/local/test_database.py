@@ -1,16 +1,20 @@
 """The index under a file that is cut in mid-query, a reader that never ends, and rows that were lost."""
 
+import gc
 import os
 import sqlite3
+import weakref
 from contextlib import closing, suppress
 
 import pytest
 
 from kvconnector.local import writeback
+from kvconnector.local.arena import Arena
 from kvconnector.local.blocks import within
 from kvconnector.local.database import Damaged, Database, Session
+from kvconnector.transfer.gate import Expired
 from tests.local import SLOT, files
-from tests.support import Engine, chain, metric, run
+from tests.support import Engine, chain, eventually, metric, run
 
 
 def test_shared_memory_cut_in_the_middle_of_a_query_is_damage(tmp_path):
@@ -126,3 +130,23 @@ def test_a_flipped_bit_does_not_raise_the_capacity(store, tier):
         for name in range(6):
             engine.save(connector, chain(64, name))
     assert sum(path.stat().st_size for path in files(store[tier], "[as]*")) <= cap
+
+
+def test_a_replaced_store_is_let_go_without_waiting_for_the_garbage_collector(store, monkeypatch):
+    engine, arenas = Engine(), []
+
+    def expiring(arena, *_):
+        arenas.append(weakref.ref(arena))
+        raise Expired("the deadline has passed")
+
+    gc.disable()
+    try:
+        with engine.connect(disk_size=0) as connector:
+            engine.save(connector, chain(4))
+            monkeypatch.setattr(Arena, "read", expiring)
+            assert engine.load(connector, chain(4)).reason == "timeout"
+            files(store["dram"], "arena")[0].unlink()
+            engine.save(connector, chain(4))
+            eventually(lambda: arenas[0]() is None)
+    finally:
+        gc.enable()
