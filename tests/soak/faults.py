@@ -7,8 +7,10 @@ import shutil
 import signal
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import kvconnector as kvc
+from kvconnector_mooncake import child
 from tests.mooncake.support import children
 from tests.soak.crew import SURVIVORS
 
@@ -114,8 +116,9 @@ class Faults:
         return self._random.choice(free) if free else None
 
     def _client(self):
-        number = self._worker()
-        return number is not None and min(children(self._crew.processes[number].pid), default=None)
+        if (number := self._worker()) is None:
+            return None
+        return min(filter(_is_client, children(self._crew.processes[number].pid)), default=None)
 
     def _give(self, order, spared=()):
         return (number := self._worker(spared)) is not None and self._crew.order(number, order)
@@ -162,6 +165,12 @@ class Faults:
         if size := path.stat().st_size:
             os.truncate(path, self._random.choice((0, self._random.randrange(size))))
         return bool(size)
+
+
+def _is_client(pid):
+    """A worker's own forks are its children too."""
+    with suppress(OSError):
+        return os.fsencode(child.__file__) in Path(f"/proc/{pid}/cmdline").read_bytes().split(b"\0")
 
 
 def _signal(pid, which):
