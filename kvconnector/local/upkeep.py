@@ -100,7 +100,11 @@ class Upkeep:
                 raise OSError(f"the {self._inventory.tier} tier was deleted or replaced meanwhile: try again")
             # Eviction deletes a file before it commits, so only the write lock shows that a block was not evicted.
             kept = self._inventory.locked(lambda session: index.still_there(session, list(suspects.values())))
-            suspects = {place: entry for place, entry in suspects.items() if entry.position in kept}
+            with self._inventory.explaining():
+                first = cast(Disk, self._store).first_position() if self._inventory.tier == "disk" else 0
+            suspects = {
+                place: entry for place, entry in suspects.items() if entry.position in kept and entry.position >= first
+            }
         return Checked(blocks.keys_at(sorted(good)), {blocks.keys[place]: entry for place, entry in suspects.items()})
 
     def _intact(self, blocks: Blocks, entries: dict[int, Entry]) -> set[int]:
