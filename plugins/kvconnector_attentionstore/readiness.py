@@ -1,4 +1,4 @@
-"""The wait for the AttentionStore service, which refuses calls until it has set up its memory."""
+"""Bounded waits for the AttentionStore service, which refuses calls until it has set up its memory, and may hang."""
 
 import threading
 from collections.abc import Callable
@@ -29,7 +29,7 @@ def wait_until_ready(client: Client, block_size: int, error: type[Exception], se
         raise TimeoutError(f"the AttentionStore service still said {_NOT_READY!r} after {seconds:.3g} s") from None
 
 
-def bounded(work: Callable[[], _T], seconds: float) -> _T:
+def started(work: Callable[[], _T]) -> Future[_T]:
     """Run `work` on a thread that is left behind if it hangs, since the SDK may ignore its own timeout."""
     future: Future[_T] = Future()
 
@@ -40,6 +40,11 @@ def bounded(work: Callable[[], _T], seconds: float) -> _T:
             future.set_exception(error)
 
     threading.Thread(target=run, name="kvconnector-attentionstore", daemon=True).start()
+    return future
+
+
+def result(future: Future[_T], seconds: float) -> _T:
+    """Wait for what was `started`."""
     if not wait([future], seconds).done:
         raise TimeoutError(f"the AttentionStore SDK gave no answer in {seconds:.3g} s")
     return future.result()

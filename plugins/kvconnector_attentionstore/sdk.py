@@ -6,6 +6,7 @@ import struct
 import threading
 import time
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -23,6 +24,7 @@ from kvconnector_attentionstore.staging import Buffer
 _KEY_TOKENS = 16  # of 16 bits each: a whole key, whatever the engine's block size
 _FIRST_DERIVED_TOKEN = 1 << 30  # beyond every vocabulary, and within an int32
 _MOST_INSTANCES = 256
+_REPORT_SECONDS = 5.0
 
 
 @dataclass(eq=False)
@@ -44,7 +46,8 @@ class SdkDriver(Driver):
         self._instance = functools.lru_cache(_MOST_INSTANCES)(lambda _: _Instance())
         self._instances_lock = threading.Lock()
         self._serial = threading.Lock() if own.sdk_serial else None
-        self._shape = readiness.bounded(self._probe, own.ready_timeout + readiness.PROBE_SECONDS)
+        self._overdue_report: Future[None] | None = None
+        self._shape = readiness.result(readiness.started(self._probe), own.ready_timeout + readiness.PROBE_SECONDS)
 
     def match(self, chain: Chain, run: range, timeout: float) -> Iterator[Sequence[int]]:
         for (tokens, start, places), seconds in zip(_prompts(chain, run), _shares(timeout), strict=False):
@@ -61,9 +64,23 @@ class SdkDriver(Driver):
         return self._move("write", chain, run, buffer, timeout)
 
     def report(self, chain: Chain, end: int, on_device: bool) -> None:
-        if chain.tokens is not None and not self._core.rank:
-            with self._calling(chain, readiness.PROBE_SECONDS) as client:
-                client.report(chain.tokens[: end * chain.block_size], on_device)
+        """The SDK's call has no timeout. One that hangs is left behind, and no other is sent until it returns."""
+        if chain.tokens is None or self._core.rank:
+            return
+        if self._overdue_report and not self._overdue_report.done():
+            raise TimeoutError("an earlier report has not returned")
+        tokens = chain.tokens[: end * chain.block_size]
+
+        def send() -> None:
+            with self._calling(chain, _REPORT_SECONDS) as client:
+                client.report(tokens, on_device)
+
+        sending = readiness.started(send)
+        try:
+            readiness.result(sending, _REPORT_SECONDS)
+        finally:
+            if not sending.done():
+                self._overdue_report = sending
 
     def close(self) -> None:
         self._instance.cache_clear()  # the SDK has no known way to close but to drop it
@@ -117,7 +134,7 @@ class SdkDriver(Driver):
     def _identity(self, tag: str, block_size: int, block_bytes: int) -> Identity:
         core, own, half = self._core, self._own, staging.record_bytes(block_bytes) // 2
         version = f"{own.model_version}-{tag}"
-        return Identity(own.namespace, own.pod(core), version, block_size, half, core.rank or 0, core.dp_id)
+        return Identity(own.namespace, own.pod(core), version, block_size, half, own.device(core), core.dp_id)
 
     def _probe(self) -> ShapeName:
         """Find the constructor's shape, and wait for the service."""

@@ -1,4 +1,4 @@
-"""The AS_* variables, which mean what they do in FastDeploy."""
+"""The AS_* variables. Those that FastDeploy has too mean what they do there."""
 
 from typing import Annotated, Literal
 
@@ -22,6 +22,7 @@ class AttentionStoreSettings(EnvSettings):
     model_version: str = "v0"
     pod_name: str = "default_pod"
     pod_per_dp_rank: Flag = Field(default=True, validation_alias="ENABLE_EP_DP_IN_FD")
+    device_id: int | None = Field(default=None, ge=0)
     write_total_timeout: Seconds | None = None
     write_slice_block_num: int = Field(default=100, ge=1)
     write_slice_timeout: Seconds = 10.0
@@ -32,6 +33,9 @@ class AttentionStoreSettings(EnvSettings):
 
     def pod(self, core: Settings) -> str:
         return f"{self.pod_name}_{core.role}_{core.dp_id}" if self.pod_per_dp_rank else self.pod_name
+
+    def device(self, core: Settings) -> int:
+        return (core.rank or 0) if self.device_id is None else self.device_id
 
     def save_limit(self, core: Settings) -> float | None:
         """Return the seconds for a whole save, where a variable sets them or makes KVC_TIMEOUT too short."""

@@ -73,7 +73,9 @@ class TokenStore:
         namespace, model_version = settings.as_namespace or namespace, settings.as_model_version or model_version
         # The attentionstore backend reads these variables too, and must see FastDeploy's defaults for them.
         pod_name = settings.as_pod_name or pod_name
-        os.environ.update(AS_NAMESPACE=namespace, AS_POD_NAME=pod_name, AS_MODEL_VERSION=model_version)
+        os.environ.update(
+            AS_NAMESPACE=namespace, AS_POD_NAME=pod_name, AS_MODEL_VERSION=model_version, AS_DEVICE_ID=str(device_id)
+        )
         model = launch.model(namespace=namespace, model_version=model_version, weights_version=self._version)
         blank = self._form.blank([self._bytes] * 2 * layer_num)
         self._store = launch.connect(model, blank, "AttentionStore", shard_id, splitwise_role, dp_id)
@@ -83,9 +85,9 @@ class TokenStore:
         """Return how many blocks from the start index on are stored."""
         prefix = kvc.Prefix.from_tokens(token_ids, self._block_size)
         self._last_query.value = (task_id, prefix)
-        return (
-            0 if self._weights_changed() else self._store.lookup(prefix, start=start_match_block_idx, timeout=timeout)
-        )
+        if self._weights_changed():
+            return 0
+        return self._store.lookup(prefix, start=start_match_block_idx, timeout=timeout)
 
     def read(
         self,

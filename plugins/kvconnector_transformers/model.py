@@ -13,7 +13,7 @@ import kvconnector as kvc
 from kvconnector_transformers import call, support
 from kvconnector_transformers.pages import Pages
 
-logger = logging.getLogger("kvconnector.transformers")
+logger = logging.getLogger("kvconnector")
 
 
 class CachedModel:

@@ -148,6 +148,21 @@ def test_failed_report_is_counted_and_costs_no_hit(sdk, engine, connector):
     assert metric(connector, "backend_faults_total", backend="attentionstore", kind="index") == 5
 
 
+def test_report_that_hangs_holds_up_no_result_and_no_other_is_sent_meanwhile(sdk, engine, connector, monkeypatch):
+    monkeypatch.setattr("kvconnector_attentionstore.sdk._REPORT_SECONDS", 0.01)
+    released = threading.Event()
+    sdk.hooks["report"] = lambda call, proceed: released.wait()
+    try:
+        assert engine.save(connector, chain(2)).blocks == 2
+        eventually(lambda: calls(sdk, "report"))
+        assert [engine.load(connector, chain(2)).blocks for _ in range(3)] == [2] * 3
+        assert metric(connector, "backend_faults_total", backend="attentionstore", kind="index") == 4
+        assert len(calls(sdk, "report")) == 1
+    finally:
+        released.set()
+    eventually(lambda: engine.load(connector, chain(2)).blocks and len(calls(sdk, "report")) > 1)
+
+
 def test_no_two_requests_that_differ_share_an_entry(sdk, engine, connector):
     image = [kvc.Media(offset=0, length=4, digest=digest) for digest in "ab"]
     prefixes = [

@@ -8,7 +8,7 @@ import pytest
 
 import kvconnector as kvc
 import kvconnector_mooncake
-from kvconnector_fastdeploy import KeyStore
+from kvconnector_fastdeploy.keys import KeyStore
 from tests.engines.fastdeploy.engine import damage, options, save_model
 
 KINDS = ("key", "value", "key_scale", "value_scale")

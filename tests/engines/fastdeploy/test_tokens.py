@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import kvconnector as kvc
-from kvconnector_fastdeploy import TokenStore, tensors
+from kvconnector_fastdeploy import tensors
+from kvconnector_fastdeploy.tokens import TokenStore
 from tests.engines.fastdeploy.engine import BLOCK, damage, options, save_model, tokens
 
 LAYERS, BYTES = 2, 256
@@ -121,6 +122,7 @@ def test_the_attentionstore_sdk_gets_fastdeploys_names_and_index_reports(sdk, la
     assert (one.write(3), one.read(3)) == (3, 3)
     called = {(call.instance.namespace, call.instance.pod_name) for call in sdk.calls}
     assert called == {names}
+    assert {call.instance.device_id for call in sdk.calls} == {5}
     assert sum(call.verb == "report" for call in sdk.calls) == 2
 
 
