@@ -88,6 +88,8 @@ class Dram:
                 session, self._arena, blocks.slot, ceilings, ranked.tick, evict, self._disk, use.floor
             )
             positions = dict(zip(places, sorted(search.run()), strict=False))
+            if not insists:
+                uses.advance(session, ranked.ranking.after_evicting(search.floor))
             if any(not 0 <= position <= self._arena.size - blocks.slot for position in positions.values()):
                 raise Damaged("the index offers space beyond the arena")
             space.reserve(session, list(positions.values()), blocks.slot, owner.id)

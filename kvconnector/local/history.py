@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 MOST_MARKS = 1 << 15
 KEY_BYTES = 8
+_LATELY = 48  # requests
 
 
 class Mark(NamedTuple):
@@ -69,6 +70,11 @@ class History:
         for name, most in (("serial", 64), ("born", 1), ("returned", 1), ("visits", 1), ("turns", 1), ("heat", 1000)):
             sound &= (mark[name] >= 0) & (mark[name] <= most * latest + 1000)
         self.put(rows[sound])
+
+    def pace(self, now: int) -> float:
+        """Return the bytes that each of the latest requests touched."""
+        born, size = self.columns("born", "size")
+        return float(size[born > now - _LATELY].sum(dtype=np.float64)) / min(max(now, 1), _LATELY)
 
     def columns(self, *names: str) -> list[NDArray[np.int64]]:
         """Return some fields of every mark."""

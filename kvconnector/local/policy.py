@@ -1,7 +1,7 @@
 """The eviction policies: each ranks the blocks of a chain when it is used, and the lowest rank is evicted first.
 
-A rank is a time on the store's clock, which counts requests: for `lru` that of the last use, and for `default` that
-at which the block stops being worth its memory. The store and `kvconnector replay` both run this module.
+A rank is a time, counted in requests: for `lru` that of the last use, and for `default` that at which the block stops
+being worth its memory. The store and `kvconnector replay` both run this module.
 """
 
 from __future__ import annotations
@@ -21,8 +21,25 @@ _DEPTHS = 1 << 24
 _OWED = 8  # a save may take this fraction of the capacity from blocks that outrank it
 _HALF_LIFE = 3  # of a visit, in turnovers of the store
 _SOONEST_FIT, _LATEST_FIT = 16, 256  # requests between two fits
+_LONGEST_LEAP = 1 << 18  # more than any lifetime
+_SURGE = 2  # requests this much larger than expected call for a new fit
 _MOST_UNDER_WAY = 4096
 _MOST_FORKS = 16  # marked on one chain
+
+
+class Now(NamedTuple):
+    """A store's time. Ranks are `lead` ahead of the `clock`, which counts requests."""
+
+    clock: int = 0
+    lead: int = 0
+
+    def ticked(self, requests: int = 1) -> Now:
+        return Now(self.clock + requests, self.lead)
+
+    def nearer(self, rank: int, share: float) -> Now:
+        """Move a share of the way to the time of `rank`, if that is still to come."""
+        ahead = min(max(0, rank // _DEPTHS - self.clock - self.lead), _LONGEST_LEAP)
+        return Now(self.clock, self.lead + math.ceil(share * ahead))
 
 
 class Prompt(NamedTuple):
@@ -48,12 +65,12 @@ class Visit:
 
 @dataclass(frozen=True)
 class Ranking:
-    """The ranks of one visit's blocks. The stretch that ends before place `ends[n]` has the time `times[n]`."""
+    """The ranks of one visit's blocks. The stretch that ends before place `ends[n]` gets `lifetimes[n]`."""
 
     visit: Visit
-    clock: int
+    now: Now
     ends: Sequence[int]
-    times: Sequence[int]
+    lifetimes: Sequence[int]
     shared: int = 0  # so many leading blocks are wanted by others too, and keep their ranks where those are higher
     marks: Sequence[Mark] = ()  # what the visit changed in the history
 
@@ -63,8 +80,16 @@ class Ranking:
         A window or a state needs only the blocks before the cut, so there the head does.
         """
         step, first = (1, self.visit.first) if self.visit.windowed else (-1, _DEPTHS - 1 - self.visit.first)
-        bases, ends = [time * _DEPTHS + first for time in self.times], self.ends
+        bases, ends = [(sum(self.now) + lifetime) * _DEPTHS + first for lifetime in self.lifetimes], self.ends
         return [bases[bisect_right(ends, place)] + step * place for place in places]
+
+    def after_evicting(self, rank: int) -> Now:
+        """Return the store's time once a block has had to go for this visit.
+
+        One that goes early shows that more was promised than fits, as when traffic has changed. Time then runs
+        faster, or blocks that are no longer used would keep their places for their whole lifetimes.
+        """
+        return self.now.nearer(rank, 0.5)
 
     def ceilings(self, places: Sequence[int], written: int, capacity: int) -> list[int]:
         """Return the highest rank that each block may evict, when its call has `written` blocks already.
@@ -76,21 +101,21 @@ class Ranking:
 
 
 class Policy(Protocol):
-    def rank(self, visit: Visit, clock: int, capacity: int) -> Ranking:
-        """Rank a visit to a store of `capacity` bytes. The result has the clock's next value."""
+    def rank(self, visit: Visit, now: Now, capacity: int) -> Ranking:
+        """Rank a visit to a store of `capacity` bytes. The result has the time after it."""
 
-    def hold(self, visit: Visit, clock: int) -> Ranking:
+    def hold(self, visit: Visit, now: Now) -> Ranking:
         """Keep a chain for as long as LRU would, learning nothing from the visit."""
 
 
 class Lru:
     """Least recently used."""
 
-    def rank(self, visit: Visit, clock: int, capacity: int) -> Ranking:
-        return self.hold(visit, clock + 1)
+    def rank(self, visit: Visit, now: Now, capacity: int) -> Ranking:
+        return self.hold(visit, now.ticked())
 
-    def hold(self, visit: Visit, clock: int) -> Ranking:
-        return Ranking(visit, clock, [len(visit.keys)], [clock])
+    def hold(self, visit: Visit, now: Now) -> Ranking:
+        return Ranking(visit, now, [len(visit.keys)], [0])
 
 
 class Learned:
@@ -102,9 +127,9 @@ class Learned:
         self._until_fit = 0
         self._under_way: dict[tuple[bytes, int], tuple[int, bool]] = {}  # what a request found, and if it loaded
 
-    def rank(self, visit: Visit, clock: int, capacity: int) -> Ranking:
+    def rank(self, visit: Visit, now: Now, capacity: int) -> Ranking:
         if visit.prompt is None or visit.first:
-            return self.hold(visit, clock + 1)
+            return self.hold(visit, now.ticked())
         request = (visit.keys[0], visit.prompt.id)
         begun = self._under_way.pop(request, None)
         found, loaded = begun or (visit.found, visit.is_load)
@@ -113,27 +138,31 @@ class Learned:
             self._under_way[request] = found, loaded
             if len(self._under_way) > _MOST_UNDER_WAY:
                 del self._under_way[next(iter(self._under_way))]
-            return self.hold(visit, clock + (not begun))
+            return self.hold(visit, now.ticked(not begun))
         known = self.history.along(visit.keys)
-        if found and not (loaded or visit.is_load) and known and known[max(known)].prompt == visit.prompt.id:
+        is_new = loaded or visit.is_load or not (found and known and known[max(known)].prompt == visit.prompt.id)
+        if not is_new:
             marks, changed = _continued(visit, known)
         else:
-            clock += not begun
-            marks = self._begun(visit, visit.prompt, known, found, clock)
-            changed = [*(mark._replace(returned=clock) for mark in known.values()), *marks.values()]
-            self._until_fit -= 1
+            now = now.ticked(not begun)
+            marks = self._begun(visit, visit.prompt, known, found, now.clock)
+            changed = [*(mark._replace(returned=now.clock) for mark in known.values()), *marks.values()]
         self.history.put(changed)
-        self._fit_if_due(clock, capacity)
+        if is_new:
+            self._fit_if_due(now.clock, capacity)
         lifetimes = [self._reuse.lifetime(mark.kind) if self._reuse else 0 for mark in marks.values()]
-        times = [clock + longest for longest in accumulate(reversed(lifetimes), max)][::-1]
+        lifetimes = list(accumulate(reversed(lifetimes), max))[::-1]  # no block is of use without those before it
         shared = max((depth for depth, mark in marks.items() if is_shared(mark.kind)), default=0)
-        return Ranking(visit, clock, list(marks), times, shared, changed)
+        return Ranking(visit, now, list(marks), lifetimes, shared, changed)
 
-    def hold(self, visit: Visit, clock: int) -> Ranking:
-        until = clock + (self._reuse.horizon if self._reuse else 0)
-        return Ranking(visit, clock, [len(visit.keys)], [until], shared=len(visit.keys))
+    def hold(self, visit: Visit, now: Now) -> Ranking:
+        horizon = self._reuse.horizon if self._reuse else 0
+        return Ranking(visit, now, [len(visit.keys)], [horizon], shared=len(visit.keys))
 
     def _fit_if_due(self, clock: int, capacity: int) -> None:
+        self._until_fit -= 1
+        if self._reuse and self._until_fit % _SOONEST_FIT == 0 and self.history.pace(clock) > _SURGE * self._reuse.pace:
+            self._until_fit = -1
         if self._until_fit < 0 and clock >= _SOONEST_FIT:
             self._reuse = Reuse(self.history, clock, capacity)
             self._until_fit = min(max(_SOONEST_FIT, clock // 8), _LATEST_FIT)

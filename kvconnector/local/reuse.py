@@ -23,6 +23,7 @@ _LIFETIMES = np.unique(np.round([0, *2 ** (np.arange(54) / 3)])).astype(np.int64
 _AGES, _WIDTHS = _LIFETIMES[1:], np.diff(_LIFETIMES)  # where each span of age ends, and how long it is
 _DOUBT = 3.0  # returns that must be seen before a trait is half believed
 _SWEEPS = 3
+_USUAL_SWING = 1.5  # of the bytes that requests touch
 _FADE_TURNOVERS, _FADE_AT_LEAST = 8, 500  # the half-life of what was seen, so that a new workload is learned
 _CLEAR_GAIN = 0.03  # the gain in hit rate over LRU from which the model is followed in full
 
@@ -58,7 +59,11 @@ class Reuse:
         weight = np.sqrt(size) * fresh  # by size outright, a few long chains would decide the fit
         self._fit(kinds, *_tally(member, ages, returned > 0, weight * (2 * counted / weight.sum())))
         arriving = np.bincount(member, size * fresh) / counted
-        self.turnover = max(1.0, capacity / float(arriving.sum()))
+        # Lifetimes that overfill the store cost far more than ones that leave room, so a surge counts at once.
+        arriving *= max(1.0, history.pace(now) / _USUAL_SWING / float(arriving.sum()))
+        self.pace = float(arriving.sum())
+        """The bytes that a request is expected to touch."""
+        self.turnover = max(1.0, capacity / self.pace)
         """How many requests it takes to touch as many bytes as the store holds."""
         hits, held = self._curves(kinds)
         self._prices = _prices(hits, held, arriving, capacity)
@@ -66,7 +71,7 @@ class Reuse:
         self.horizon = int(np.interp(capacity, filled, _LIFETIMES))
         """How long LRU would keep everything."""
         best = sum(share * hits[_best(hits, held, price)] for price, share in self._prices.items())
-        gain = float((arriving * best).sum() - np.interp(capacity, filled, earned)) / float(arriving.sum())
+        gain = float((arriving * best).sum() - np.interp(capacity, filled, earned)) / self.pace
         # Where there is little to gain, a wrong price costs more than a right one earns.
         self._trust = min(1.0, max(0.0, gain / _CLEAR_GAIN))
         self._lifetimes: dict[int, int] = {}

@@ -15,10 +15,10 @@ from kvconnector.local import index, policy
 from kvconnector.local.blocks import Blocks
 from kvconnector.local.database import Damaged, Session
 from kvconnector.local.history import MOST_MARKS, Mark, short
-from kvconnector.local.policy import Prompt, Ranking, Visit
+from kvconnector.local.policy import Now, Prompt, Ranking, Visit
 
 SCHEMA = """
-INSERT INTO counters VALUES ('clock', 0);
+INSERT INTO counters VALUES ('clock', 0), ('lead', 0);
 CREATE TABLE marks (slot INTEGER PRIMARY KEY, tick INTEGER NOT NULL, fields BLOB NOT NULL);
 CREATE INDEX marks_by_tick ON marks (tick);
 """
@@ -78,20 +78,23 @@ class Ranker:
         """Give the stored blocks of a use their new ranks, unless that has been done."""
         if use.ranked and self.has_ranked(use):
             return use.ranked
-        blocks, tick, clock = use.blocks, index.next_tick(session), index.counter(session, "clock")
-        if clock >= tick:
+        blocks, tick = use.blocks, index.next_tick(session)
+        now = Now(index.counter(session, "clock"), index.counter(session, "lead"))
+        if now.clock >= tick or now.lead >= 1 << 37:
             raise Damaged("the index's clock runs ahead")
+        if isinstance(self._policy, policy.Lru):  # blocks that the other policy ranked may lie in the future
+            highest = session.numbers("rank", "SELECT rank FROM blocks WHERE pins = 0 ORDER BY rank DESC LIMIT 1")
+            now = now.nearer(highest[0][0], 1) if highest else now
         keys, first = blocks.keys[: use.end], blocks.depths[0]
         is_load = use.verb == "load"
         visit = Visit(keys, first, use.block_tokens, blocks.slot, blocks.windowed, use.prompt, use.found, is_load)
         if use.verb not in ("load", "save"):
-            ranking = self._policy.hold(visit, clock)
+            ranking = self._policy.hold(visit, now)
         else:
             self._read_history(session, tick)
-            ranking = self._policy.rank(visit, clock, capacity)
+            ranking = self._policy.rank(visit, now, capacity)
             self._write_history(session, tick, ranking)
-        if ranking.clock != clock:
-            index.set_counter(session, "clock", ranking.clock)
+        advance(session, ranking.now)
         for places in blocks.batches(range(use.end)):
             index.set_ranks(session, blocks.keys_at(places), ranking.ranks(places), ranking.shared - places[0], tick)
         if (parent := blocks.parent_of(0)) and not blocks.windowed:
@@ -120,6 +123,13 @@ class Ranker:
                 size=_MARK_BYTES,
                 tick=tick,
             )
+
+
+def advance(session: Session, now: Now) -> None:
+    """Move the store's time on, never back."""
+    for name, value in zip(Now._fields, now, strict=True):
+        if value > index.counter(session, name):
+            index.set_counter(session, name, value)
 
 
 def remember(uses: deque[Use], use: Use) -> None:

@@ -7,7 +7,7 @@ from typing import Protocol
 
 from kvconnector.local import policy
 from kvconnector.local.history import short
-from kvconnector.local.policy import Policy, Prompt, Ranking, Visit
+from kvconnector.local.policy import Now, Policy, Prompt, Ranking, Visit
 from kvconnector.replay.trace import Chain
 
 OF_THE_STORE = ("default", "lru")
@@ -30,22 +30,21 @@ class Ranked:
         self._policy, self._block_tokens = ranker, block_tokens
         self._blocks: dict[bytes, tuple[int, int, bytes]] = {}  # rank, last use and key
         self._lowest: list[tuple[int, int, bytes]] = []  # a heap, with outdated entries
-        self._clock = self._tick = 0
+        self._now, self._tick = Now(), 0
 
     def __contains__(self, key: object, /) -> bool:
         return key in self._blocks
 
     def offer(self, chain: Chain, found: int) -> None:
         visit = Visit(chain, 0, self._block_tokens, 1, False, Prompt(short(chain[-1]), len(chain)), found, True)
-        ranking = self._policy.rank(visit, self._clock, self.capacity)
-        self._clock = ranking.clock
+        ranking = self._policy.rank(visit, self._now, self.capacity)
         self._store(ranking, insist=False)
 
     def pin(self, chain: Chain) -> None:
         """Bring a queued request's blocks up from the disk, and spare them."""
         self.pins.update(chain)
         visit = Visit(chain, 0, self._block_tokens, 1, False, None, len(chain), True)
-        self._store(self._policy.hold(visit, self._clock), insist=True)
+        self._store(self._policy.hold(visit, self._now), insist=True)
 
     def unpin(self, chain: Chain) -> None:
         for key in chain:
@@ -56,7 +55,7 @@ class Ranked:
                     heapq.heappush(self._lowest, self._blocks[key])
 
     def _store(self, ranking: Ranking, *, insist: bool) -> None:
-        self._tick += 1
+        self._now, self._tick = ranking.now, self._tick + 1
         keys, blocks = ranking.visit.keys, self._blocks
         ranks, lacking = ranking.ranks(range(len(keys))), []
         for place, (key, rank) in enumerate(zip(keys, ranks, strict=True)):
@@ -66,8 +65,11 @@ class Ranked:
                 lacking.append(place)
         ceilings = [policy.ANY_RANK] * len(lacking) if insist else ranking.ceilings(lacking, 0, self.capacity)
         for place, ceiling in zip(lacking, ceilings, strict=True):
-            if len(blocks) >= self.capacity and not self._evict(ceiling):
-                break
+            if len(blocks) >= self.capacity:
+                if (evicted := self._evict(ceiling)) is None:
+                    break
+                if not insist:
+                    self._now = ranking.after_evicting(evicted)
             blocks[keys[place]] = (ranks[place], self._tick, keys[place])
         for key in keys:  # only now, so that a chain never evicts itself
             if entry := blocks.get(key):
@@ -75,13 +77,14 @@ class Ranked:
         if len(self._lowest) > 4 * len(blocks):
             self._lowest = sorted(blocks.values())
 
-    def _evict(self, ceiling: int) -> bool:
+    def _evict(self, ceiling: int) -> int | None:
+        """Remove the lowest-ranked block, and return its rank."""
         while self._lowest and (entry := self._lowest[0])[0] <= ceiling:
             key = heapq.heappop(self._lowest)[2]
             if self._blocks.get(key) is entry and key not in self.pins:
                 del self._blocks[key]
-                return True
-        return False
+                return entry[0]
+        return None
 
 
 class _Yardstick:
