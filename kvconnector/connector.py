@@ -19,7 +19,7 @@ from kvconnector.errors import whole_number
 from kvconnector.identity import ModelIdentity
 from kvconnector.layout import Layout
 from kvconnector.link import Link
-from kvconnector.part import HOLE, Part
+from kvconnector.part import HOLE, Hint, Part
 from kvconnector.plans import Span
 from kvconnector.prefix import Prefix
 from kvconnector.result import Transfer
@@ -160,15 +160,15 @@ class Connector:
         The hint ends when the request is loaded, when it is withdrawn, or after KVC_PREFETCH_TIMEOUT.
         """
         span = self._span(prefix, 0, None, aligned=False)
-        withdrawn: Future[None] = Future()
+        hint = Hint(span.parts[0].scope, sum(part.token_bytes for part in span.parts if not part.window_blocks))
         for part in span.parts:
-            part.withdrawn = withdrawn
+            part.hint = hint
         call = self._link.start("prefetch", self._link.plans.prefetch(span))
 
         def withdraw() -> None:
             call.abandon()
             with suppress(InvalidStateError):
-                withdrawn.set_result(None)
+                hint.withdrawn.set_result(None)
 
         return Prefetch(withdraw)
 

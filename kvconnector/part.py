@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -22,6 +23,16 @@ if TYPE_CHECKING:
 HOLE = -1
 
 
+@dataclass(frozen=True)
+class Hint:
+    """What the parts of one prefetch have in common."""
+
+    first: Scope
+    token_bytes: float  # of a token, in all the groups that need every token
+    given: float = field(default_factory=time.monotonic)
+    withdrawn: Future[None] = field(default_factory=Future)
+
+
 @dataclass(eq=False)
 class Part:
     """Places count this group's own blocks, each of which spans `ratio` blocks of the prefix."""
@@ -33,13 +44,17 @@ class Part:
     table: Int64s | None = None  # the block id at each place, or HOLE
     ready: Event | None = None  # passes once the device has done what was queued before the call
     start: int = 0  # the caller passed over the places before this
-    withdrawn: Future[None] | None = None  # done once a prefetch is taken back
+    hint: Hint | None = None
     tiers: dict[str, Mask] = field(default_factory=dict)
     failures: dict[Reason, Mask] = field(default_factory=dict)  # faults in the order met; a miss needs no record
 
     @property
     def ratio(self) -> int:
         return self.scope.layout.block_size // self.prefix.block_size
+
+    @property
+    def token_bytes(self) -> float:
+        return self.scope.layout.block_bytes / self.scope.layout.block_size
 
     @property
     def window_blocks(self) -> int | None:

@@ -137,8 +137,8 @@ class Request:
 
     def on_withdrawal(self, callback: Callable[[], None]) -> None:
         """In a prefetch, have `callback` run once the hint is withdrawn, however late. It must not block."""
-        if self._part.withdrawn:
-            self._part.withdrawn.add_done_callback(lambda _: callback())
+        if self._part.hint:
+            self._part.hint.withdrawn.add_done_callback(lambda _: callback())
 
     def _check_wanted(self, places: Sequence[int]) -> None:
         if places and not (min(places) >= 0 and max(places) < len(self._allowed) and self._allowed[list(places)].all()):

@@ -69,6 +69,7 @@ class LocalBackend(Backend):
                 damaged = damaged or bool(bad or corrupt)
         if damaged:
             self._writeback.settle(within(BRIEF, clock_of(request)))
+        self._prefetcher.note_load(use)
         if located and not request.transient:
             self._writeback.used(use)
 

@@ -118,12 +118,11 @@ class Dram:
         if use.verb == "load" or not self._ranker.has_ranked(use):
             remember(self._uses, use)
 
-    def pinnable(self, blocks: Blocks, held: Sequence[Entry], wanted: int, remaining: Clock) -> tuple[int, bool]:
-        """Return how many of `wanted` blocks, `held` among them, may be pinned, and whether others leave room."""
+    def room_to_pin(self, held: Sequence[Entry], remaining: Clock) -> pins.Room:
+        """Return the room for a request of which `held` is here already, and may be pinned by others."""
         with self._writing(remaining) as (session, _):
-            budget, taken = self._room(session) // pins.SHARE, pins.pinned_bytes(session, besides=held)
-        allowed = min(wanted, budget // blocks.slot)
-        return allowed, taken + allowed * blocks.slot <= budget
+            whole = self._room(session) // pins.SHARE
+            return pins.Room(whole, max(0, whole - pins.pinned_bytes(session, besides=held)))
 
     def pin(self, pin: pins.Pin, entries: Sequence[Entry], remaining: Clock) -> None:
         with self._writing(remaining) as (session, owner):

@@ -4,6 +4,7 @@ import json
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from kvconnector.local import index
 from kvconnector.local.blocks import Entry
@@ -38,6 +39,13 @@ class Pin:
     id: int
     request: int
     until: int
+
+
+class Room(NamedTuple):
+    """The bytes that pins may take, and what is left of them."""
+
+    whole: int
+    free: int
 
 
 def now() -> int:

@@ -2,11 +2,12 @@
 
 import secrets
 import time
+from collections import deque
 from functools import partial
 
 from kvconnector.backend import Request
 from kvconnector.local import pins
-from kvconnector.local.blocks import Blocks, Clock, Entry, clock_of
+from kvconnector.local.blocks import Blocks, clock_of
 from kvconnector.local.dram import Dram
 from kvconnector.local.handle import Handle
 from kvconnector.local.reader import Reader
@@ -21,37 +22,52 @@ class Prefetcher:
 
     def __init__(self, dram: Handle[Dram], reader: Reader, writeback: Writeback) -> None:
         self._dram, self._reader, self._writeback = dram, reader, writeback
+        self._loads: deque[tuple[int, float]] = deque(maxlen=4096)  # each one's request, and when it ended
+
+    def note_load(self, use: Use) -> None:
+        """A load ends the pins that it finds in the index. This ends a hint that it has overtaken."""
+        self._loads.append((use.name, time.monotonic()))
 
     def prefetch(self, request: Request) -> None:
-        use, remaining = Use.of(request), clock_of(request)
-        pin = pins.Pin(secrets.randbits(62), use.name, pins.now() + int(1000 * remaining()))
+        hint, use = request._part.hint, Use.of(request)
+        assert hint is not None
+
+        def remaining() -> float:
+            overtaken = any(name == use.name and ended > hint.given for name, ended in self._loads.copy())
+            return 0.0 if overtaken else request.remaining
+
+        pin = pins.Pin(secrets.randbits(62), use.name, pins.now() + int(1000 * request.remaining))
         try:
-            for places in use.blocks.batches(self._await_turn(request, use.blocks)):
+            turn = None
+            while self._dram.enabled and remaining() and (turn := self._turn(request, use.blocks)) is None:
+                time.sleep(_TURN_SECONDS)
+            for places in use.blocks.batches(turn or ()):
                 in_dram = self._dram.find(use.blocks, places, remaining)
                 self._reader.read_disk(request, use, [place for place in places if place not in in_dram], None)
-                self._pin(pin, list(self._dram.find(use.blocks, places, remaining).values()), remaining)
+                entries = list(self._dram.find(use.blocks, places, remaining).values())
+                if entries and remaining():
+                    self._dram.attempt(partial(Dram.pin, pin=pin, entries=entries, remaining=remaining), remaining)
         finally:
             request.on_withdrawal(lambda: self._unpin(pin))
+            if not remaining():
+                self._unpin(pin)
 
-    def _await_turn(self, request: Request, blocks: Blocks) -> list[int]:
-        """Wait until earlier prefetches leave room to pin this one's stored blocks, and return those to pin."""
-        remaining = clock_of(request)
-        while self._dram.enabled and remaining():
-            located = list(self._reader.locate(request, blocks))
-            held = [entry for in_dram, _ in located for entry in in_dram.values()]
-            places = sorted(place for batch in located for tier in batch for place in tier)
-            if not places:
-                break
-            ask = partial(Dram.pinnable, blocks=blocks, held=held, wanted=len(places), remaining=remaining)
-            allowed, is_due = self._dram.attempt(ask, remaining) or (0, True)
-            if is_due:
-                return places[len(places) - allowed :] if blocks.windowed else places[:allowed]
-            time.sleep(_TURN_SECONDS)
-        return []
-
-    def _pin(self, pin: pins.Pin, entries: list[Entry], remaining: Clock) -> None:
-        if entries and remaining():
-            self._dram.attempt(lambda dram: dram.pin(pin, entries, remaining), remaining)
+    def _turn(self, request: Request, blocks: Blocks) -> list[int] | None:
+        """Return the places to pin, or None while the pins of earlier requests leave too little room."""
+        remaining, part = clock_of(request), request._part
+        assert part.hint is not None
+        located = list(self._reader.locate(request, blocks))
+        places = sorted(place for batch in located for tier in batch for place in tier)[-(part.window_blocks or 0) :]
+        held = [entry for in_dram, _ in located for entry in in_dram.values()]
+        ask = partial(Dram.room_to_pin, held=held, remaining=remaining)
+        if not (room := self._dram.attempt(ask, remaining) if places else None):
+            return []
+        # A request needs every shard and group. The first waits for room for them all, and the others take theirs.
+        cost = blocks.slot * (1 if blocks.windowed else part.hint.token_bytes / part.token_bytes)
+        count = min(len(places), int(room.whole / cost))
+        if part.scope is part.hint.first and count * cost > room.free:
+            return None
+        return places[: min(count, room.free // blocks.slot)]
 
     def _unpin(self, pin: pins.Pin) -> None:
         if dram := self._dram.opened:

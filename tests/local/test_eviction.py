@@ -8,7 +8,7 @@ import pytest
 import kvconnector as kvc
 from kvconnector.local.history import Mark
 from tests.local import query
-from tests.replay.workloads import chat, documents, hit_rate
+from tests.replay.workloads import chat, documents, hit_rate, recent
 from tests.support import BLOCK, Engine, chain
 
 PAGE = 4096
@@ -110,3 +110,12 @@ def test_a_damaged_history_costs_no_save(store, seed):
         assert serve(engine, connector, chat(40)) > 0
         assert connector.save(chain(4, 9), engine.ids).blocks == 4
         assert not any(family.samples for family in connector.metrics.collect() if "faults" in family.name)
+
+
+def test_lru_outranks_what_the_default_policy_left():
+    engine = small_engine()
+    with engine.connect(dram_size=200 * PAGE, disk_size=0) as connector:
+        serve(engine, connector, chat(150))
+    trace = recent(40, first_id=10**5)
+    with engine.connect(disk_size=0, eviction="lru") as connector:
+        assert serve(engine, connector, trace) == hit_rate(trace, "lru", 200)

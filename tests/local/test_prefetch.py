@@ -1,8 +1,9 @@
 import pytest
 
+import kvconnector as kvc
 from kvconnector.local import pins
 from tests.local import SLOT, query
-from tests.support import Engine, chain, eventually, metric, spawn
+from tests.support import MODEL, Engine, chain, eventually, metric, spawn
 
 CAPS = {"dram_size": 32 * SLOT, "disk_size": 0, "eviction": "lru", "prefetch_timeout": 600}
 
@@ -104,3 +105,28 @@ def test_a_prefetch_writes_the_blocks_in_its_way_to_the_disk(engine, await_pins)
         connector.prefetch(chain(8))
         await_pins(8)
         assert engine.load(connector, chain(32, 1)).by_tier == {"dram": 24, "disk": 8}
+
+
+def test_shards_share_the_room_for_pins_and_a_window_takes_only_its_own(await_pins):
+    engines = [Engine(shard="0"), Engine(shard="1"), Engine(window=32)]
+    with kvc.connect(MODEL, [engine.cache for engine in engines], **CAPS | {"dram_size": 100 * SLOT}) as connector:
+        connector.save(chain(30), [engine.compute(chain(30)) for engine in engines])
+        connector.with_cache([engines[2].cache]).prefetch(chain(30))
+        await_pins(2)
+        connector.with_cache([engines[2].cache]).load(chain(30), engines[2].ids)
+        await_pins(0)
+        connector.with_cache([engine.cache for engine in engines[:2]]).prefetch(chain(30))
+        await_pins(50)
+        engines[0].save(connector.with_cache(engines[0].cache), chain(64, 1))
+        assert connector.with_cache([engine.cache for engine in engines[:2]]).lookup(chain(30)) == 25
+
+
+def test_a_load_that_overtakes_its_prefetch_leaves_no_pin(engine, connector, await_pins):
+    engine.save(connector, chain(12, 1))
+    engine.save(connector, chain(5, 2))
+    for prefix in (chain(8), chain(12, 1), chain(5, 2)):
+        connector.prefetch(prefix)
+    await_pins(8)
+    engine.load(connector, chain(12, 1))
+    engine.load(connector, chain(8))
+    await_pins(5)

@@ -59,3 +59,8 @@ def test_a_queue_in_view_moves_hits_from_the_disk_to_dram():
     assert result["hit_rate_with_disk"] == pytest.approx(1 - runs.distinct_blocks(trace) / sum(map(len, trace)))
     assert result["dram_share"] < 0.5
     assert result["dram_share_with_prefetch"] > 0.99
+
+
+def test_blocks_that_are_no_longer_used_soon_make_way_when_traffic_changes():
+    hot = [[number * 7 % 211 + 10**6] for number in range(1500)]
+    assert hit_rate(hot + recent(500), "default", 200) > hit_rate(hot + recent(500), "lru", 200) - 0.03

@@ -1,0 +1,118 @@
+"""Lists everything that a user's program can depend on, one fact a line. Run it to print the list."""
+
+import dataclasses
+import enum
+import importlib
+import inspect
+import re
+from importlib.metadata import distribution
+
+import typer.main
+from pydantic import AliasChoices
+
+from kvconnector.cli import app
+from kvconnector.metrics import Metrics
+from kvconnector.settings import EnvSettings
+
+MODULES = (
+    "kvconnector",
+    "kvconnector.backend",
+    "kvconnector.keyvalue",
+    "kvconnector.settings",
+    "kvconnector.testing",
+    "kvconnector_fastdeploy",
+    "kvconnector_mooncake",
+    "kvconnector_transformers",
+)
+WITH_SETTINGS = (
+    "kvconnector.settings",
+    "kvconnector_attentionstore.settings",
+    "kvconnector_fastdeploy.launch",
+    "kvconnector_mooncake.settings",
+)
+OPERATORS = ("__add__", "__enter__")
+MADE_BY_THE_CORE = (
+    "Connector",
+    "Layout",
+    "PagedCache",
+    "Prefetch",
+    "Prefix",
+    "Request",
+)  # so their constructors are private
+
+
+def surface():
+    return sorted({*_python(), *_variables(), *_commands(), *_metrics(), *_packaging()})
+
+
+def _python():
+    for name in MODULES:
+        module = importlib.import_module(name)
+        for exported in module.__all__:
+            yield from _describe(f"{name}.{exported}", getattr(module, exported))
+
+
+def _describe(name, value):
+    if not inspect.isclass(value):
+        yield name + (_parameters(value) if inspect.isroutine(value) else "")
+        return
+    ours = [base for base in value.__mro__ if base.__module__.startswith("kvconnector")]
+    yield f"{name}: {next(base for base in value.__mro__ if base not in ours).__name__}"
+    if issubclass(value, enum.Enum):
+        yield from (f"{name}.{member.name}" for member in value)
+        return
+    if name == "kvconnector_mooncake.MooncakeBackend":  # public by its entry point alone
+        return
+    members = {member for base in ours for member in (*vars(base), *vars(base).get("__annotations__", ()))}
+    members.update(*(re.findall(r"self\.(\w+)(?:: [^=\n]+)? = ", inspect.getsource(base)) for base in ours))
+    if "__init__" in members and value.__name__ not in MADE_BY_THE_CORE:
+        yield name + _parameters(value.__init__)
+    if dataclasses.is_dataclass(value) and value.__name__ not in MADE_BY_THE_CORE:
+        yield name + _parameters(value)
+    for member in members:
+        if member in OPERATORS or not member.startswith(("_", "model_", "settings_", "test_")):
+            found = getattr(value, member, None)
+            is_call = inspect.isfunction(found) or inspect.ismethod(found)
+            yield f"{name}.{member}{_parameters(found) if is_call else ''}"
+
+
+def _parameters(function):
+    kept = [
+        parameter.replace(annotation=parameter.empty)
+        for parameter in inspect.signature(function).parameters.values()
+        if parameter.name != "self" and not parameter.name.startswith("_")
+    ]
+    return str(inspect.Signature(kept))
+
+
+def _variables():
+    for module in WITH_SETTINGS:
+        importlib.import_module(module)
+    for settings in EnvSettings.__subclasses__():
+        for name, field in settings.model_fields.items() if settings.__module__ in WITH_SETTINGS else ():
+            alias = field.validation_alias or settings.model_config["env_prefix"] + name
+            yield from (
+                f"variable {one.upper()}" for one in (alias.choices if isinstance(alias, AliasChoices) else [alias])
+            )
+
+
+def _commands():
+    for name, command in typer.main.get_command(app).commands.items():
+        yield from (f"command {name} {flag}" for parameter in command.params for flag in parameter.opts)
+
+
+def _metrics():
+    for metric in vars(Metrics()).values():
+        if hasattr(metric, "_labelnames"):
+            yield f"metric {metric._type} {metric._name}{{{', '.join(metric._labelnames)}}}"
+
+
+def _packaging():
+    installed = distribution("kvconnector")
+    points = [point for point in installed.entry_points if point.group != "kvconnector.benchmarks"]
+    yield from (f"entry point {point.group} {point.name}" for point in points)
+    yield from (f"extra {name}" for name in installed.metadata.get_all("Provides-Extra"))
+
+
+if __name__ == "__main__":
+    print(*surface(), sep="\n")
