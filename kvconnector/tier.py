@@ -2,6 +2,7 @@
 
 import threading
 import time
+import traceback
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from contextlib import ExitStack
@@ -93,6 +94,7 @@ class Tier:
                 reason: Reason = "timeout" if isinstance(error, TimeoutError) else "unavailable"
                 give_up(parts, reason)
                 self.blame(verb, reason, f"a {verb} failed: {_explain(error)}")
+            traceback.clear_frames(error.__traceback__)  # tenacity's cycle would keep the engine's tensors alive
             return
         if sum(_corrupt(part) for part in parts) > corrupt_before:
             self._count("corrupt", "a stored block was damaged, and will be recomputed")

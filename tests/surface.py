@@ -13,6 +13,7 @@ from pydantic import AliasChoices
 from kvconnector.cli import app
 from kvconnector.metrics import Metrics
 from kvconnector.settings import EnvSettings
+from kvconnector_mooncake.throwaway import Cluster
 
 MODULES = (
     "kvconnector",
@@ -31,14 +32,8 @@ WITH_SETTINGS = (
     "kvconnector_mooncake.settings",
 )
 OPERATORS = ("__add__", "__enter__")
-MADE_BY_THE_CORE = (
-    "Connector",
-    "Layout",
-    "PagedCache",
-    "Prefetch",
-    "Prefix",
-    "Request",
-)  # so their constructors are private
+# Their constructors are private.
+MADE_FOR_THE_USER = ("Cluster", "Connector", "Layout", "PagedCache", "Prefetch", "Prefix", "Request")
 
 
 def surface():
@@ -50,6 +45,7 @@ def _python():
         module = importlib.import_module(name)
         for exported in module.__all__:
             yield from _describe(f"{name}.{exported}", getattr(module, exported))
+    yield from _describe("kvconnector_mooncake.throwaway_cluster()", Cluster)
 
 
 def _describe(name, value):
@@ -65,9 +61,9 @@ def _describe(name, value):
         return
     members = {member for base in ours for member in (*vars(base), *vars(base).get("__annotations__", ()))}
     members.update(*(re.findall(r"self\.(\w+)(?:: [^=\n]+)? = ", inspect.getsource(base)) for base in ours))
-    if "__init__" in members and value.__name__ not in MADE_BY_THE_CORE:
+    if "__init__" in members and value.__name__ not in MADE_FOR_THE_USER:
         yield name + _parameters(value.__init__)
-    if dataclasses.is_dataclass(value) and value.__name__ not in MADE_BY_THE_CORE:
+    if dataclasses.is_dataclass(value) and value.__name__ not in MADE_FOR_THE_USER:
         yield name + _parameters(value)
     for member in members:
         if member in OPERATORS or not member.startswith(("_", "model_", "settings_", "test_")):

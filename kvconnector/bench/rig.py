@@ -71,7 +71,7 @@ def scratch(**overrides: Any) -> Iterator[dict[str, Any]]:
     with ExitStack() as stack:
 
         def beside(folder: Path) -> str:
-            existing = next(path for path in (folder, *folder.parents) if path.is_dir())
+            existing = capacity.nearest_existing(folder)
             return stack.enter_context(tempfile.TemporaryDirectory(prefix="kvconnector-bench-", dir=existing))
 
         yield {

@@ -1,18 +1,15 @@
 """`kvconnector bench`: how fast this machine loads and saves."""
 
 import dataclasses
-import json
 import re
 from collections.abc import Iterator
 from typing import Annotated
 
 import typer
-from rich import box
-from rich.console import Console
-from rich.table import Table
 
 from kvconnector.bench.shapes import SHAPES
 from kvconnector.bench.timing import Figure
+from kvconnector.cli import terminal
 from kvconnector.local import capacity
 from kvconnector.settings import parse_size
 from kvconnector.transfer import kernel
@@ -31,7 +28,7 @@ def bench(
     full: Annotated[
         bool, typer.Option("--full", help="Also new processes, the disk and a million blocks: minutes, and 5 GiB.")
     ] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: terminal.AsJson = False,
 ) -> None:
     """Time verified loads and saves on the backend in KVC_BACKEND, in a scratch store, against a plain copy."""
     for name in set(shape or ()) - SHAPES.keys():
@@ -42,17 +39,16 @@ def bench(
         size_bytes = parse_size(size)
     except ValueError as error:
         raise ValueError(f"--size {size!r} is not valid: {error}") from None
-    figures = []
-    with Console(stderr=True).status("Measuring") as status:
-        for figure in _measure(shape or [_DEFAULT_SHAPE], size_bytes, rounds, threads, device, full):
-            figures.append(figure)
-            status.update(f"Measuring; done with {figure.shape}: {figure.name}")
+    with terminal.progress("Measuring"):
+        figures = list(_measure(shape or [_DEFAULT_SHAPE], size_bytes, rounds, threads, device, full))
     facts = {"kernel": kernel.best().name, "bytes": size_bytes, "rounds": rounds, "threads": threads}
     if as_json:
-        print(json.dumps({**facts, "results": [dataclasses.asdict(figure) for figure in figures]}, indent=1))
+        terminal.print_json({**facts, "results": [dataclasses.asdict(figure) for figure in figures]})
         return
-    title = f"{size_bytes >> 20} MiB, {threads} copy thread(s), kernel {facts['kernel']}, medians of {rounds} rounds"
-    Console().print(_table(title, figures))
+    terminal.table(["Shape", "What", "Ratio", "Range", "To the", "GiB/s"], map(_row, figures))
+    terminal.say(
+        f"{size_bytes >> 20} MiB, {threads} copy thread(s), kernel {facts['kernel']}, medians of {rounds} rounds"
+    )
 
 
 def _measure(shapes: list[str], size: int, rounds: int, threads: int, device: str, full: bool) -> Iterator[Figure]:
@@ -74,10 +70,7 @@ def _measure(shapes: list[str], size: int, rounds: int, threads: int, device: st
         yield from store.large_index(rounds, threads)
 
 
-def _table(title: str, figures: list[Figure]) -> Table:
-    table = Table("Shape", "What", "Ratio", "Range", "To the", "GiB/s", title=title, box=box.SIMPLE_HEAD)
-    for figure in figures:
-        speed = "" if figure.gib_per_second is None else f"{figure.gib_per_second:.1f}"
-        spread = f"{figure.low:.2g}-{figure.high:.2g}"
-        table.add_row(figure.shape, figure.name, f"{figure.median:.3f}", spread, figure.ratio_of, speed)
-    return table
+def _row(figure: Figure) -> list[str]:
+    speed = "" if figure.gib_per_second is None else f"{figure.gib_per_second:.1f}"
+    spread = f"{figure.low:.2g}-{figure.high:.2g}"
+    return [figure.shape, figure.name, f"{figure.median:.3f}", spread, figure.ratio_of, speed]

@@ -11,9 +11,9 @@ from typing import Any
 
 from kvconnector import registry
 from kvconnector.cli import engines, origins, stores, terminal
-from kvconnector.cli.room import Room, nearest_existing
+from kvconnector.cli.room import Room
 from kvconnector.errors import BackendUnavailable, ConfigError
-from kvconnector.local import inventory
+from kvconnector.local import capacity, inventory
 from kvconnector.local.folder import Folder
 from kvconnector.logs import logger, printable
 from kvconnector.settings import Settings, not_a_setting
@@ -155,7 +155,9 @@ def _round_trip(report: _Report, backend: str, tier: str, settings: Settings, fo
         scratch: dict[str, Any] = {"dram_size": 0, "disk_size": 0}
         for folder in folders:
             with suppress(*(() if backend == "local" else (OSError,))):
-                made = tempfile.TemporaryDirectory(prefix="kvconnector-doctor-", dir=nearest_existing(folder.root))
+                made = tempfile.TemporaryDirectory(
+                    prefix="kvconnector-doctor-", dir=capacity.nearest_existing(folder.root)
+                )
                 scratch |= {
                     f"{folder.tier}_dir": Path(stack.enter_context(made)),
                     f"{folder.tier}_size": _SCRATCH_BYTES,

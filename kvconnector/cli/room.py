@@ -35,7 +35,7 @@ class Room:
     @classmethod
     def of(cls, folder: Folder, wanted: int | None) -> "Room":
         """Raises a `ConfigError` or an `OSError`, with the remedy, if the tier cannot be used."""
-        store, place = Inventory.of(folder), nearest_existing(folder.path)
+        store, place = Inventory.of(folder), capacity.nearest_existing(folder.path)
         if not os.access(place, os.W_OK | os.X_OK):
             raise OSError(f"{str(place)!r} cannot be written to: set {folder.variable} to another path")
         stored, used, allocated = None, 0, 0
@@ -78,10 +78,6 @@ class Room:
                 f"an engine with these settings would shrink {where} from {size(self.stored_capacity)} to "
                 f"{size(self.capacity)} for every process: unset {size_variable}, unless that is meant"
             )
-
-
-def nearest_existing(path: Path) -> Path:
-    return next(folder for folder in (path, *path.parents) if folder.is_dir())
 
 
 def _kind(folder: Path) -> str | None:

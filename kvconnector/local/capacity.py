@@ -18,6 +18,11 @@ def default_disk_dir() -> Path:
     return (cache if cache.is_absolute() else Path(os.path.expanduser("~/.cache")).absolute()) / "kvconnector"
 
 
+def nearest_existing(path: Path) -> Path:
+    """Return the folder on whose file system `path` is, or would be made."""
+    return next(folder for folder in (path, *path.parents) if folder.is_dir())
+
+
 def memory_bytes() -> int:
     """Return the memory that this container or machine has."""
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
