@@ -40,6 +40,10 @@ class Lane:
             self._changed.notify()
             return True
 
+    def call(self, function: Callable[[], _T]) -> Future[_T]:
+        """Run `function` in its turn, or on this thread where it cannot be queued."""
+        return _hand_over(function, self.submit)
+
     def write_off(self, task: Task) -> None:
         """Take `task` out of the queue or, if it is running, let another thread stand in for its own."""
         with self._changed:
@@ -145,6 +149,10 @@ def start_thread(name: str, task: Task) -> bool:
 
 def in_background(name: str, function: Callable[[], _T]) -> Future[_T]:
     """Run `function` on a thread of its own, or on this one where none can start."""
+    return _hand_over(function, lambda task: start_thread(name, task))
+
+
+def _hand_over(function: Callable[[], _T], start: Callable[[Task], bool]) -> Future[_T]:
     future: Future[_T] = Future()
 
     def run() -> None:
@@ -153,6 +161,6 @@ def in_background(name: str, function: Callable[[], _T]) -> Future[_T]:
         except Exception as error:  # noqa: BLE001 - handed to whoever waits
             future.set_exception(error)
 
-    if not start_thread(name, run):
+    if not start(run):
         run()
     return future

@@ -17,7 +17,6 @@ from kvconnector.local.uses import Use
 from kvconnector.local.writeback import BRIEF, Writeback
 from kvconnector.settings import Settings
 
-_READ_BYTES = 256 << 20
 _WRITE_BYTES = 128 << 20
 _OPEN_SECONDS = 4.0
 _CLEAR_SECONDS = 280.0
@@ -55,18 +54,14 @@ class LocalBackend(Backend):
         for in_dram, on_disk in self._reader.locate(request, use.blocks):
             if in_dram or on_disk:
                 use.found, located = max([*in_dram, *on_disk]) + 1, True
-            for batch in use.blocks.batches(sorted([*in_dram, *on_disk]), _READ_BYTES):
-                entries = {place: in_dram[place] for place in batch if place in in_dram}
-                good, bad = self._reader.read_dram(request, use.blocks, entries)
-                request.report(good, Status.OK, "dram")
-                recovered, bad_on_disk = self._reader.read_disk(
-                    request, use, sorted(set(batch) - set(good)), request.scatter
-                )
-                corrupt = {*bad, *bad_on_disk} - set(recovered)
-                request.report(sorted(corrupt), Status.CORRUPT)
-                if bad and not corrupt:
-                    self.count_fault("corrupt", "a block in DRAM was damaged, and was read from the disk instead")
-                damaged = damaged or bool(bad or corrupt)
+            good, bad = self._reader.read_dram(request, use.blocks, in_dram)
+            rest = sorted({*in_dram, *on_disk} - set(good))
+            recovered, bad_on_disk = self._reader.read_disk(request, use, rest, request.scatter)
+            corrupt = {*bad, *bad_on_disk} - set(recovered)
+            request.report(sorted(corrupt), Status.CORRUPT)
+            if bad and not corrupt:
+                self.count_fault("corrupt", "a block in DRAM was damaged, and was read from the disk instead")
+            damaged = damaged or bool(bad or corrupt)
         if damaged:
             self._writeback.settle(within(BRIEF, clock_of(request)))
         self._prefetcher.note_load(use)

@@ -3,16 +3,17 @@
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from functools import partial
 
 from kvconnector.local import staging
 from kvconnector.local.blocks import Blocks, Entry
 from kvconnector.local.disk import Disk
 from kvconnector.local.staging import Staged
-from kvconnector.workers import in_background
+from kvconnector.workers import Lane
 
-_AHEAD = 3
+_AHEAD = 5
+_READERS = 4
 
 _Fetched = tuple[ExitStack, Staged, dict[int, Entry]]
 
@@ -28,12 +29,13 @@ def batches(disk: Disk, blocks: Blocks, entries: dict[int, Entry]) -> Iterator[t
         return loan, staged, {place: entries[place] for place in whole}
 
     waiting = deque(blocks.batches(sorted(entries), staging.BATCH_BYTES))
-    ahead = _AHEAD if blocks.slot <= staging.BATCH_BYTES else 0
+    ahead = _AHEAD if blocks.slot <= staging.BATCH_BYTES and len(waiting) > 1 else 0
     running: deque[Future[_Fetched]] = deque()
-    while waiting or running:
-        own = None if running else waiting.popleft()
-        while waiting and len(running) < ahead:
-            running.append(in_background("disk", partial(fetch, waiting.popleft())))
-        loan, staged, whole = fetch(own) if own else running.popleft().result()
-        with loan:
-            yield staged, whole
+    # A reader goes straight on to its next batch, so the disk is never left waiting for the one being verified.
+    with closing(Lane("disk", _READERS, ahead + 1)) as readers:
+        while waiting or running:
+            while ahead and waiting and len(running) <= ahead:
+                running.append(readers.call(partial(fetch, waiting.popleft())))
+            loan, staged, whole = running.popleft().result() if running else fetch(waiting.popleft())
+            with loan:
+                yield staged, whole

@@ -1,6 +1,7 @@
 """Reader: finds a request's blocks in the two tiers, and reads them."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 from kvconnector.backend import Request, Status
 from kvconnector.local import readahead
@@ -10,6 +11,8 @@ from kvconnector.local.dram import Dram
 from kvconnector.local.handle import Handle, raise_if_all_down
 from kvconnector.local.uses import Use
 from kvconnector.local.writeback import BRIEF, Writeback
+
+_READ_BYTES = 256 << 20  # between two reports
 
 
 class Reader:
@@ -32,11 +35,18 @@ class Reader:
             yield in_dram, on_disk
 
     def read_dram(self, request: Request, blocks: Blocks, entries: dict[int, Entry]) -> tuple[list[int], list[int]]:
+        """Load and report blocks. Returns the good places and the corrupt ones."""
         remaining = clock_of(request)
-        if not entries:
-            return [], []
-        outcome = self._dram.attempt(lambda dram: dram.read(blocks, entries, request.scatter, remaining), remaining)
-        return outcome or ([], [])
+        loaded: list[int] = []
+        corrupt: list[int] = []
+        for places in blocks.batches(sorted(entries), _READ_BYTES):
+            some = {place: entries[place] for place in places}
+            read = partial(Dram.read, blocks=blocks, entries=some, sink=request.scatter, remaining=remaining)
+            good, bad = self._dram.attempt(read, remaining) or ([], [])
+            request.report(good, Status.OK, "dram")
+            loaded += good
+            corrupt += bad
+        return loaded, corrupt
 
     def read_disk(
         self, request: Request, use: Use, places: Sequence[int], sink: Sink | None

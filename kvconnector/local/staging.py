@@ -11,7 +11,7 @@ from kvconnector.local.blocks import Blocks
 from kvconnector.transfer import kernel
 
 BATCH_BYTES = 8 << 20
-_KEPT = 4
+_KEPT = 6
 _spare: list[mmap.mmap] = []
 
 
