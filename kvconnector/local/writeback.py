@@ -43,7 +43,8 @@ class Writeback:
         self._dram.attempt(lambda dram: dram.touch(use), within(0))
         if self._both:
             remember(self._used, use)
-        self._wanted.set()
+        if use.verb != "load":  # the engine is about to compute on a load's blocks, and wants the interpreter
+            self._wanted.set()
 
     def wake(self) -> None:
         """Have what was put off written soon."""
