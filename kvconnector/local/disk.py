@@ -52,13 +52,22 @@ class Disk:
         with self.database.reading(remaining) as session:
             return self._safe(session, blocks, places)
 
-    def read(self, entries: dict[int, Entry], staged: Staged) -> list[int]:
-        """Read blocks into `staged`, unverified, and return the places that were there in full."""
-        whole = []
+    def read(self, entries: dict[int, Entry], staged: Staged, uncached: set[int] | None = None) -> list[int]:
+        """Read blocks into `staged`, unverified, and return the places that were there in full.
+
+        `uncached` collects the segments that the page cache lacks, for later reads not to ask again.
+        """
+        whole, uncached = [], set() if uncached is None else uncached
         for segment in {entry.position // _SPAN for entry in entries.values()}:
             offsets = {place: at % _SPAN for place, (at, _, _) in entries.items() if at // _SPAN == segment}
             with suppress(FileNotFoundError), self._opened(segment, os.O_RDONLY) as descriptor:
-                whole += _read(descriptor, offsets, staged)
+                if segment not in uncached and not _seems_cached(descriptor, min(offsets.values())):
+                    uncached.add(segment)
+                whole += (
+                    _read_directly(descriptor, offsets, staged)
+                    if segment in uncached
+                    else staged.read(descriptor, offsets)
+                )
         return sorted(whole)
 
     def append(
@@ -249,19 +258,23 @@ class Disk:
             os.close(descriptor)
 
 
-def _read(descriptor: int, offsets: dict[int, int], staged: Staged) -> list[int]:
-    """Read from the page cache what seems to be there, and otherwise past it, which saves a copy and its memory."""
+def _seems_cached(descriptor: int, offset: int) -> bool:
+    """Say whether to read through the page cache. Asking starts a small read of its own."""
     os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
-    if not hasattr(os, "RWF_NOWAIT"):  # a Python built against an old glibc, as conda's is, cannot ask what is cached
-        return staged.read(descriptor, offsets)
+    if not hasattr(os, "RWF_NOWAIT"):  # a Python built against an old glibc, as conda's is, cannot ask
+        return True
     try:
-        os.preadv(descriptor, [bytearray(1)], min(offsets.values()), os.RWF_NOWAIT)
-    except BlockingIOError:
-        try:
-            fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_DIRECT)
-            return staged.read(descriptor, offsets)
-        except OSError:  # not every file system has direct reads, and none has them at the ragged end of a cut file
-            fcntl.fcntl(descriptor, fcntl.F_SETFL, 0)
-    except OSError:
-        pass  # this one cannot tell what is cached
-    return staged.read(descriptor, offsets)
+        os.preadv(descriptor, [bytearray(1)], offset, os.RWF_NOWAIT)
+    except OSError as error:  # any other error is from a file system that cannot tell
+        return not isinstance(error, BlockingIOError)
+    return True
+
+
+def _read_directly(descriptor: int, offsets: dict[int, int], staged: Staged) -> list[int]:
+    """Read past the page cache, which saves a copy and its memory."""
+    try:
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_DIRECT)
+        return staged.read(descriptor, offsets)
+    except OSError:  # not every file system has direct reads, and none has them at the ragged end of a cut file
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, 0)
+        return staged.read(descriptor, offsets)

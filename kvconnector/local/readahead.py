@@ -20,12 +20,13 @@ _Fetched = tuple[ExitStack, Staged, dict[int, Entry]]
 
 def batches(disk: Disk, blocks: Blocks, entries: dict[int, Entry]) -> Iterator[tuple[Staged, dict[int, Entry]]]:
     """Yield staging with the entries that were read into it in full, unverified. It is valid until the next."""
+    uncached: set[int] = set()
 
     def fetch(places: Sequence[int]) -> _Fetched:
         loan = ExitStack()
         # Slots in the order of the file make one read of a chain that was written tail first.
         staged = loan.enter_context(staging.staged(blocks, sorted(places, key=entries.__getitem__)))
-        whole = disk.read({place: entries[place] for place in places}, staged)
+        whole = disk.read({place: entries[place] for place in places}, staged, uncached)
         return loan, staged, {place: entries[place] for place in whole}
 
     waiting = deque(blocks.batches(sorted(entries), staging.BATCH_BYTES))
