@@ -6,6 +6,7 @@ import traceback
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from contextlib import ExitStack
+from functools import partial
 
 import tenacity
 
@@ -88,7 +89,7 @@ class Tier:
         backend, corrupt_before = self._backend, sum(_corrupt(part) for part in parts)
         try:
             for part in parts if backend else ():
-                self._retrying(gate)(self._attempt, backend, verb, part, gate)
+                _retried(partial(self._attempt, backend, verb, part, gate), gate)
         except Exception as error:  # noqa: BLE001 - the backend boundary
             if gate.remaining:  # once time is up, whoever keeps the deadline has the word
                 reason: Reason = "timeout" if isinstance(error, TimeoutError) else "unavailable"
@@ -162,7 +163,7 @@ class Tier:
 
         def ask(verb: Verb, part: Part) -> None:
             began = time.perf_counter()
-            self._retrying(gate)(self._attempt, backend, verb, part, gate, True)
+            _retried(partial(self._attempt, backend, verb, part, gate, True), gate)
             seconds[verb] = time.perf_counter() - began
 
         try:
@@ -180,14 +181,20 @@ class Tier:
             gate.check()
             getattr(backend, verb)(request)
 
-    @staticmethod
-    def _retrying(gate: Gate) -> tenacity.Retrying:
-        return tenacity.Retrying(
-            retry=tenacity.retry_if_exception_type(_TRANSIENT),
-            wait=tenacity.wait_random_exponential(multiplier=0.01, max=0.1),
-            stop=tenacity.stop_after_attempt(_ATTEMPTS) | tenacity.stop_before_delay(gate.remaining),
-            reraise=True,
-        )
+
+def _retried(attempt: Callable[[], None], gate: Gate) -> None:
+    """The first try goes without tenacity, which costs as much as a small lookup."""
+    try:
+        return attempt()
+    except _TRANSIENT:
+        if not gate.remaining:
+            raise
+    return tenacity.Retrying(
+        retry=tenacity.retry_if_exception_type(_TRANSIENT),
+        wait=tenacity.wait_random_exponential(multiplier=0.02, max=0.1),
+        stop=tenacity.stop_after_attempt(_ATTEMPTS - 1) | tenacity.stop_before_delay(gate.remaining),
+        reraise=True,
+    )(attempt)
 
 
 def open_tiers(settings: Settings, mover: Mover, metrics: Metrics, lookup_only: bool) -> list[Tier]:

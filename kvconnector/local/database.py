@@ -6,10 +6,11 @@ import os
 import random
 import shutil
 import sqlite3
+import threading
 import time
 import weakref
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -101,6 +102,7 @@ class Database:
         self._idle: list[sqlite3.Connection] = []
         self._shared = _SharedIndex()
         self._stuck = False
+        self._turn = threading.Lock()  # this process's writers wait here, which costs less than polling SQLite
         self._most_wal_bytes = _LONGEST_WAL[1]
         weakref.finalize(self, _release, self._pid, self._idle, self._shared).atexit = False
         _databases.add(self)
@@ -151,13 +153,21 @@ class Database:
     @contextmanager
     def writing(self, remaining: Clock) -> Iterator[Session]:
         """Lend a session inside the store's one write transaction."""
-        with self.reading(remaining) as session:
-            waiting = within(_PATIENCE_AGAIN if self._stuck else _PATIENCE)
+        patience = within(_PATIENCE_AGAIN if self._stuck else _PATIENCE)
+
+        def waiting() -> float:
+            return min(patience(), remaining())
+
+        with ExitStack() as held:
             try:
-                self._shorten_log(session, lambda: min(waiting(), remaining()))
-                session.begin(lambda: min(waiting(), remaining()))
+                if not self._turn.acquire(timeout=waiting()):
+                    raise TimeoutError("another call holds the index's lock")
+                held.callback(self._turn.release)
+                session = held.enter_context(self.reading(remaining))
+                self._shorten_log(session, waiting)
+                session.begin(waiting)
             except TimeoutError:
-                self._stuck |= not waiting()
+                self._stuck |= not patience()
                 raise
             self._stuck = False
             yield session

@@ -39,7 +39,10 @@ class Traits(NamedTuple):
 
     @property
     def kind(self) -> int:
-        return sum(min(level, _LEVELS - 1) * _LEVELS**place for place, level in enumerate(self))
+        kind = 0
+        for level in reversed(self):
+            kind = kind * _LEVELS + (level if level < _LEVELS else _LEVELS - 1)
+        return kind
 
 
 def is_shared(kind: int) -> bool:

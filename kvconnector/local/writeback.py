@@ -40,10 +40,12 @@ class Writeback:
 
     def used(self, use: Use) -> None:
         """Note that a call used a chain. This waits for no lock."""
-        self._dram.attempt(lambda dram: dram.touch(use), within(0))
+        if dram := self._dram.opened:
+            dram.touch(use)
         if self._both:
             remember(self._used, use)
-        if use.verb != "load":  # the engine is about to compute on a load's blocks, and wants the interpreter
+        # After a load the engine wants the interpreter for its first token, so that use waits for the next round.
+        if use.verb != "load" and (self._both or not use.ranked):
             self._wanted.set()
 
     def wake(self) -> None:
