@@ -87,8 +87,10 @@ class Tier:
     def call(self, verb: Verb, parts: Sequence[Part], gate: Gate) -> None:
         """Have the backend work on what is pending of `parts`. Never raises."""
         backend, corrupt_before = self._backend, sum(_corrupt(part) for part in parts)
+        if backend is None:  # closed meanwhile
+            return
         try:
-            for part in parts if backend else ():
+            for part in parts:
                 _retried(partial(self._attempt, backend, verb, part, gate), gate)
         except Exception as error:  # noqa: BLE001 - the backend boundary
             if gate.remaining:  # once time is up, whoever keeps the deadline has the word
