@@ -1,5 +1,6 @@
 """Tier: one backend behind the boundary where its faults become statuses and counts."""
 
+import random
 import threading
 import time
 import traceback
@@ -191,6 +192,7 @@ def _retried(attempt: Callable[[], None], gate: Gate) -> None:
     except _TRANSIENT:
         if not gate.remaining:
             raise
+    time.sleep(min(gate.remaining, random.uniform(0, 0.01)))
     return tenacity.Retrying(
         retry=tenacity.retry_if_exception_type(_TRANSIENT),
         wait=tenacity.wait_random_exponential(multiplier=0.02, max=0.1),

@@ -52,12 +52,12 @@ def _describe(name, value):
     if not inspect.isclass(value):
         yield name + (_parameters(value) if inspect.isroutine(value) else "")
         return
+    if name == "kvconnector_mooncake.MooncakeBackend":  # public by its entry point alone
+        return
     ours = [base for base in value.__mro__ if base.__module__.startswith("kvconnector")]
     yield f"{name}: {next(base for base in value.__mro__ if base not in ours).__name__}"
     if issubclass(value, enum.Enum):
         yield from (f"{name}.{member.name}" for member in value)
-        return
-    if name == "kvconnector_mooncake.MooncakeBackend":  # public by its entry point alone
         return
     members = {member for base in ours for member in (*vars(base), *vars(base).get("__annotations__", ()))}
     members.update(*(re.findall(r"self\.(\w+)(?:: [^=\n]+)? = ", inspect.getsource(base)) for base in ours))
@@ -93,7 +93,8 @@ def _variables():
 
 
 def _commands():
-    for name, command in typer.main.get_command(app).commands.items():
+    main = typer.main.get_command(app)
+    for name, command in {"kvconnector": main, **main.commands}.items():
         yield from (f"command {name} {flag}" for parameter in command.params for flag in parameter.opts)
 
 

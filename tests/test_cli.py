@@ -1,9 +1,13 @@
 import json
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
+from typer.testing import CliRunner
+
+from kvconnector.cli import app
 
 
 def kvconnector(*arguments):
@@ -30,3 +34,7 @@ def test_a_mistake_is_one_sentence_with_the_remedy(arguments):
     assert arguments[0] in sentence
     assert ": use " in sentence
     assert sentence.isprintable()
+
+
+def test_the_version_is_printed():
+    assert CliRunner().invoke(app, ["--version"]).stdout == f"{version('kvconnector')}\n"

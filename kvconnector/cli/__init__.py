@@ -1,6 +1,8 @@
 """The `kvconnector` command."""
 
 import sys
+from importlib import metadata
+from typing import Annotated
 
 import typer
 
@@ -17,8 +19,16 @@ app.command()(bench.bench)
 app.command()(replay.replay)
 
 
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(metadata.version("kvconnector"))
+        raise typer.Exit
+
+
 @app.callback()
-def _commands() -> None:
+def _commands(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
+) -> None:
     """Saves an LLM engine's paged KV cache and loads it back, verified. Settings come from KVC_* variables."""
 
 

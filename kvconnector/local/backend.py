@@ -152,7 +152,7 @@ class LocalBackend(Backend):
         while done < len(places) and (written := self._dram.attempt(write, remaining)):
             request.report(written.places, Status.OK, "dram")
             done += len(written.places)
-            if written.met_dirty:
+            if written.met_dirty and remaining():
                 self._writeback.make_way(remaining)
             elif not written.places:
                 break

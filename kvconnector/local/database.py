@@ -101,7 +101,7 @@ class Database:
         self._files = [f"{path}{ending}" for ending in ("", "-wal", "-shm")]
         self._idle: list[sqlite3.Connection] = []
         self._shared = _SharedIndex()
-        self._stuck = False
+        self._waited = 0.0  # for the write lock, in vain, since it was last had
         self._turn = threading.Lock()  # this process's writers wait here, which costs less than polling SQLite
         self._most_wal_bytes = _LONGEST_WAL[1]
         weakref.finalize(self, _release, self._pid, self._idle, self._shared).atexit = False
@@ -153,7 +153,8 @@ class Database:
     @contextmanager
     def writing(self, remaining: Clock) -> Iterator[Session]:
         """Lend a session inside the store's one write transaction."""
-        patience = within(_PATIENCE_AGAIN if self._stuck else _PATIENCE)
+        patience = within(max(_PATIENCE_AGAIN, _PATIENCE - self._waited))
+        began = time.monotonic()
 
         def waiting() -> float:
             return min(patience(), remaining())
@@ -167,9 +168,9 @@ class Database:
                 self._shorten_log(session, waiting)
                 session.begin(waiting)
             except TimeoutError:
-                self._stuck |= not patience()
+                self._waited += time.monotonic() - began
                 raise
-            self._stuck = False
+            self._waited = 0.0
             yield session
             session.run("COMMIT")
 

@@ -60,14 +60,16 @@ class Disk:
         whole, uncached = [], set() if uncached is None else uncached
         for segment in {entry.position // _SPAN for entry in entries.values()}:
             offsets = {place: at % _SPAN for place, (at, _, _) in entries.items() if at // _SPAN == segment}
-            with suppress(FileNotFoundError), self._opened(segment, os.O_RDONLY) as descriptor:
-                if segment not in uncached and not _seems_cached(descriptor, min(offsets.values())):
-                    uncached.add(segment)
-                whole += (
-                    _read_directly(descriptor, offsets, staged)
-                    if segment in uncached
-                    else staged.read(descriptor, offsets)
-                )
+            try:
+                with suppress(FileNotFoundError), self._opened(segment, os.O_RDONLY) as descriptor:
+                    if segment not in uncached and not _seems_cached(descriptor, min(offsets.values())):
+                        uncached.add(segment)
+                    direct = segment in uncached
+                    whole += _read_directly(descriptor, offsets, staged) if direct else staged.read(descriptor, offsets)
+            except OSError as error:
+                if error.errno == errno.EIO:  # a bad sector: the next save has to store these somewhere else
+                    self.condemn([entries[place] for place in offsets])
+                raise
         return sorted(whole)
 
     def append(

@@ -115,6 +115,7 @@ class Dram:
 
     def touch(self, use: Use) -> None:
         """Note a use, for the next write transaction."""
+        use.ended = pins.now()
         if use.verb == "load" or not self._ranker.has_ranked(use):
             remember(self._uses, use)
 
@@ -210,7 +211,7 @@ class Dram:
                 waiting = drained(self._uses)
                 for use in waiting:
                     self._ranker.rank(session, use, self._room(session))
-                loaded = [use.name for use in waiting if use.verb == "load"]
+                loaded = [(use.name, use.ended) for use in waiting if use.verb == "load"]
                 pins.release_over(session, owner, drained(self._withdrawn), loaded)
                 yield session, owner
             self._unsettled, abandoned = False, []

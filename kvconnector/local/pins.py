@@ -71,16 +71,16 @@ def add(session: Session, pin: Pin, owner: Owner, entries: Sequence[Entry]) -> N
     )
 
 
-def release_over(session: Session, owner: Owner, withdrawn: Sequence[int], loaded: Sequence[int]) -> None:
-    """End the pins that were withdrawn, have run out or lost their process, and one for each request that loaded."""
+def release_over(session: Session, owner: Owner, withdrawn: Sequence[int], loaded: Sequence[tuple[int, int]]) -> None:
+    """End the pins that were withdrawn, have run out or lost their process, and one for each request loaded since."""
     pins = session.numbers("rowid, id, request, owner, since, until", "SELECT rowid, * FROM pins")
     dead = {other for other in {pin[3] for pin in pins} if other != owner.id and not owner.is_alive(other)}
     moment, over, waiting = now(), set(withdrawn), list(loaded)
     for _, number, request, holder, since, until in pins:
         if holder in dead or not since <= moment <= until:
             over.add(number)
-        elif number not in over and request in waiting:
-            waiting.remove(request)
+        elif number not in over and (loads := [load for load in waiting if load[0] == request and load[1] >= since]):
+            waiting.remove(loads[0])
             over.add(number)
     for row in (pin[0] for pin in pins if pin[1] in over):
         entries = session.run("SELECT entries FROM pins WHERE rowid = :row", row=row)

@@ -69,7 +69,9 @@ class Reader:
                 elif use.overflowed or not remaining():
                     return
                 if not request.transient:
-                    self._writeback.promote(use, whole, staged, within(BRIEF, remaining) if sink else remaining)
+                    self._writeback.promote(
+                        use, whole, staged, within(min(BRIEF, remaining() / 10)) if sink else remaining
+                    )
 
         if places:
             self._disk.attempt(read, remaining)

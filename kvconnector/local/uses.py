@@ -42,6 +42,7 @@ class Use:
     floor: int = 0  # the rank of the last block that it evicted
     overflowed: bool = False  # DRAM had no room for part of it
     ranked: Ranked | None = None
+    ended: int = 0  # on the clock of pins
 
     @classmethod
     def of(cls, request: Request) -> Use:

@@ -22,6 +22,7 @@ _IDLE_SECONDS = 1.0
 _GATHER_SECONDS = 0.05  # lets a burst of calls share one transaction
 _CHORE_SECONDS = 2.0
 _REST_SECONDS = 2.0
+_AMPLE_SECONDS = 1.0
 
 
 class Writeback:
@@ -137,13 +138,14 @@ class Writeback:
 
     def _flush(self, remaining: Clock) -> int:
         """Write one batch of dirty blocks to the disk, and return how many were dealt with."""
-        flushed = None
+        flushed, had_time = None, remaining() >= _AMPLE_SECONDS
         if self._flushing.acquire(timeout=remaining()):
             try:
                 flushed = self._dram.attempt(lambda dram: self._flush_from(dram, remaining), remaining)
             finally:
                 self._flushing.release()
-        if flushed is None:
+        # A rest lets saves evict what is not on the disk yet, so a caller's short deadline must not begin one.
+        if flushed is None and (had_time or remaining()):
             self._rest_until = time.monotonic() + _REST_SECONDS
         return flushed or 0
 

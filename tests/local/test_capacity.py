@@ -196,3 +196,15 @@ class TestFolders:
     def test_no_tier_at_all_is_refused(self):
         with pytest.raises(kvc.ConfigError, match="both 0"):
             Engine().connect(dram_size=0, disk_size=0)
+
+
+def test_a_save_that_runs_out_of_time_costs_no_other_its_place_on_the_disk():
+    engine = Engine()
+    with engine.connect(dram_size=16 * SLOT) as connector:
+        writeback = connector._link._tiers[0]._backend._writeback
+        writeback.stop()
+        engine.save(connector, chain(16))
+        with writeback._flushing:
+            writeback.make_way(lambda: 0.002)
+        engine.save(connector, chain(16, 1))
+        assert engine.load(connector, chain(16)).by_tier == {"disk": 16}

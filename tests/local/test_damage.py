@@ -1,5 +1,6 @@
 """Whatever happens to the store's files, a call gives the right bytes or a miss."""
 
+import errno
 import os
 import random
 import shutil
@@ -194,3 +195,20 @@ def test_blocks_come_back_from_the_disk_itself_in_many_batches(store):
     with engine.connect() as connector:
         assert engine.load(connector, chain(40)) == kvc.Transfer(33, 528, {"disk": 33}, "corrupt")
         assert engine.load(connector, chain(33)).by_tier == {"dram": 33}
+
+
+def test_blocks_on_an_unreadable_sector_are_stored_afresh(monkeypatch):
+    engine, preadv = Engine(), os.preadv
+
+    def failing(descriptor, buffers, offset, *flags):
+        if offset == bad and not flags:
+            raise OSError(errno.EIO, "Input/output error")
+        return preadv(descriptor, buffers, offset, *flags)
+
+    with engine.connect(dram_size=0) as connector:
+        engine.save(connector, chain(8))
+        bad = connector._link._tiers[0]._backend._disk.opened._file_size(1) - 8 * SLOT
+        monkeypatch.setattr(os, "preadv", failing)
+        assert engine.load(connector, chain(8)).blocks == 0
+        engine.save(connector, chain(8))
+        assert engine.load(connector, chain(8)).blocks == 8

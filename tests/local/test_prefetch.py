@@ -130,3 +130,14 @@ def test_a_load_that_overtakes_its_prefetch_leaves_no_pin(engine, connector, awa
     engine.load(connector, chain(12, 1))
     engine.load(connector, chain(8))
     await_pins(5)
+
+
+def test_a_load_ends_no_pin_that_came_after_it(engine, connector, await_pins, monkeypatch):
+    with engine.connect(**CAPS) as worker:
+        worker._link._tiers[0]._backend._writeback.stop()
+        engine.load(worker, chain(8))
+        later = pins.now() + 1000
+        monkeypatch.setattr(pins, "now", lambda: later)
+        connector.prefetch(chain(8))
+        await_pins(8)
+        assert flood(engine, worker, 1) == 8

@@ -5,7 +5,8 @@ import sys
 
 import pytest
 
-from tests.support import ROOT
+from tests.support import ROOT, run
+from tests.test_docs import examples
 
 
 def example(*flags):
@@ -45,3 +46,8 @@ def test_a_wrong_setting_is_one_line(monkeypatch):
     assert finished.returncode == 1
     assert finished.stderr.startswith("error: MOONCAKE_MASTER='host:port' is not valid")
     assert "Traceback" not in finished.stderr
+
+
+def test_the_pages_example_gives_a_store_that_works():
+    (code,) = examples("mooncake.md")
+    assert run(code + "    print(Engine().connect().save(chain(2), [0, 1]).by_tier)") == "{'mooncake': 2}\n"

@@ -50,3 +50,19 @@ def test_saves_beyond_the_queue_are_dropped_counted_and_unpinned(start, faults):
     released.set()
     rig.drain()
     assert 0 < publish(rig)("saves_dropped_total") == 300 - faults.calls["save"]
+
+
+def test_the_released_names_and_labels_are_kept(start):
+    publish(start())
+    ours = {name: each for name, each in REGISTRY._names_to_collectors.items() if name.startswith("vllm:kvconnector_")}
+    assert {each._name.removeprefix("vllm:kvconnector_"): each._labelnames[2:] for each in ours.values()} == {
+        "tokens_asked": (),
+        "tokens_matched": (),
+        "tokens_loaded": ("tier",),
+        "bytes": ("operation",),
+        "cut_short": ("operation", "reason"),
+        "saves_dropped": (),
+        "backend_faults": ("backend", "kind"),
+        "call_seconds": ("operation",),
+        "breaker_open": ("backend",),
+    }
