@@ -1,0 +1,135 @@
+"""Finds what a model computes with besides its parameters and buffers: the other attributes of its modules."""
+
+import enum
+import functools
+import logging
+import threading
+import types
+import weakref
+from collections import deque
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+
+from kvconnector_transformers import weights_offload
+
+# The configuration decides the classes and options of these packages' modules, so only their tensors count.
+_CONFIGURED = ("torch.nn.modules.", "transformers.", "transformers_modules.")
+_BOOKKEEPING = frozenset(vars(torch.nn.Module())) | {
+    "_hf_hook",
+    "_is_hf_initialized",
+    "_old_forward",
+    "_weight_conversions",
+    "forward",
+    "hf_quantizer",
+    "rope_deltas",  # left by a call with images, for that call's later steps
+}
+# Entries of a PEFT configuration that say where an adapter came from, or whether it is being trained.
+_PROVENANCE = frozenset({"auto_mapping", "base_model_name_or_path", "inference_mode", "peft_version", "revision"})
+_WEIGHTLESS = (
+    transformers.Cache,
+    transformers.GenerationConfig,
+    transformers.PretrainedConfig,
+    transformers.PreTrainedTokenizerBase,
+    logging.Logger,
+    torch.utils.hooks.RemovableHandle,
+    type(threading.Lock()),
+    type(threading.RLock()),
+    types.ModuleType,
+    types.NoneType,
+    weakref.ref,
+)
+_SCALARS = (bool, int, float, str, enum.Enum, torch.dtype, torch.device)
+_CODE = (type, types.FunctionType, types.MethodType, types.BuiltinFunctionType)
+_DATA = (torch.Tensor, torch.ScriptObject, np.ndarray)
+
+
+@dataclass
+class Attributes:
+    """Values by their path from the model. Both are empty for an ordinary model."""
+
+    tensors: dict[str, Any] = field(default_factory=dict)  # with packed parameters and arrays
+    options: dict[str, Any] = field(default_factory=dict)  # such as an adapter's scaling
+
+
+def find(model: torch.nn.Module) -> Attributes:
+    """Return the tensors that any module holds, and the options of modules that the configuration does not describe."""
+    found, modules = Attributes(), dict(model.named_modules())
+    known = {id(module): f"module {path}" for path, module in modules.items()}
+    known |= {id(value): f"weight {path}" for path, value in (*model.named_parameters(), *model.named_buffers())}
+    for path, module in modules.items():
+        origin = type(module).__module__
+        if origin.startswith("torch._dynamo."):  # the wrapper of `torch.compile`
+            continue
+        configured = origin.startswith(_CONFIGURED) or isinstance(module, transformers.PreTrainedModel)
+        if not configured:
+            found.options[f"{path}.__class__"] = type(module).__qualname__
+        for name, value in _own(module):
+            counts = not configured or name in ("peft_config", "_hf_hook")
+            if value is None or (not counts and isinstance(value, _SCALARS)):
+                continue
+            leaves = dict(_leaves(f"{path}.{name}", value, known))
+            tensors = {place: leaf for place, leaf in leaves.items() if isinstance(leaf, _DATA)}
+            found.tensors |= tensors
+            if counts or tensors:
+                found.options |= {place: leaf for place, leaf in leaves.items() if place not in tensors}
+    return found
+
+
+def _own(module: torch.nn.Module) -> Iterator[tuple[str, Any]]:
+    for name, value in vars(module).items():
+        if name in ("active_adapter", "_active_adapter") and isinstance(value, str):
+            yield name, [value]  # as PEFT writes it after a switch
+        elif name not in _BOOKKEEPING:
+            yield name, value
+    # accelerate's own hooks only move tensors.
+    if hooks := [hook for hook in weights_offload.hooks(module) if type(hook).__module__ != "accelerate.hooks"]:
+        yield "_hf_hook", hooks
+
+
+def _leaves(path: str, value: Any, known: dict[int, str]) -> Iterator[tuple[str, Any]]:
+    """Yield the values inside `value` by path. One that is `known`, so counts elsewhere, is replaced by its name."""
+    if isinstance(value, _WEIGHTLESS):
+        return
+    if id(value) in known:
+        yield path, known[id(value)]
+    elif isinstance(value, _CODE):
+        yield path, getattr(value, "__qualname__", "")
+    elif isinstance(value, _SCALARS + _DATA) or (members := _members(value)) is None:
+        yield path, value
+    else:
+        known[id(value)] = f"object {path}"  # ends a cycle
+        for step, member in members:
+            yield from _leaves(path + step, member, known)
+        del known[id(value)]
+
+
+def _members(value: Any) -> list[tuple[str, Any]] | None:
+    """Return what a container or a Python object holds, or None if only its own code can tell."""
+    if isinstance(value, Mapping):
+        return [(f"[{key!r}]", member) for key, member in value.items()]
+    if isinstance(value, list | tuple | deque | set | frozenset):
+        ordered = sorted(value, key=repr) if isinstance(value, set | frozenset) else value
+        return [(f"[{place}]", member) for place, member in enumerate(ordered)]
+    if isinstance(value, functools.partial):
+        attributes = {"func": value.func, "args": value.args, "keywords": value.keywords}
+    elif isinstance(value, torch.nn.Module):
+        attributes = {**value._parameters, **value._buffers, **value._modules, **dict(_own(value))}
+    else:
+        slots = [name for kind in type(value).__mro__ for name, slot in vars(kind).items() if _is_slot(kind, slot)]
+        attributes = getattr(value, "__dict__", {}) | {name: getattr(value, name, None) for name in slots}
+        if not attributes:
+            return None
+    ignored = _PROVENANCE if "peft_type" in attributes else ()
+    return [
+        (".__class__", type(value)),
+        *((f".{name}", held) for name, held in attributes.items() if name not in ignored),
+    ]
+
+
+def _is_slot(kind: type, member: Any) -> bool:
+    return "__slots__" in vars(kind) and isinstance(member, types.MemberDescriptorType)
