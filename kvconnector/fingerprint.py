@@ -4,8 +4,10 @@ import hashlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from kvconnector import encoding
-from kvconnector.tensors import as_bytes, dtype_name, is_tensor, tensor_bytes
+from kvconnector import contents, encoding
+from kvconnector.content_hashes import Hash, Hasher
+from kvconnector.errors import ConfigError
+from kvconnector.tensors import dtype_name, host_bytes
 
 _SAMPLES = 4
 _SAMPLE_BYTES = 1024
@@ -21,25 +23,50 @@ def spans(size: int, full: bool) -> Iterator[tuple[int, int]]:
 
 def of_tensor(name: str, dtype: str, shape: Sequence[int], parts: Iterable[bytes | memoryview]) -> bytes:
     """Digest one tensor from the bytes at its `spans`."""
-    content = hashlib.sha256()
-    for part in parts:
-        content.update(part)
-    dimensions = encoding.canonical_json(list(shape))
-    return encoding.digest("tensor", name=name, dtype=dtype, shape=dimensions, content=content.digest())
+    return _of_dense(name, dtype, shape, _sha256(parts))
 
 
 def of_tensors(tensors: Mapping[str, Any], full: bool) -> list[bytes]:
-    """Digest torch tensors, on any device."""
-    digests = []
-    for name, tensor in tensors.items():
-        if not is_tensor(tensor) or tensor.device.type == "meta":
-            raise ValueError(f"the weight {name!r} is not a torch tensor with data behind it")
-        flat = as_bytes(tensor)
-        parts = (tensor_bytes(flat[offset : offset + length]) for offset, length in spans(len(flat), full))
-        digests.append(of_tensor(name, dtype_name(tensor), tensor.shape, parts))
-    return digests
+    """Digest each value of `tensors`: a torch tensor of any kind on any device, or whatever else a state dict holds.
+
+    A mapping may load its values on demand, since few are kept at a time. Raises `ConfigError` for a value that cannot
+    be read, and if there are values but no tensor among them.
+    """
+    weights = []
+    with Hasher() as hasher:
+        for name, value in tensors.items():
+            held, dense = contents.of(name, value), []
+            copied = held.form is not None or not isinstance(tensors, dict)
+            for tensor in held.tensors:
+                content = hasher.submit(tensor, copied) if full else _sample(tensor)
+                dense.append((dtype_name(tensor), tensor.shape, content))
+            weights.append((name, held.form, dense))
+    if weights and not any(dense for _, _, dense in weights):
+        raise ConfigError(f"the weight {weights[0][0]!r} is not a torch tensor with data behind it, nor is any other")
+    return [_of_weight(*weight) for weight in weights]
 
 
 def combine(digests: Iterable[bytes], version: str | None) -> str:
     """Digest a model. The order of its tensors, and their split into files, do not matter."""
     return encoding.digest("weights", tensors=b"".join(sorted(digests)), version=version).hex()
+
+
+def _sample(tensor: Any) -> Hash:
+    return Hash(_sha256(host_bytes(tensor, spans(tensor.nbytes, full=False))))
+
+
+def _sha256(parts: Iterable[bytes | memoryview]) -> bytes:
+    content = hashlib.sha256()
+    for part in parts:
+        content.update(part)
+    return content.digest()
+
+
+def _of_dense(name: str, dtype: str, shape: Sequence[int], content: bytes) -> bytes:
+    dimensions = encoding.canonical_json(list(shape))
+    return encoding.digest("tensor", name=name, dtype=dtype, shape=dimensions, content=content)
+
+
+def _of_weight(name: str, form: str | None, dense: Sequence[tuple[str, Sequence[int], Hash]]) -> bytes:
+    digests = b"".join(_of_dense(name, dtype, shape, content.value) for dtype, shape, content in dense)
+    return digests if form is None else encoding.digest("composite", name=name, form=form, tensors=digests)
