@@ -6,6 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from transformers import GenerationConfig, GenerationMixin
+
+from kvconnector_transformers import support
 
 _HARMLESS = frozenset(
     {
@@ -19,7 +22,8 @@ _HARMLESS = frozenset(
         "tokenizer",
     }
 )
-_UNSUPPORTED_OPTIONS = ("cache_implementation", "output_attentions", "output_hidden_states", "token_healing")
+_TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")  # processors return these, all zero, for text alone
+_UNSUPPORTED_OPTIONS = ("output_attentions", "output_hidden_states", "token_healing")
 _MODES = ("greedy_search", "sample", "beam_search", "beam_sample")
 
 
@@ -29,10 +33,32 @@ class Uncacheable(Exception):
 
 @dataclass(frozen=True)
 class Call:
+    input_ids: torch.Tensor
     mask: torch.Tensor
     padding: list[int]  # tokens before each row's prompt
     copies: int  # of each row, for beams or several answers
     beams: bool
+    longest: int  # the most columns that it can reach
+    zeros: list[str]  # further inputs, each a zero for every token
+
+
+def by_name(model: Any, generation_config: Any, later: tuple[Any, ...], arguments: dict[str, Any]) -> dict[str, Any]:
+    """Return all of a call's arguments but the first, with the positional ones under the names that the model gives."""
+    if not later and (generation_config is None or isinstance(generation_config, GenerationConfig)):
+        return arguments if generation_config is None else arguments | {"generation_config": generation_config}
+    own = _positional(support.unwrapped(model).generate)[1:]
+    names = own or _positional(GenerationMixin.generate)[2:]
+    if len(later) >= len(names):
+        raise TypeError(f"generate() takes at most {len(names) + 1} positional arguments")
+    named = dict(zip(names, (generation_config, *later), strict=False))
+    if repeated := named.keys() & arguments.keys():
+        raise TypeError(f"generate() got multiple values for argument {min(repeated)!r}")
+    return arguments | named
+
+
+def _positional(function: Any) -> list[str]:
+    parameters = inspect.signature(function).parameters.values()
+    return [parameter.name for parameter in parameters if parameter.kind is parameter.POSITIONAL_OR_KEYWORD]
 
 
 def read(model: Any, input_ids: Any, arguments: dict[str, Any]) -> Call:
@@ -41,12 +67,16 @@ def read(model: Any, input_ids: Any, arguments: dict[str, Any]) -> Call:
     for name, value in vars(model.generation_config).items():
         if getattr(config, name, None) is None:
             setattr(config, name, value)
+    zeros = [name for name in _TOKEN_TYPES if _is_all_zero(arguments.get(name), input_ids)]
     for name, value in arguments.items():
-        if name in _HARMLESS or value is None:
+        if name in _HARMLESS or name in zeros or (value is None and name != "cache_implementation"):
             continue
         if not hasattr(config, name) and name not in _UNSUPPORTED_OPTIONS:
             raise Uncacheable(f"it passes {name}")
         setattr(config, name, value)
+    # transformers drops "hybrid", which Gemma's checkpoints ask for, and "dynamic" is what it does anyway.
+    if config.cache_implementation not in (None, "hybrid", "dynamic"):
+        raise Uncacheable("it sets cache_implementation")
     for name in _UNSUPPORTED_OPTIONS:
         if getattr(config, name, None):
             raise Uncacheable(f"it sets {name}")
@@ -54,19 +84,32 @@ def read(model: Any, input_ids: Any, arguments: dict[str, Any]) -> Call:
         raise Uncacheable("it sets use_cache=False")
     if (mode := config.get_generation_mode().value) not in _MODES:
         raise Uncacheable(f"it uses {mode}")
-    if model.training or torch.is_autocast_enabled(model.device.type):
+    if model.training or _under_autocast(model):
         raise Uncacheable("it runs in training mode or under autocast")
-    if _has_hooks(model):
+    if has_hooks(model):
         raise Uncacheable("the model has forward hooks, which may change its KV")
     if not isinstance(input_ids, torch.Tensor) or input_ids.ndim != 2 or not input_ids.numel():
         raise Uncacheable("it has no batch of token ids")
     mask = arguments.get("attention_mask")
     mask = _implied_mask(input_ids, config) if mask is None else mask
     beams = config.num_beams or 1
-    return Call(mask, _padding(model, input_ids, mask), max(beams, config.num_return_sequences or 1), beams > 1)
+    copies, width = max(beams, config.num_return_sequences or 1), input_ids.shape[1]
+    longest = width + config.max_new_tokens if config.max_new_tokens else max(config.max_length or 0, width + 20)
+    return Call(input_ids, mask, _padding(input_ids, mask), copies, beams > 1, longest, zeros)
 
 
-def _has_hooks(model: Any) -> bool:
+def _is_all_zero(value: Any, input_ids: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.shape == getattr(input_ids, "shape", None) and not value.any()
+
+
+def _under_autocast(model: Any) -> bool:
+    kinds = {model.device.type}
+    if kinds == {"meta"}:  # offloaded weights are brought to whichever device computes
+        kinds = {"cpu", "cuda", "xpu", "mps"}
+    return any(map(torch.is_autocast_enabled, kinds))
+
+
+def has_hooks(model: Any) -> bool:
     """Say whether anybody but transformers itself has hooked into the forward pass."""
     tables = [torch.nn.modules.module._global_forward_hooks, torch.nn.modules.module._global_forward_pre_hooks]
     tables += [table for module in model.modules() for table in (module._forward_hooks, module._forward_pre_hooks)]
@@ -83,12 +126,12 @@ def _implied_mask(input_ids: torch.Tensor, config: Any) -> torch.Tensor:
     return torch.ones_like(input_ids)
 
 
-def _padding(model: Any, input_ids: torch.Tensor, mask: torch.Tensor) -> list[int]:
-    if mask.shape != input_ids.shape:
+def _padding(input_ids: torch.Tensor, mask: torch.Tensor) -> list[int]:
+    if getattr(mask, "shape", None) != input_ids.shape:
         raise Uncacheable("its attention_mask has another shape than its tokens")
     padding = (mask == 0).sum(1)
     if not torch.equal(mask != 0, torch.arange(mask.shape[1], device=mask.device) >= padding[:, None]):
         raise Uncacheable("its attention_mask hides more than padding on the left")
-    if padding.any() and "position_ids" not in inspect.signature(model.forward).parameters:
-        raise Uncacheable("it has padding, which shifts this model's positions")
+    if mask.max() > 1:
+        raise Uncacheable("its attention_mask has other values than 0 and 1")
     return list(padding.tolist())

@@ -2,25 +2,33 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import logging
+import random
 import threading
 from typing import Any
 
 import torch
 
 import kvconnector as kvc
-from kvconnector_transformers import call, support
+from kvconnector_transformers import caches, call, support
 from kvconnector_transformers.pages import Pages
+from kvconnector_transformers.probe import Probe
+from kvconnector_transformers.weights import Weights
 
 logger = logging.getLogger("kvconnector")
 
+_CHAINED = frozenset({"bfloat16", "cpu", "cuda", "double", "eval", "float", "half", "requires_grad_", "to", "train"})
+_DRAWS = random.SystemRandom()  # a program's own seed neither decides an audit nor feels one
+
 
 class CachedModel:
-    """Wraps a decoder-only model. `settings` are those of `kvconnector.connect`.
+    """Wraps a decoder-only model, and stands in for it. `settings` are those of `kvconnector.connect`.
 
     Raises `ConfigError` for a model whose cache cannot be restored exactly. After each `generate`, `loaded` and
-    `saved` hold a `Transfer` for each row of the batch, and are empty if the call could not use the store.
+    `saved` hold a `Transfer` for each row of the batch, and are empty if the call could not use the store. Other
+    attributes are the model's, and calling the wrapper calls the model.
     """
 
     def __init__(self, model: Any, block_size: int = 16, **settings: Any) -> None:
@@ -32,8 +40,9 @@ class CachedModel:
         self._block_size, self._settings = block_size, settings
         self._lock = threading.Lock()
         self._warned: set[str] = set()
-        self._sparse_edits = False
+        self._ran_uncached = False
         self._connect()
+        self._wrapped = True
 
     @property
     def connector(self) -> kvc.Connector:
@@ -41,29 +50,37 @@ class CachedModel:
         return self._connector
 
     def generate(
-        self, input_ids: Any = None, generation_config: Any = None, *, salt: str | None = None, **arguments: Any
+        self,
+        input_ids: Any = None,
+        generation_config: Any = None,
+        *_later: Any,
+        salt: str | None = None,
+        **arguments: Any,
     ) -> Any:
-        """Return what `model.generate` does. Requests with different `salt` share no KV.
+        """Take what `model.generate` takes, and return what it does. Requests with different `salt` share no KV.
 
         A call whose KV depends on more than its tokens, such as one with images, runs without the store.
         """
         input_ids = arguments.pop("inputs", None) if input_ids is None else input_ids
-        arguments["generation_config"] = generation_config
+        arguments = call.by_name(self.model, generation_config, _later, arguments)
         with self._lock:
             self.loaded, self.saved = [], []
             try:
                 asked = call.read(self.model, input_ids, arguments)
+                self._admit(asked)
             except call.Uncacheable as reason:
-                if str(reason) not in self._warned:
-                    self._warned.add(str(reason))
-                    logger.warning("a call to generate runs without kvconnector, because %s", reason)
+                self._warn(f"a call to generate runs without kvconnector, because {reason}")
+                self._ran_uncached = True
                 return self.model.generate(input_ids, **arguments)
-            self._follow_model()
-            cache = self._restore(input_ids, asked, salt)
-            extra = {"attention_mask": asked.mask, support.cache_argument(self.model): cache}
-            output = self.model.generate(input_ids, **arguments | extra)
-            sequences = output if isinstance(output, torch.Tensor) else output.sequences
-            self._store(cache, input_ids, sequences, asked, salt)
+            cache, audited = self._restore(asked, salt)
+            arguments |= caches.arguments(self.model, input_ids, asked.mask, cache) | {"cache_implementation": None}
+            with self._weights.generating():
+                output = self.model.generate(input_ids, **arguments)
+            try:
+                self._store(cache, getattr(output, "sequences", output), asked, salt, audited)
+            except call.Uncacheable as reason:
+                self._warn(f"the KV of a call to generate is not saved, because {reason}")
+                self.saved = [kvc.Transfer(0, 0, {}, None) for _ in self.loaded]
             return output
 
     def close(self) -> None:
@@ -76,74 +93,118 @@ class CachedModel:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self._ran_uncached = True
+        return self.model(*args, **kwargs)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """The model's class, by which `pipeline` and `isinstance` judge it."""
+        return type(vars(self).get("model", self))
+
+    def __getattr__(self, name: str) -> Any:
+        if "_wrapped" not in vars(self) or name.startswith("__"):
+            raise AttributeError(f"'CachedModel' object has no attribute {name!r}")
+        found = getattr(self.model, name)
+        if name not in _CHAINED:
+            return found
+
+        @functools.wraps(found)
+        def chained(*args: Any, **kwargs: Any) -> Any:
+            # Otherwise `model = model.eval()` would drop the wrapper.
+            return self if (result := found(*args, **kwargs)) is self.model else result
+
+        return chained
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        own = "_wrapped" not in vars(self) or name in vars(self) or hasattr(type(self), name)
+        if own or not hasattr(self.model, name):
+            super().__setattr__(name, value)
+        else:
+            setattr(self.model, name, value)
+
+    def _warn(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            logger.warning("%s", message)
+
     def _connect(self) -> None:
-        samples, form = support.probe(self.model), self._form()
+        support.check(self.model)
+        weights = Weights(self.model, self._settings)
+        with weights.generating():
+            probe = Probe(self.model)
+        probe.remember(weights.identity)
+        kernel, _, dtype, *_ = form = self._form()
+        variant = ["transformers", kernel, probe.sample.kv[0].device.type, dtype, *["probed"] * probe.suspect]
         with torch.inference_mode(False):
-            pages = Pages(samples, self._block_size, json.dumps(["transformers", *form[:3]]))
-        self._weights = self._identify("sampled")
-        self._connector = kvc.connect(self._identify(), pages.cache, **self._settings)
-        self._samples, self._pages, self._connected_form, self._versions = samples, pages, form, self._edits()
+            pages = Pages(probe.sample.kv, self._block_size, json.dumps(variant))
+        self._connector = kvc.connect(weights.identity, pages.cache, **self._settings)
+        self._weights, self._probe, self._pages, self._connected_form = weights, probe, pages, form
 
     def _form(self) -> list[Any]:
-        """Return what changes the KV besides the weights, with the configuration last."""
+        """Return what the probe's findings depend on, besides the model's code."""
         model = self.model
         kernel = str(model.config.get_text_config(decoder=True)._attn_implementation)
-        adapted = bool(getattr(model, "peft_config", None))
-        return [kernel, model.device.type, str(model.dtype), adapted, model.config.to_json_string(use_diff=False)]
+        adapters = {type(config) for config in (getattr(model, "peft_config", None) or {}).values()}
+        config = model.config.to_json_string(use_diff=False)
+        return [kernel, model.device.type, str(model.dtype), adapters, call.has_hooks(model), config]
 
-    def _edits(self) -> list[tuple[int, int]]:
-        return [
-            (weight.data_ptr(), 0 if weight.is_inference() else weight._version) for weight in self.model.parameters()
-        ]
-
-    def _identify(self, fingerprint: str | None = None) -> kvc.ModelIdentity:
-        weights = dict(self.model.named_parameters()) | dict(self.model.named_buffers())
-        config = json.loads(self.model.config.to_json_string(use_diff=False))
-        fingerprint = fingerprint or ("full" if self._sparse_edits else None)
-        settings = self._settings | ({"fingerprint": fingerprint} if fingerprint else {})
-        name = str(self.model.config.name_or_path)
-        return kvc.ModelIdentity.from_tensors(weights, config=config, name=name, **settings)
-
-    def _follow_model(self) -> None:
-        """Notice a model that was trained, cast, moved or reconfigured since the last call."""
+    def _admit(self, asked: call.Call) -> None:
+        """Follow a model that was trained, cast, moved or reconfigured, and check that this call's KV is shareable."""
         if self._form() != self._connected_form:
             stale = self._connector
             self._connect()
             stale.close()
-        elif (weights := self._identify("sampled")) != self._weights or self._edits() != self._versions:
-            # An edit that the samples did not catch, such as to a few embeddings, takes every byte to tell apart.
-            self._sparse_edits |= weights == self._weights
-            self._connector.switch_model(self._identify())
-            self._weights, self._versions = weights, self._edits()
+        with self._weights.generating():
+            self._probe.admit(asked)
+        self._probe.settle(self._identify, self._ran_uncached)
+        self._ran_uncached = False
 
-    def _restore(self, input_ids: torch.Tensor, asked: call.Call, salt: str | None) -> Any:
-        """Return a cache of the columns that every row has stored, or as padding."""
-        size, rows = self._block_size, list(zip(input_ids, asked.padding, strict=True))
+    def _identify(self) -> kvc.ModelIdentity:
+        if self._weights.refresh():
+            self._connector.switch_model(self._weights.identity)
+        return self._weights.identity
+
+    def _restore(self, asked: call.Call, salt: str | None) -> tuple[Any, list[bool]]:
+        """Return a cache of the columns that every row has stored or as padding, and which rows are being audited."""
+        size, sample, paddings = self._block_size, self._probe.sample, asked.padding
+        rows = zip(asked.input_ids, paddings, strict=True)
         prefixes = [kvc.Prefix.from_tokens(tokens[padding:], size, salt=salt) for tokens, padding in rows]
         matched = [prefix.reusable(self._connector.lookup(prefix)) for prefix in prefixes]
-        width = max(padding + blocks * size for padding, blocks in zip(asked.padding, matched, strict=True))
-        kv = [sample.new_zeros(len(rows), sample.shape[1], width, sample.shape[3]) for sample in self._samples]
-        for row, (prefix, blocks, padding) in enumerate(zip(prefixes, matched, asked.padding, strict=True)):
+        columns = min(padding + blocks * size for padding, blocks in zip(paddings, matched, strict=True))
+        needed = [max(0, -((padding - columns) // size)) for padding in paddings]
+        # Rows skip their columns together, so one draw stands for all of them.
+        audit = any(needed) and _DRAWS.random() < self._connector.settings.audit
+        if audit:
+            self.loaded = [kvc.Transfer(0, 0, {}, None) for _ in paddings]
+            return caches.empty(), [blocks > 0 for blocks in matched]
+        width = columns + size if any(needed) else 0
+        kv = [tensor.new_zeros(len(paddings), tensor.shape[1], width, tensor.shape[3]) for tensor in sample.kv]
+        loads = []
+        for row, (prefix, blocks, padding) in enumerate(zip(prefixes, needed, paddings, strict=True)):
             own = [tensor[row, :, padding:] for tensor in kv]
-            self.loaded.append(self._pages.load(self._connector, prefix.head(blocks), own))
-        columns = min(padding + loaded.tokens for padding, loaded in zip(asked.padding, self.loaded, strict=True))
-        cache = support.new_cache()
-        for layer in range(len(kv) // 2 if columns else 0):
-            keys, values = kv.pop(0), kv.pop(0)  # the cache copies them, so they are let go one by one
-            cache.update(keys[:, :, :columns], values[:, :, :columns], layer)
-        if columns and asked.copies > 1:
+            loads.append(self._pages.load(self._connector, prefix.head(blocks), own))
+            del own
+        columns = min(padding + load.tokens for padding, load in zip(paddings, loads, strict=True))
+        self.loaded = [load.head(max(0, columns - pad) // size) for pad, load in zip(paddings, loads, strict=True)]
+        cache = caches.fill(caches.empty(), sample.layers, kv, columns if columns > min(paddings) else 0)
+        if asked.copies > 1:
             cache.batch_repeat_interleave(asked.copies)
-        return cache
+        return cache, [False] * len(paddings)
 
-    def _store(
-        self, cache: Any, input_ids: torch.Tensor, sequences: torch.Tensor, asked: call.Call, salt: str | None
-    ) -> None:
-        kv = support.kv_tensors(cache)
-        for row, (padding, loaded) in enumerate(zip(asked.padding, self.loaded, strict=True)):
+    def _store(self, cache: Any, sequences: Any, asked: call.Call, salt: str | None, audited: list[bool]) -> None:
+        kv, length, width = caches.read(cache), cache.get_seq_length(), asked.input_ids.shape[1]
+        batch, sample = len(asked.padding) * asked.copies, self._probe.sample
+        expected = [((batch, tensor.shape[1], length, tensor.shape[3]), tensor.dtype) for tensor in sample.kv]
+        if [(tensor.shape, tensor.dtype) for tensor in kv] != expected or caches.filled_layers(cache) != sample.layers:
+            raise call.Uncacheable("its cache has other shapes or dtypes than the model's had at first")
+        if not width <= length <= (asked.longest if asked.beams else sequences.shape[1]):
+            raise call.Uncacheable("its cache does not have one column for each token")
+        self._probe.admit_length(length, any(asked.padding))
+        for row, (padding, loaded, audit) in enumerate(zip(asked.padding, self.loaded, audited, strict=True)):
             # Beams are reordered as they go, so only their prompt is sure to match. The last token has no KV yet.
-            tokens = input_ids[row] if asked.beams else sequences[row * asked.copies]
-            tokens = tokens[padding : cache.get_seq_length()]
-            prompt_length = input_ids.shape[1] - padding
-            prefix = kvc.Prefix.from_tokens(tokens, self._block_size, salt=salt, prompt_length=prompt_length)
+            tokens = (asked.input_ids[row] if asked.beams else sequences[row * asked.copies])[padding:length].tolist()
+            end = next((place for place, token in enumerate(tokens) if token in self._probe.unsafe), None)
+            prefix = kvc.Prefix.from_tokens(tokens[:end], self._block_size, salt=salt, prompt_length=width - padding)
             own = [tensor[row * asked.copies, :, padding:] for tensor in kv]
-            self.saved.append(self._pages.save(self._connector, prefix, own, loaded.blocks))
+            self.saved.append(self._pages.save(self._connector, prefix, own, loaded.blocks, audit))

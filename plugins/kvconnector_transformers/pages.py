@@ -32,13 +32,15 @@ class Pages:
                 break
         return total
 
-    def save(self, connector: Connector, prefix: Prefix, kv: Sequence[torch.Tensor], start: int) -> Transfer:
-        """Store the blocks of `kv` from `start` on."""
+    def save(
+        self, connector: Connector, prefix: Prefix, kv: Sequence[torch.Tensor], start: int, audit: bool
+    ) -> Transfer:
+        """Store the blocks of `kv` from `start` on. With `audit`, compare them with the stored ones first."""
         total = Transfer(0, 0, {}, None)
         for first, end, table in self._rounds(start, len(prefix.keys)):
             for pages, tokens in self._pairs(kv, first, end - first):
                 pages.copy_(tokens)
-            total += (saved := connector.save(prefix.head(end), table, first))
+            total += (saved := connector.save(prefix.head(end), table, first, audit=audit))
             if saved.blocks < end - first:
                 break
         return total

@@ -73,7 +73,7 @@ def test_a_padded_batch_shares_kv_with_single_requests():
     batch = torch.cat([prompt(70), torch.cat([torch.zeros(1, 27, dtype=torch.long), prompt(43, 1)], 1)])
     with CachedModel(make()) as cached:
         assert check(cached, batch, attention_mask=(batch != 0).long())[0] == [0, 0]
-        assert check(cached, batch, attention_mask=(batch != 0).long())[0] == [64, 32]
+        assert check(cached, batch, attention_mask=(batch != 0).long())[0] == [48, 32]  # 59 columns are skipped
         assert check(cached, prompt(43, 1))[0] == [32]
 
 

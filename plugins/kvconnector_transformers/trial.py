@@ -1,0 +1,317 @@
+"""Trial: experiments on one made-up prompt, each of which computes the same KV in two ways that must agree."""
+
+from __future__ import annotations
+
+import math
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from transformers import GenerationConfig, LogitsProcessorList, cache_utils
+
+from kvconnector_transformers import caches, support
+from kvconnector_transformers.caches import KV
+
+LONG, _MEDIUM, _SHORT = 100, 24, 8
+Disagreements = set[tuple[str, int]]  # what was compared, and at which token
+
+
+class Irregular(Exception):
+    """The model does not behave as a decoder with a KV cache does. The message says how."""
+
+
+@dataclass(frozen=True)
+class Run:
+    kv: KV
+    layers: list[int]
+    logits: torch.Tensor  # [batch, steps, vocabulary]
+
+
+class Subject:
+    """The model under trial, and what every trial needs to know about it."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        config = model.config.get_text_config(decoder=True)
+        names = ("max_position_embeddings", "max_target_positions", "max_seq_len")
+        limits = [limit for name in names if isinstance(limit := getattr(config, name, None), int) and limit > 0]
+        # Some tables of positions begin with rows for padding. Reading past one is fatal on a GPU.
+        self.positions = min(limits, default=1 << 30) - 4
+        self.device = torch.device("cpu") if model.device.type == "meta" else model.device
+        self.vocabulary = _vocabulary(model)
+        self.special = _special_tokens(model.config.to_dict()) | _special_tokens(model.generation_config.to_dict())
+        pad = getattr(config, "pad_token_id", None)
+        self.pad = pad if isinstance(pad, int) and 0 <= pad < self.vocabulary else 0
+        self.epsilon = _epsilon(model)
+        defaults = GenerationConfig._get_default_generation_params()
+        changed = model.generation_config.to_diff_dict().keys() & vars(GenerationConfig()).keys()
+        self._greedy = {name: defaults.get(name) for name in changed if name[0] != "_"}
+        self._greedy |= {"max_length": None, "use_cache": True, "pad_token_id": self.pad}
+        self._greedy.pop("transformers_version", None)
+
+    def generate(
+        self,
+        rows: Sequence[Sequence[int]],
+        cache: Any,
+        answers: Sequence[Sequence[int]] | None = None,
+        *,
+        zeros: str | None = None,
+        last_position: int | None = None,
+        hidden: int = 0,
+    ) -> Run:
+        """Generate from `rows`, padded on the left, with each row's answer dictated. With no cache, it is a plain call.
+
+        `zeros` names an input to pass with a zero for each token, and `hidden` adds columns of padding.
+        """
+        width = hidden + max(map(len, rows))
+        tokens = torch.tensor([[self.pad] * (width - len(row)) + list(row) for row in rows], device=self.device)
+        mask = torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in rows], device=self.device)
+        extra = {"attention_mask": mask} if cache is None else caches.arguments(self.model, tokens, mask, cache)
+        if zeros:
+            extra[zeros] = torch.zeros_like(tokens)
+        if last_position is not None and "position_ids" in extra:
+            extra["position_ids"] = extra["position_ids"].clone()
+            extra["position_ids"][..., -1] = last_position
+        dictated = torch.tensor(answers or [[] for _ in rows], dtype=torch.long)
+        logits: list[torch.Tensor] = []
+
+        def dictate(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+            logits.append(scores.detach().float().cpu().clone())
+            if len(logits) > dictated.shape[1]:
+                return scores
+            chosen = dictated[:, len(logits) - 1, None].to(scores.device)
+            return torch.full_like(scores, -math.inf).scatter(1, chosen, 0.0)
+
+        steps = dictated.shape[1] + 1
+        extra |= {"max_new_tokens": steps, "logits_processor": LogitsProcessorList([dictate])}
+        output = self.model.generate(tokens, **self._greedy | extra)
+        sequences = getattr(output, "sequences", output)
+        expected = torch.cat([tokens.cpu(), dictated], 1)
+        if not isinstance(sequences, torch.Tensor) or not torch.equal(sequences[:, :-1].cpu(), expected):
+            raise Irregular("its generate does not return the prompt followed by the new tokens")
+        if cache is None:
+            return Run([], [], torch.stack(logits, 1))
+        kv = caches.read(cache)
+        if not kv or cache.get_seq_length() != expected.shape[1] or any(tensor.ndim != 4 for tensor in kv):
+            raise Irregular("its cache is not one key and one value for each token in each layer")
+        return Run(kv, caches.filled_layers(cache), torch.stack(logits, 1))
+
+
+class Trial:
+    """Each experiment returns where its two computations disagree. `settle` is what precedes a hit."""
+
+    def __init__(self, subject: Subject, seed: int, settle: Callable[[], object]) -> None:
+        self._subject, self._settle, self._random = subject, settle, random.Random(seed)
+        # Tokenizers put their special and unused tokens at the ends, and multimodal ones their codebooks last.
+        ordinary = range(subject.vocabulary // 64, min(subject.vocabulary * 3 // 4, 20_000))
+        self._ordinary = [token for token in ordinary if token not in subject.special] or [subject.vocabulary - 1]
+        self._tokens = self._random.choices(self._ordinary, k=min(LONG, subject.positions))
+        self._medium = min(_MEDIUM, len(self._tokens) - 2)
+        self._short = min(_SHORT, self._medium // 2)
+        self._cut = self._medium * 2 // 3
+
+    def short_run(self) -> Run:
+        return self._subject.generate([self._tokens[: self._short]], caches.empty())
+
+    def repeats(self, before: Run, again: Run) -> bool:
+        """Say whether two short runs agree as closely as runs of one shape should."""
+        if [tensor.shape for tensor in before.kv] != [tensor.shape for tensor in again.kv]:
+            return False
+        return float(_errors(before.kv, again.kv).amax(0).median()) <= self._tight
+
+    def causal(self) -> Disagreements:
+        """Change the last tokens of a prompt."""
+        tokens, shared = self._tokens[: self._short], self._short - 2
+        other = [*tokens[:shared], *self._random.choices(self._ordinary, k=2)]
+        run = self._subject.generate([other], caches.empty())
+        errors = _errors(_part(run.kv, 0, 0, shared), _part(self._short_run.kv, 0, 0, shared))
+        return _above("kv", errors.amax(0), self._tight)
+
+    def lengthened(self, length: int | None = None) -> Disagreements:
+        """Compute a short prompt as the beginning of a long one."""
+        run = self._truth
+        if length:
+            tokens = self._tokens + self._random.choices(self._ordinary, k=max(0, length - len(self._tokens)))
+            run = self._subject.generate([tokens], caches.empty())
+        return self._compare("kv", _part(run.kv, 0, 0, self._short), self._short_run.kv)
+
+    def resumed(self, zeros: str | None = None) -> Disagreements:
+        """Continue from the KV of another call, and compare that with a plain call and with one long prefill."""
+        return self._resume(self._tokens, self._truth, zeros)
+
+    def with_tokens(self, special: Sequence[int]) -> Disagreements:
+        """Do as `resumed`, with a pair of each of `special` both in the restored tokens and across the cut."""
+        head, pairs = self._tokens[:3], [token for token in special for _ in range(2)]
+        restored = [*head, *pairs, *head[::-1], special[0]]
+        tokens = [*restored, special[0], *head, *pairs, *self._tokens[3:8]]
+        earlier = self._subject.generate([restored], caches.empty())
+        found = self._compare("head", _part(earlier.kv, 0, 0, 3), _part(self._truth.kv, 0, 0, 3))
+        whole = self._subject.generate([tokens], caches.empty())
+        found |= self._compare("earlier", earlier.kv, _part(whole.kv, 0, 0, len(restored)))
+        cache = self._restored(earlier.kv, len(restored))
+        run = self._subject.generate([tokens], cache)
+        return found | self._compare("kv", run.kv, whole.kv) | self._compare_logits(run, whole)
+
+    def padded(self) -> Disagreements:
+        """Compute a row beside a longer one, from nothing and then from the KV that it has alone."""
+        lengths = self._medium, self._medium - self._medium // 3 + 1
+        rows = [self._tokens[:length] for length in lengths]
+        answers = [self._tokens[length : length + 1] for length in lengths]
+        padding = lengths[0] - lengths[1]
+        cold = self._subject.generate(rows, caches.empty(), answers)
+        shifted = (torch.nn.functional.pad(tensor, (0, 0, padding, 0))[:, :, :-padding] for tensor in self._truth.kv)
+        batch = [torch.cat(pair) for pair in zip(self._truth.kv, shifted, strict=True)]
+        warm = self._subject.generate(rows, self._restored(batch, self._cut), answers)
+        found = self._compare_logits(warm, cold)
+        for name, run in ("cold", cold), ("warm", warm):
+            for row, length in enumerate(lengths):
+                own = _part(run.kv, row, lengths[0] - length, lengths[0] + 1)
+                found |= self._compare(f"{name} {row}", own, _part(self._truth.kv, 0, 0, length + 1))
+        return found
+
+    def stretched(self, length: int) -> Disagreements:
+        """Compute a short prompt in a call that looks `length` tokens long by its cache, mask and last position.
+
+        This costs only the attention of a few tokens to that many columns.
+        """
+        sample, hidden = self._short_run, max(1, length - self._short)
+        cache = caches.empty()
+        cache.layer_class_to_replicate = lambda: _AfterPadding(hidden)
+        cache.layers += [_AfterPadding(hidden) for _ in range(max(sample.layers) + 1)]
+        self._settle()
+        run = self._subject.generate([self._tokens[: self._short]], cache, hidden=hidden, last_position=length - 1)
+        shared = self._short - 1
+        return self._compare("kv", _part(run.kv, 0, 0, shared), _part(sample.kv, 0, 0, shared))
+
+    def windowed(self, window: int) -> Disagreements:
+        """Compute the first token past a sliding window, with the model's own cache and with one that drops nothing."""
+        sample, runs = self._short_run, []
+        sliding = [getattr(layer, "sliding_window", None) == window for layer in self._own_cache().layers]
+        tokens = (self._tokens[: self._short] * window)[: window + 1]
+        for cache in self._own_cache(), caches.empty():
+            for layer, keys, values in zip(sample.layers, sample.kv[::2], sample.kv[1::2], strict=True):
+                columns = torch.arange(window, device=keys.device) % self._short
+                keys, values = keys[:, :, columns], values[:, :, columns]
+                if layer < len(sliding) and sliding[layer]:
+                    values[:, :, 0] = 1e4  # any attention to the token outside the window shows
+                cache.update(keys, values, layer)
+            self._settle()
+            runs.append(Run([], [], self._subject.generate([tokens], cache).logits))
+        return self._compare_logits(*runs)
+
+    def _own_cache(self) -> Any:
+        return caches.models_own(self._subject.model)
+
+    @cached_property
+    def _short_run(self) -> Run:
+        return self.short_run()
+
+    @cached_property
+    def _truth(self) -> Run:
+        run = self._subject.generate([self._tokens], caches.empty())
+        if any(tensor.shape[::2] != (1, len(self._tokens)) for tensor in run.kv):
+            raise Irregular("its cache is not one key and one value for each token in each layer")
+        return run
+
+    def forget_long_run(self) -> None:
+        vars(self).pop("_truth", None)
+
+    @property
+    def _tight(self) -> float:
+        return max(4 * self._subject.epsilon, 1e-5)
+
+    def _resume(self, tokens: list[int], truth: Run, zeros: str | None) -> Disagreements:
+        rows, answers = [tokens[: self._medium]], [tokens[self._medium : self._medium + 2]]
+        # The call before the hit is of another prompt, as it would be in use.
+        run = self._subject.generate(rows, self._restored(truth.kv, self._cut), answers, zeros=zeros)
+        plain = self._subject.generate(rows, None, answers, zeros=zeros)
+        found = self._compare("kv", run.kv, _part(truth.kv, 0, 0, self._medium + 2))
+        if zeros:
+            cold = self._subject.generate(rows, caches.empty(), zeros=zeros)
+            found |= self._compare("cold", cold.kv, _part(truth.kv, 0, 0, self._medium))
+        return found | self._compare_logits(run, plain)
+
+    def _restored(self, kv: KV, columns: int) -> Any:
+        cache = caches.fill(caches.empty(), self._short_run.layers, list(kv), columns)
+        self._settle()
+        return cache
+
+    def _compare(self, name: str, one: KV, other: KV) -> Disagreements:
+        """Rounding errors grow with depth. The first layer has hardly any, and shows a wrong position."""
+        errors, epsilon = _errors(one, other), self._subject.epsilon
+        first = _above(name, errors[:2].amax(0), max(self._tight, 1e-4))
+        return first | _above(name, errors.amax(0), 2 * epsilon**0.5)
+
+    def _compare_logits(self, one: Run, other: Run) -> Disagreements:
+        # A model may rule tokens out with a huge negative logit, which would hide all other differences.
+        kept = [run.logits.flatten(0, 1)[None, None].nan_to_num(neginf=-1e30) for run in (one, other)]
+        kept = [torch.where(logits > -1e4, logits, 0) for logits in kept]
+        return _above("logits", _errors(kept[:1], kept[1:])[0], 2 * self._subject.epsilon**0.5)
+
+
+class _AfterPadding(cache_utils.DynamicLayer):
+    """A cache layer that begins with `hidden` columns of padding, which take memory only while the layer runs."""
+
+    def __init__(self, hidden: int) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._hidden = hidden
+
+    def update(self, *args: Any, **kwargs: Any) -> tuple[torch.Tensor, torch.Tensor]:
+        keys, values = (torch.nn.functional.pad(kv, (0, 0, self._hidden, 0)) for kv in super().update(*args, **kwargs))
+        return keys, values
+
+    def get_seq_length(self) -> int:
+        return self._hidden + super().get_seq_length()
+
+
+def _part(kv: KV, row: int, start: int, end: int) -> KV:
+    return [tensor[row : row + 1, :, start:end] for tensor in kv]
+
+
+def _errors(one: KV, other: KV) -> torch.Tensor:
+    """Return the relative difference of each token in each tensor."""
+    found = []
+    for first, second in zip(one, other, strict=True):
+        if first.shape != second.shape:
+            raise Irregular("its cache is not one key and one value for each token in each layer")
+        first, second = (tensor[0].cpu().double().transpose(0, 1).flatten(1) for tensor in (first, second))
+        size = second.norm(dim=1)
+        found.append((first - second).norm(dim=1) / size.clamp(min=max(float(size.median()), 1e-30)))
+    return torch.stack(found).nan_to_num(nan=math.inf)
+
+
+def _above(name: str, errors: torch.Tensor, tolerance: float) -> Disagreements:
+    return {(name, token) for token, error in enumerate(errors.tolist()) if error > tolerance}
+
+
+def _vocabulary(model: Any) -> int:
+    sizes = [getattr(model.config.get_text_config(decoder=True), "vocab_size", None)]
+    sizes.append(getattr(support.unwrapped(model).get_input_embeddings(), "num_embeddings", None))
+    sizes.append(getattr(support.unwrapped(model).get_output_embeddings(), "out_features", None))
+    return min(size for size in sizes if isinstance(size, int))
+
+
+def _special_tokens(config: dict[Any, Any]) -> set[int]:
+    found = set()
+    for name, value in config.items():
+        if isinstance(value, dict):
+            found |= _special_tokens(value)
+        elif str(name).endswith(("token_id", "token_ids", "token_index")):
+            found |= {token for token in (value if isinstance(value, list) else [value]) if type(token) is int}
+    return found
+
+
+def _epsilon(model: Any) -> float:
+    """Return the rounding error of the coarsest arithmetic in the model. Quantized layers count as bfloat16."""
+    weights = list(model.parameters())
+    packed = getattr(model, "hf_quantizer", None) is not None or any(
+        type(weight) is not torch.nn.Parameter or weight.element_size() == 1 or not weight.is_floating_point()
+        for weight in weights
+    )
+    kinds = {torch.float32, torch.bfloat16} if packed else {torch.float32, *(weight.dtype for weight in weights)}
+    if torch.get_float32_matmul_precision() != "highest":
+        kinds.add(torch.float16 if torch.get_float32_matmul_precision() == "high" else torch.bfloat16)
+    return max(torch.finfo(kind).eps for kind in kinds)
