@@ -1,8 +1,7 @@
 """Weights: the identity of a model in memory, kept up to date as the model changes."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -10,6 +9,7 @@ import torch
 import kvconnector as kvc
 from kvconnector.settings import Settings
 from kvconnector_transformers import weights_offload
+from kvconnector_transformers.weights_packed import Packed
 from kvconnector_transformers.weights_state import State
 
 
@@ -24,7 +24,8 @@ class Weights:
     def __init__(self, model: Any, settings: dict[str, Any]) -> None:
         self._model, self._settings = model, settings
         self._sampled = Settings.load(**settings).fingerprint == "sampled"
-        self._state = State(model)
+        _check_adapters(model)
+        self._state, self._packed = State(model), Packed()
         self._samples: kvc.ModelIdentity | None = None
         self._versions: list[tuple[int, int]] = []
         self._sparse_edits = False
@@ -38,16 +39,14 @@ class Weights:
         before, self.identity = self.identity, self._identify()
         return self.identity != before
 
-    @contextmanager
-    def generating(self) -> Iterator[None]:
-        """Wrap the `generate` that follows a `refresh`, so that a table of positions that it extends is no change."""
-        yield
-        self._state.accept_growth()
+    def generating(self) -> AbstractContextManager[None]:
+        """Return a context to run the model in, so that a table of positions that it extends is not a change."""
+        return self._state.running()
 
     def _identify(self) -> kvc.ModelIdentity:
         model = self._model
         _check_adapters(model)
-        weights = weights_offload.Loading(weights_offload.with_offloaded(model, self._state.read()))
+        weights = weights_offload.with_offloaded(model, self._packed.summarized(self._state.read()))
         config = json.loads(model.config.to_json_string(use_diff=False))
 
         def digest(**overrides: Any) -> kvc.ModelIdentity:

@@ -8,6 +8,7 @@ import types
 import weakref
 from collections import deque
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,14 +19,19 @@ import transformers
 from kvconnector_transformers import weights_offload
 
 # The configuration decides the classes and options of these packages' modules, so only their tensors count.
-_CONFIGURED = ("torch.nn.modules.", "transformers.", "transformers_modules.")
+_BUILT_IN = ("torch.nn.modules.", "transformers.")
+_CONFIGURED = (*_BUILT_IN, "transformers_modules.")
+# These have no options that the names and shapes of their parameters do not show.
+_EVIDENT = (torch.nn.utils.parametrize.ParametrizationList, torch.nn.utils.parametrizations._WeightNorm)
 _BOOKKEEPING = frozenset(vars(torch.nn.Module())) | {
+    "_compiled_call",
+    "_compiled_call_impl",
     "_hf_hook",
     "_is_hf_initialized",
     "_old_forward",
     "_weight_conversions",
-    "forward",
     "hf_quantizer",
+    "prepare_inputs_for_generation",  # PEFT sets it during each call
     "rope_deltas",  # left by a call with images, for that call's later steps
 }
 # Entries of a PEFT configuration that say where an adapter came from, or whether it is being trained.
@@ -36,6 +42,8 @@ _WEIGHTLESS = (
     transformers.PretrainedConfig,
     transformers.PreTrainedTokenizerBase,
     logging.Logger,
+    torch.Event,
+    torch.Stream,
     torch.utils.hooks.RemovableHandle,
     type(threading.Lock()),
     type(threading.RLock()),
@@ -45,15 +53,17 @@ _WEIGHTLESS = (
 )
 _SCALARS = (bool, int, float, str, enum.Enum, torch.dtype, torch.device)
 _CODE = (type, types.FunctionType, types.MethodType, types.BuiltinFunctionType)
+_OPERATORS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
 _DATA = (torch.Tensor, torch.ScriptObject, np.ndarray)
 
 
 @dataclass
 class Attributes:
-    """Values by their path from the model. Both are empty for an ordinary model."""
+    """Values by their path from the model. An ordinary model has no tensors and no options."""
 
     tensors: dict[str, Any] = field(default_factory=dict)  # with packed parameters and arrays
     options: dict[str, Any] = field(default_factory=dict)  # such as an adapter's scaling
+    custom_code: bool = False  # whether any module's class comes from neither torch nor transformers
 
 
 def find(model: torch.nn.Module) -> Attributes:
@@ -62,17 +72,21 @@ def find(model: torch.nn.Module) -> Attributes:
     known = {id(module): f"module {path}" for path, module in modules.items()}
     known |= {id(value): f"weight {path}" for path, value in (*model.named_parameters(), *model.named_buffers())}
     for path, module in modules.items():
-        origin = type(module).__module__
-        if origin.startswith("torch._dynamo."):  # the wrapper of `torch.compile`
+        kind = type(module).__base__ if "parametrizations" in module._modules else type(module)
+        if kind is None or kind.__module__.startswith("torch._dynamo."):  # the wrapper of `torch.compile`
             continue
-        configured = origin.startswith(_CONFIGURED) or isinstance(module, transformers.PreTrainedModel)
-        if not configured:
-            found.options[f"{path}.__class__"] = type(module).__qualname__
+        found.custom_code |= not kind.__module__.startswith(_BUILT_IN)
+        configured = kind.__module__.startswith(_CONFIGURED) or kind in _EVIDENT
+        if not (configured := configured or isinstance(module, transformers.PreTrainedModel)):
+            found.options[f"{path}.__class__"] = kind.__qualname__
+        # An adapter that is added to a model in evaluation mode starts in training mode.
+        if module.training and not model.training and isinstance(module, torch.nn.Dropout) and module.p:
+            found.options[f"{path}.p"] = module.p
         for name, value in _own(module):
             counts = not configured or name in ("peft_config", "_hf_hook")
             if value is None or (not counts and isinstance(value, _SCALARS)):
                 continue
-            leaves = dict(_leaves(f"{path}.{name}", value, known))
+            leaves = dict(_leaves(f"{path}.{name}", value, known, {}))
             tensors = {place: leaf for place, leaf in leaves.items() if isinstance(leaf, _DATA)}
             found.tensors |= tensors
             if counts or tensors:
@@ -81,31 +95,56 @@ def find(model: torch.nn.Module) -> Attributes:
 
 
 def _own(module: torch.nn.Module) -> Iterator[tuple[str, Any]]:
-    for name, value in vars(module).items():
-        if name in ("active_adapter", "_active_adapter") and isinstance(value, str):
-            yield name, [value]  # as PEFT writes it after a switch
-        elif name not in _BOOKKEEPING:
-            yield name, value
+    for name in sorted(vars(module).keys() - _BOOKKEEPING):
+        value = vars(module)[name]
+        if callable(value) and isinstance(getattr(type(module), name, None), types.FunctionType):
+            continue  # a replaced method, such as accelerate's `forward`
+        # PEFT names one active adapter by a string at first, and by a list after a switch.
+        yield name, [value] if name in ("active_adapter", "_active_adapter") and isinstance(value, str) else value
     # accelerate's own hooks only move tensors.
     if hooks := [hook for hook in weights_offload.hooks(module) if type(hook).__module__ != "accelerate.hooks"]:
         yield "_hf_hook", hooks
 
 
-def _leaves(path: str, value: Any, known: dict[int, str]) -> Iterator[tuple[str, Any]]:
-    """Yield the values inside `value` by path. One that is `known`, so counts elsewhere, is replaced by its name."""
+def _leaves(path: str, value: Any, known: dict[int, str], seen: dict[int, Any]) -> Iterator[tuple[str, Any]]:
+    """Yield the values inside `value` by path.
+
+    One that counts elsewhere is replaced by its name: the modules and weights in `known`, and the objects in `seen`,
+    which this walk has entered before.
+    """
     if isinstance(value, _WEIGHTLESS):
         return
     if id(value) in known:
         yield path, known[id(value)]
+    elif id(value) in seen:
+        yield path, f"object {seen[id(value)][0]}"
+    elif isinstance(value, _OPERATORS):
+        yield path, str(value)
     elif isinstance(value, _CODE):
         yield path, getattr(value, "__qualname__", "")
+        if captured := _captured(value):
+            seen[id(value)] = path, value
+            yield from (pair for pair in _leaves(path, captured, known, seen) if isinstance(pair[1], _DATA))
     elif isinstance(value, _SCALARS + _DATA) or (members := _members(value)) is None:
         yield path, value
     else:
-        known[id(value)] = f"object {path}"  # ends a cycle
+        if not isinstance(value, tuple):  # whether equal tuples are one object is up to Python
+            seen[id(value)] = path, value
         for step, member in members:
-            yield from _leaves(path + step, member, known)
-        del known[id(value)]
+            yield from _leaves(path + step, member, known, seen)
+
+
+def _captured(code: Any) -> list[Any]:
+    """Return the values that a function or a method carries with it."""
+    if isinstance(code, types.MethodType):
+        return [code.__self__, code.__func__]
+    if not isinstance(code, types.FunctionType):
+        return []
+    captured = [*(code.__defaults__ or ()), *(code.__kwdefaults__ or {}).values()]
+    for cell in code.__closure__ or ():
+        with suppress(ValueError):  # a variable that has no value yet
+            captured.append(cell.cell_contents)
+    return captured
 
 
 def _members(value: Any) -> list[tuple[str, Any]] | None:

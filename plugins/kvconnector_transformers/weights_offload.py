@@ -12,7 +12,7 @@ _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 @dataclass(frozen=True)
-class Offloaded:
+class _Offloaded:
     """A weight that the model holds as a `placeholder` without data, and loads from `source[key]` for each use."""
 
     name: str
@@ -29,7 +29,7 @@ class Offloaded:
         if type(value) not in _PLAIN:
             return value
         if type(self.placeholder) in _PLAIN:
-            return value.detach().to(self.placeholder.dtype) if value.is_floating_point() else value
+            return value.detach().to(self.placeholder.dtype)
         # accelerate wraps the data in the placeholder's class again, with its attributes and the scales of int8 rows.
         scales = self.key.replace("weight", "SCB")
         attributes = {name: held for name, held in vars(self.placeholder).items() if name not in ("module", "CB")}
@@ -38,7 +38,7 @@ class Offloaded:
         return type(self.placeholder), value, attributes
 
 
-class Loading(Mapping[str, Any]):
+class _Loading(Mapping[str, Any]):
     """Loads each offloaded weight only when it is asked for, so that they are never all in memory."""
 
     def __init__(self, weights: Mapping[str, Any]) -> None:
@@ -46,7 +46,7 @@ class Loading(Mapping[str, Any]):
 
     def __getitem__(self, name: str) -> Any:
         weight = self._weights[name]
-        return weight.load() if isinstance(weight, Offloaded) else weight
+        return weight.load() if isinstance(weight, _Offloaded) else weight
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._weights)
@@ -67,28 +67,32 @@ def hooks(module: torch.nn.Module) -> list[Any]:
     return found
 
 
-def with_offloaded(model: Any, tensors: dict[str, Any]) -> dict[str, Any]:
-    """Return `tensors` with an `Offloaded` for each weight that a hook loads, named as if none were offloaded."""
+def with_offloaded(model: Any, tensors: dict[str, Any]) -> Mapping[str, Any]:
+    """Return `tensors` with the data of each weight that a hook loads, and named as if none were offloaded."""
     offloaded = {}
     for path, module in model.named_modules():
         for hook in hooks(module):
             if not getattr(hook, "offload", False):
                 continue
-            held = [*module.named_parameters(recurse=hook.place_submodules, remove_duplicate=False)]
-            held += module.named_buffers(recurse=hook.place_submodules, remove_duplicate=False)
-            for key, tensor in held:
-                if tensor.is_meta:
-                    name = f"{path}.{key}" if path else key
-                    offloaded[name] = Offloaded(name, tensor, hook.weights_map, key)
+            from accelerate.utils import named_module_tensors  # type: ignore[import-untyped]
+
+            # The hook loads these for each pass, even over data that somebody has put in their place.
+            for key, tensor in named_module_tensors(
+                module, include_buffers=hook.offload_buffers, recurse=hook.place_submodules, remove_non_persistent=True
+            ):
+                name = f"{path}.{key}" if path else key
+                offloaded[name] = _Offloaded(name, tensor, hook.weights_map, key)
     if not offloaded:
         return tensors
     weights = tensors | offloaded
     # Offloading unties weights, while `named_parameters` lists a tied weight only under its first name.
     order = [name for name, _ in model.named_parameters(remove_duplicate=False)]
     for pair in (getattr(model, "all_tied_weights_keys", None) or {}).items():
-        if set(pair) <= weights.keys() and _equal(*(Loading(weights)[name] for name in pair)):
+        if all(name in weights and name in order for name in pair) and _equal(
+            *(_Loading(weights)[name] for name in pair)
+        ):
             del weights[max(pair, key=order.index)]
-    return weights
+    return _Loading(weights)
 
 
 def _equal(one: Any, other: Any) -> bool:

@@ -3,8 +3,10 @@
 State counts as a weight, which can only cost a miss, unless the model's behaviour shows that it need not.
 """
 
+import json
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,53 +46,68 @@ class State:
         self._tested: set[str] = set()
         self._scratch: set[str] = set()
         self._grown: dict[str, _Growth] = {}
-        self._last: dict[str, Any] = {}
+        self._ordinary = False
+        if weights_attributes.find(model).custom_code:
+            self._settle()
 
     def read(self) -> dict[str, Any]:
-        """Return the parameters, the buffers, the other tensors by path, and the options as one more entry."""
+        """Return the parameters, the buffers, the other tensors by path, and the options."""
         found = weights_attributes.find(self._model)
         if found.tensors.keys() - self._tested:
             found = self._settle()
+        elif self._scratch:  # an edit to the model may have made a weight of it
+            found = self._find_scratch(found)
+        self._ordinary = not (found.tensors or found.options)
         buffers = dict(self._model.named_buffers())
-        self._last = buffers | found.tensors | found.options
-        self._grown = {path: seen for path, seen in self._grown.items() if _equal(seen.latest, self._last.get(path))}
+        self._forget_edited(buffers | found.tensors | found.options)
 
         def counted(values: dict[str, Any]) -> dict[str, Any]:
             kept = {path: value for path, value in values.items() if path not in self._scratch}
             return kept | {path: growth.first for path, growth in self._grown.items() if path in kept}
 
-        weights = dict(self._model.named_parameters()) | counted(buffers) | counted(found.tensors)
-        return weights | ({"<options>": counted(found.options)} if found.options else {})
+        return (
+            dict(self._model.named_parameters())
+            | counted(buffers)
+            | counted(found.tensors)
+            | _folded(counted(found.options))
+        )
 
-    def accept_growth(self) -> None:
-        """Note the tables that have been extended since `read`, when only the model has run in between."""
-        if not any(isinstance(value, torch.Tensor) for value in self._last.values()):
-            return
-        now = self._values()
-        tables = [path for path, before in self._last.items() if _extends(now.get(path), before)]
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Note the tables that are extended inside this context, in which only the model's own code may run."""
+        self._forget_edited(before := self._values())
+        yield
+        after = self._values()
+        tables = [path for path, table in before.items() if _extends(after.get(path), table)]
         if not tables or not self._run():
             return
         again = self._values()
         # What grows with every pass is a memory of earlier inputs, and not a table of positions.
-        tables = [path for path in tables if _equal(now[path], again.get(path))]
-        lengths = {length for path in tables for length in now[path].shape}
-        counters = [path for path, value in now.items() if type(value) is int and value in lengths]
-        owners = {path.rpartition(".")[0] for path in tables}
-        for path in tables + [path for path in counters if path in self._last and path.rpartition(".")[0] in owners]:
-            first = self._grown[path].first if path in self._grown else self._last[path]
-            self._grown[path] = _Growth(first, now[path].clone() if path in tables else now[path])
+        latest = {path: after[path].clone() for path in tables if _equal(after[path], again.get(path))}
+        lengths = {(path.rpartition(".")[0], length) for path, table in latest.items() for length in table.shape}
+        for path, value in after.items():  # the attribute in which a module keeps its table's length
+            if type(value) is type(before.get(path)) is int and (path.rpartition(".")[0], value) in lengths:
+                latest[path] = value
+        for path, value in latest.items():
+            self._grown[path] = _Growth(self._grown[path].first if path in self._grown else before[path], value)
 
     def _values(self) -> dict[str, Any]:
-        found = weights_attributes.find(self._model)
+        found = weights_attributes.Attributes() if self._ordinary else weights_attributes.find(self._model)
         return dict(self._model.named_buffers()) | found.tensors | found.options
 
-    def _settle(self) -> weights_attributes.Attributes:
-        """Let the model do what it leaves to its first pass, such as repacking, and find its scratch tensors.
+    def _forget_edited(self, values: dict[str, Any]) -> None:
+        self._grown = {path: growth for path, growth in self._grown.items() if _equal(growth.latest, values.get(path))}
 
-        Those are the ones that a second pass replaces without having read them.
-        """
+    def _settle(self) -> weights_attributes.Attributes:
+        """Let the model do what it leaves to its first pass, such as repacking, and return what it then holds."""
         self._run()
-        before = weights_attributes.find(self._model)
+        return self._find_scratch(weights_attributes.find(self._model))
+
+    def _find_scratch(self, before: weights_attributes.Attributes) -> weights_attributes.Attributes:
+        """Note the tensors that a pass replaces without having read them, and return what the model then holds."""
+        self._scratch = set()
+        if not before.tensors:
+            return before
         with _Reads() as reads:
             self._run()
         after = weights_attributes.find(self._model)
@@ -107,12 +124,19 @@ class State:
             return False
         device = "cpu" if self._model.device.type == "meta" else self._model.device
         try:
-            with torch.no_grad():
+            with torch.no_grad(), torch.random.fork_rng(devices=[]):
                 self._model(input_ids=torch.tensor([[3, 4]], device=device), use_cache=False)
         except Exception as error:  # noqa: BLE001
             logger.debug("%s failed on two tokens, so all its state counts: %r", type(self._model).__name__, error)
             return False
         return True
+
+
+def _folded(options: dict[str, Any]) -> dict[str, Any]:
+    """Join the plain options, of which a large adapter has thousands, in one text that is quick to digest."""
+    plain = {path: value for path, value in options.items() if type(value) in (bool, int, float, str)}
+    others = {path: value for path, value in options.items() if path not in plain}
+    return others | ({"<options>": json.dumps(plain, sort_keys=True)} if plain else {})
 
 
 def _is_dense(value: Any) -> bool:
