@@ -20,7 +20,7 @@ from kvconnector_transformers import weights_offload
 
 # The configuration decides the classes and options of these packages' modules, so only their tensors count.
 _BUILT_IN = ("torch.nn.modules.", "transformers.")
-_CONFIGURED = (*_BUILT_IN, "transformers_modules.")
+_CONFIGURED = (*_BUILT_IN, "transformers_modules.", "timm.")
 # These have no options that the names and shapes of their parameters do not show.
 _EVIDENT = (torch.nn.utils.parametrize.ParametrizationList, torch.nn.utils.parametrizations._WeightNorm)
 _BOOKKEEPING = frozenset(vars(torch.nn.Module())) | {
@@ -66,17 +66,19 @@ class Attributes:
     custom_code: bool = False  # whether any module's class comes from neither torch nor transformers
 
 
-def find(model: torch.nn.Module) -> Attributes:
+def find(model: Any) -> Attributes:
     """Return the tensors that any module holds, and the options of modules that the configuration does not describe."""
     found, modules = Attributes(), dict(model.named_modules())
     known = {id(module): f"module {path}" for path, module in modules.items()}
     known |= {id(value): f"weight {path}" for path, value in (*model.named_parameters(), *model.named_buffers())}
+    # An architecture that is not part of transformers has its layers beside its configuration class.
+    home = type(model.config).__module__.partition(".")[0]
     for path, module in modules.items():
         kind = type(module).__base__ if "parametrizations" in module._modules else type(module)
         if kind is None or kind.__module__.startswith("torch._dynamo."):  # the wrapper of `torch.compile`
             continue
         found.custom_code |= not kind.__module__.startswith(_BUILT_IN)
-        configured = kind.__module__.startswith(_CONFIGURED) or kind in _EVIDENT
+        configured = f"{kind.__module__}.".startswith((*_CONFIGURED, f"{home}.")) or kind in _EVIDENT
         if not (configured := configured or isinstance(module, transformers.PreTrainedModel)):
             found.options[f"{path}.__class__"] = kind.__qualname__
         # An adapter that is added to a model in evaluation mode starts in training mode.

@@ -109,7 +109,8 @@ class State:
         if not before.tensors:
             return before
         with _Reads() as reads:
-            self._run()
+            if not self._run():
+                return before
         after = weights_attributes.find(self._model)
         for path, tensor in before.tensors.items():
             replaced = after.tensors.get(path, tensor) is not tensor

@@ -220,6 +220,16 @@ def test_an_ordinary_model_is_identified_by_its_parameters_and_buffers_alone(fin
     assert Weights(model, {"fingerprint": fingerprint}).identity == expected
 
 
+def test_the_layers_of_a_custom_architecture_are_described_by_its_configuration():
+    class OwnConfig(transformers.LlamaConfig):
+        pass
+
+    model = leaving(lambda *_: 0)
+    model.config.__class__ = OwnConfig
+    tensors = dict(model.named_parameters()) | dict(model.named_buffers())
+    assert Weights(model, {}).identity.weights == kvc.ModelIdentity.from_tensors(tensors).weights
+
+
 @pytest.mark.parametrize("tied", [False, True])
 def test_offloading_leaves_the_identity_alone(tied, tmp_path):
     def plain():
