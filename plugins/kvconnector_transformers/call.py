@@ -40,6 +40,7 @@ class Call:
     beams: bool
     longest: int  # the most columns that it can reach
     zeros: list[str]  # further inputs, each a zero for every token
+    overrides: dict[str, Any]  # options that transformers would not take together with a cache
 
 
 def by_name(model: Any, generation_config: Any, later: tuple[Any, ...], arguments: dict[str, Any]) -> dict[str, Any]:
@@ -95,7 +96,8 @@ def read(model: Any, input_ids: Any, arguments: dict[str, Any]) -> Call:
     beams = config.num_beams or 1
     copies, width = max(beams, config.num_return_sequences or 1), input_ids.shape[1]
     longest = width + config.max_new_tokens if config.max_new_tokens else max(config.max_length or 0, width + 20)
-    return Call(input_ids, mask, _padding(input_ids, mask), copies, beams > 1, longest, zeros)
+    overrides = {"cache_implementation": None} if config.cache_implementation == "dynamic" else {}
+    return Call(input_ids, mask, _padding(input_ids, mask), copies, beams > 1, longest, zeros, overrides)
 
 
 def _is_all_zero(value: Any, input_ids: Any) -> bool:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 import kvconnector as kvc
-from kvconnector_transformers import caches, call, support
+from kvconnector_transformers import attributes, caches, call, support
 from kvconnector_transformers.pages import Pages
 from kvconnector_transformers.probe import Probe
 from kvconnector_transformers.weights import Weights
@@ -73,7 +73,7 @@ class CachedModel:
                 self._ran_uncached = True
                 return self.model.generate(input_ids, **arguments)
             cache, audited = self._restore(asked, salt)
-            arguments |= caches.arguments(self.model, input_ids, asked.mask, cache) | {"cache_implementation": None}
+            arguments |= caches.arguments(self.model, input_ids, asked.mask, cache) | asked.overrides
             with self._weights.generating():
                 output = self.model.generate(input_ids, **arguments)
             try:
@@ -130,9 +130,11 @@ class CachedModel:
 
     def _connect(self) -> None:
         support.check(self.model)
+        restore = attributes.checkpoint(self.model)
         weights = Weights(self.model, self._settings)
         with weights.generating():
             probe = Probe(self.model)
+        restore()
         probe.remember(weights.identity)
         kernel, _, dtype, *_ = form = self._form()
         variant = ["transformers", kernel, probe.sample.kv[0].device.type, dtype, *["probed"] * probe.suspect]
@@ -184,7 +186,7 @@ class CachedModel:
         for row, (prefix, blocks, padding) in enumerate(zip(prefixes, needed, paddings, strict=True)):
             own = [tensor[row, :, padding:] for tensor in kv]
             loads.append(self._pages.load(self._connector, prefix.head(blocks), own))
-            del own
+            del own  # its views would keep every layer alive while the cache copies them
         columns = min(padding + load.tokens for padding, load in zip(paddings, loads, strict=True))
         self.loaded = [load.head(max(0, columns - pad) // size) for pad, load in zip(paddings, loads, strict=True)]
         cache = caches.fill(caches.empty(), sample.layers, kv, columns if columns > min(paddings) else 0)

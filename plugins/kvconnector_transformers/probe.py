@@ -6,6 +6,7 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ import torch
 from kvconnector import ModelIdentity
 from kvconnector_transformers import attributes, caches, support
 from kvconnector_transformers.call import Call, Uncacheable
-from kvconnector_transformers.trial import LONG, Disagreements, Irregular, Run, Subject, Trial
+from kvconnector_transformers.trial import LONG, MEDIUM, Disagreements, Irregular, Run, Subject, Trial
 
 logger = logging.getLogger("kvconnector")
 
@@ -56,11 +57,16 @@ class Probe:
         self._references: dict[ModelIdentity, Run] = {}
         self._known: dict[object, bool] = {}
         try:
-            with self._undisturbed():
-                self._examine()
+            self._subject = Subject(model)
+            self._first = Trial(self._subject, 0, self._reset)
+            with self._trying():
+                settled = self._examine()
+            if self.pads:
+                self._stretched.reach(min(_FIRST_LENGTH, self._subject.positions))
+            self._settled = settled
         except Irregular as reason:
             raise support.refusal(model, str(reason)) from None
-        except Exception as error:
+        except Exception as error:  # the model's code may raise anything
             raise support.refusal(model, f"a trial with a text prompt and a cache raised {error!r}") from error
 
     @property
@@ -81,12 +87,12 @@ class Probe:
         if found := self.unsafe.intersection(shown.tolist()):
             raise Uncacheable(f"its prompt has the special token {min(found)}, which changes this model's KV")
         for name in call.zeros:
-            if not self._once(name, lambda trial: trial.resumed(name)):  # noqa: B023
+            if not self._once(name, partial(Trial.resumed, zeros=name)):
                 raise Uncacheable(f"it passes {name}")
         width = call.input_ids.shape[1]
         for window in self._windows:
             reached = width > window or window < min(call.longest, self._subject.positions)
-            if reached and not self._once(window, lambda trial: trial.windowed(window)):  # noqa: B023
+            if reached and not self._once(window, partial(Trial.windowed, window=window)):
                 raise Uncacheable(f"it may outgrow a window of {window} tokens that the model's mask does not apply")
         self.admit_length(width, any(call.padding))
 
@@ -121,11 +127,11 @@ class Probe:
         """Note that `sample` is what the weights `identity` compute."""
         self._references[identity] = self.sample
 
-    def _examine(self) -> None:
-        self._subject = subject = Subject(self._model)
-        self._trials = [Trial(subject, seed, self._reset) for seed in range(_TRIALS)]
-        self._first = self._trials[0]
+    def _examine(self) -> list[Any] | None:
+        """Run the trials that every model gets, and return its attributes as they were for `sample`."""
+        subject = self._subject
         self.sample = self._short_run()
+        settled = self._settled
         required: list[tuple[Experiment, str]] = [
             (Trial.causal, "the KV of a token depends on the tokens after it"),
             (Trial.lengthened, "the KV of a token depends on the total length"),
@@ -140,12 +146,9 @@ class Probe:
         layers = caches.models_own(self._model).layers
         self._windows = sorted({getattr(layer, "sliding_window", 0) for layer in layers} - {0})
         tried = min(LONG, subject.positions)
-        self._stretched = _Lengths(lambda length: self._try(lambda trial: trial.stretched(length)), 24)
+        self._stretched = _Lengths(lambda length: self._try(lambda trial: trial.stretched(length)), MEDIUM)
         self._lengthened = _Lengths(lambda length: self._try(lambda trial: trial.lengthened(length)), tried)
-        if self.pads:
-            self._stretched.reach(min(_FIRST_LENGTH, subject.positions))
-        for trial in self._trials:
-            trial.forget_long_run()
+        return settled
 
     def _unsafe(self, tokens: list[int]) -> list[int]:
         fits = len(tokens) == 1 or 4 * len(tokens) + 16 <= self._subject.positions
@@ -170,7 +173,7 @@ class Probe:
         return self._known[name]
 
     def _try(self, experiment: Experiment) -> bool:
-        with self._undisturbed():
+        with self._trying():
             return self._holds(experiment)
 
     def _holds(self, experiment: Experiment) -> bool:
@@ -194,12 +197,15 @@ class Probe:
         return False
 
     @contextmanager
-    def _undisturbed(self) -> Iterator[None]:
-        restore = attributes.checkpoint(self._model)
+    def _trying(self) -> Iterator[None]:
+        """Start new trials, since the weights may have changed, and afterwards put back what they disturbed."""
+        restore, settled = attributes.checkpoint(self._model), self._settled
+        self._trials = [Trial(self._subject, seed, self._reset) for seed in range(_TRIALS)]
         try:
             with _isolated(self._model):
                 yield
         finally:
+            self._trials, self._settled = [], settled
             restore()
 
 

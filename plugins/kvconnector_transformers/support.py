@@ -42,9 +42,10 @@ def _obstacles(model: Any) -> Iterator[str]:
         yield "it is an encoder-decoder model, whose KV depends on the encoder's input"
     if model.training:
         yield "it is in training mode; call model.eval() first"
-    first, *_ = inspect.signature(model.generate).parameters.values()
+    first, *others = inspect.signature(model.generate).parameters.values()
     takes_tokens = first.name in ("inputs", "input_ids") or first.kind is first.VAR_POSITIONAL
-    if not takes_tokens or not hasattr(model, "_supports_default_dynamic_cache"):
+    needs_more = any(one.default is one.empty and one.kind is one.POSITIONAL_OR_KEYWORD for one in others)
+    if not takes_tokens or needs_more or not hasattr(model, "_supports_default_dynamic_cache"):
         yield "its generate does not continue a prompt of tokens"
     config = model.config.get_text_config(decoder=True)
     for kind in _rope_types(config.to_dict()):

@@ -15,7 +15,8 @@ from transformers import GenerationConfig, LogitsProcessorList, cache_utils
 from kvconnector_transformers import caches, support
 from kvconnector_transformers.caches import KV
 
-LONG, _MEDIUM, _SHORT = 100, 24, 8
+LONG, MEDIUM, _SHORT = 100, 24, 8
+_NOT_PER_TOKEN = "its cache is not one key and one value for each token in each layer"
 Disagreements = set[tuple[str, int]]  # what was compared, and at which token
 
 
@@ -76,16 +77,18 @@ class Subject:
             extra["position_ids"] = extra["position_ids"].clone()
             extra["position_ids"][..., -1] = last_position
         dictated = torch.tensor(answers or [[] for _ in rows], dtype=torch.long)
+        steps = dictated.shape[1] + 1
         logits: list[torch.Tensor] = []
 
         def dictate(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
             logits.append(scores.detach().float().cpu().clone())
-            if len(logits) > dictated.shape[1]:
+            if len(logits) > steps:
+                raise Irregular("its generate does not stop at max_new_tokens")
+            if len(logits) == steps:
                 return scores
             chosen = dictated[:, len(logits) - 1, None].to(scores.device)
             return torch.full_like(scores, -math.inf).scatter(1, chosen, 0.0)
 
-        steps = dictated.shape[1] + 1
         extra |= {"max_new_tokens": steps, "logits_processor": LogitsProcessorList([dictate])}
         output = self.model.generate(tokens, **self._greedy | extra)
         sequences = getattr(output, "sequences", output)
@@ -96,7 +99,7 @@ class Subject:
             return Run([], [], torch.stack(logits, 1))
         kv = caches.read(cache)
         if not kv or cache.get_seq_length() != expected.shape[1] or any(tensor.ndim != 4 for tensor in kv):
-            raise Irregular("its cache is not one key and one value for each token in each layer")
+            raise Irregular(_NOT_PER_TOKEN)
         return Run(kv, caches.filled_layers(cache), torch.stack(logits, 1))
 
 
@@ -109,7 +112,7 @@ class Trial:
         ordinary = range(subject.vocabulary // 64, min(subject.vocabulary * 3 // 4, 20_000))
         self._ordinary = [token for token in ordinary if token not in subject.special] or [subject.vocabulary - 1]
         self._tokens = self._random.choices(self._ordinary, k=min(LONG, subject.positions))
-        self._medium = min(_MEDIUM, len(self._tokens) - 2)
+        self._medium = min(MEDIUM, len(self._tokens) - 2)
         self._short = min(_SHORT, self._medium // 2)
         self._cut = self._medium * 2 // 3
 
@@ -125,10 +128,11 @@ class Trial:
     def causal(self) -> Disagreements:
         """Change the last tokens of a prompt."""
         tokens, shared = self._tokens[: self._short], self._short - 2
-        other = [*tokens[:shared], *self._random.choices(self._ordinary, k=2)]
-        run = self._subject.generate([other], caches.empty())
-        errors = _errors(_part(run.kv, 0, 0, shared), _part(self._short_run.kv, 0, 0, shared))
-        return _above("kv", errors.amax(0), self._tight)
+        changed = [*tokens[:shared], *self._random.choices(self._ordinary, k=2)]
+        run = self._subject.generate([changed], caches.empty())
+        one, other = (_part(kv, 0, 0, shared) for kv in (run.kv, self._short_run.kv))
+        # The shapes are the same, so two layers must agree closely. Experts still see batches of other sizes.
+        return _above("kv", _errors(one[:4], other[:4]), self._tight) | self._compare("kv", one, other)
 
     def lengthened(self, length: int | None = None) -> Disagreements:
         """Compute a short prompt as the beginning of a long one."""
@@ -140,7 +144,15 @@ class Trial:
 
     def resumed(self, zeros: str | None = None) -> Disagreements:
         """Continue from the KV of another call, and compare that with a plain call and with one long prefill."""
-        return self._resume(self._tokens, self._truth, zeros)
+        tokens, truth = self._tokens, self._truth
+        rows, answers = [tokens[: self._medium]], [tokens[self._medium : self._medium + 2]]
+        run = self._subject.generate(rows, self._restored(truth.kv, self._cut), answers, zeros=zeros)
+        plain = self._subject.generate(rows, None, answers, zeros=zeros)
+        found = self._compare("kv", run.kv, _part(truth.kv, 0, 0, self._medium + 2))
+        if zeros:
+            cold = self._subject.generate(rows, caches.empty(), zeros=zeros)
+            found |= self._compare("cold", cold.kv, _part(truth.kv, 0, 0, self._medium))
+        return found | self._compare_logits(run.logits, plain.logits)
 
     def with_tokens(self, special: Sequence[int]) -> Disagreements:
         """Do as `resumed`, with a pair of each of `special` both in the restored tokens and across the cut."""
@@ -153,7 +165,7 @@ class Trial:
         found |= self._compare("earlier", earlier.kv, _part(whole.kv, 0, 0, len(restored)))
         cache = self._restored(earlier.kv, len(restored))
         run = self._subject.generate([tokens], cache)
-        return found | self._compare("kv", run.kv, whole.kv) | self._compare_logits(run, whole)
+        return found | self._compare("kv", run.kv, whole.kv) | self._compare_logits(run.logits, whole.logits)
 
     def padded(self) -> Disagreements:
         """Compute a row beside a longer one, from nothing and then from the KV that it has alone."""
@@ -165,7 +177,7 @@ class Trial:
         shifted = (torch.nn.functional.pad(tensor, (0, 0, padding, 0))[:, :, :-padding] for tensor in self._truth.kv)
         batch = [torch.cat(pair) for pair in zip(self._truth.kv, shifted, strict=True)]
         warm = self._subject.generate(rows, self._restored(batch, self._cut), answers)
-        found = self._compare_logits(warm, cold)
+        found = self._compare_logits(warm.logits, cold.logits)
         for name, run in ("cold", cold), ("warm", warm):
             for row, length in enumerate(lengths):
                 own = _part(run.kv, row, lengths[0] - length, lengths[0] + 1)
@@ -179,8 +191,7 @@ class Trial:
         """
         sample, hidden = self._short_run, max(1, length - self._short)
         cache = caches.empty()
-        cache.layer_class_to_replicate = lambda: _AfterPadding(hidden)
-        cache.layers += [_AfterPadding(hidden) for _ in range(max(sample.layers) + 1)]
+        cache.layers += [_AfterPadding(hidden * (layer in sample.layers)) for layer in range(max(sample.layers) + 1)]
         self._settle()
         run = self._subject.generate([self._tokens[: self._short]], cache, hidden=hidden, last_position=length - 1)
         shared = self._short - 1
@@ -188,10 +199,10 @@ class Trial:
 
     def windowed(self, window: int) -> Disagreements:
         """Compute the first token past a sliding window, with the model's own cache and with one that drops nothing."""
-        sample, runs = self._short_run, []
-        sliding = [getattr(layer, "sliding_window", None) == window for layer in self._own_cache().layers]
+        sample, own, runs = self._short_run, caches.models_own(self._subject.model), []
+        sliding = [getattr(layer, "sliding_window", None) == window for layer in own.layers]
         tokens = (self._tokens[: self._short] * window)[: window + 1]
-        for cache in self._own_cache(), caches.empty():
+        for cache in own, caches.empty():
             for layer, keys, values in zip(sample.layers, sample.kv[::2], sample.kv[1::2], strict=True):
                 columns = torch.arange(window, device=keys.device) % self._short
                 keys, values = keys[:, :, columns], values[:, :, columns]
@@ -199,11 +210,9 @@ class Trial:
                     values[:, :, 0] = 1e4  # any attention to the token outside the window shows
                 cache.update(keys, values, layer)
             self._settle()
-            runs.append(Run([], [], self._subject.generate([tokens], cache).logits))
+            runs.append(self._subject.generate([tokens], cache).logits)
+            cache.layers.clear()  # it is as large as a real call's
         return self._compare_logits(*runs)
-
-    def _own_cache(self) -> Any:
-        return caches.models_own(self._subject.model)
 
     @cached_property
     def _short_run(self) -> Run:
@@ -213,26 +222,12 @@ class Trial:
     def _truth(self) -> Run:
         run = self._subject.generate([self._tokens], caches.empty())
         if any(tensor.shape[::2] != (1, len(self._tokens)) for tensor in run.kv):
-            raise Irregular("its cache is not one key and one value for each token in each layer")
+            raise Irregular(_NOT_PER_TOKEN)
         return run
-
-    def forget_long_run(self) -> None:
-        vars(self).pop("_truth", None)
 
     @property
     def _tight(self) -> float:
         return max(4 * self._subject.epsilon, 1e-5)
-
-    def _resume(self, tokens: list[int], truth: Run, zeros: str | None) -> Disagreements:
-        rows, answers = [tokens[: self._medium]], [tokens[self._medium : self._medium + 2]]
-        # The call before the hit is of another prompt, as it would be in use.
-        run = self._subject.generate(rows, self._restored(truth.kv, self._cut), answers, zeros=zeros)
-        plain = self._subject.generate(rows, None, answers, zeros=zeros)
-        found = self._compare("kv", run.kv, _part(truth.kv, 0, 0, self._medium + 2))
-        if zeros:
-            cold = self._subject.generate(rows, caches.empty(), zeros=zeros)
-            found |= self._compare("cold", cold.kv, _part(truth.kv, 0, 0, self._medium))
-        return found | self._compare_logits(run, plain)
 
     def _restored(self, kv: KV, columns: int) -> Any:
         cache = caches.fill(caches.empty(), self._short_run.layers, list(kv), columns)
@@ -240,16 +235,20 @@ class Trial:
         return cache
 
     def _compare(self, name: str, one: KV, other: KV) -> Disagreements:
-        """Rounding errors grow with depth. The first layer has hardly any, and shows a wrong position."""
-        errors, epsilon = _errors(one, other), self._subject.epsilon
-        first = _above(name, errors[:2].amax(0), max(self._tight, 1e-4))
-        return first | _above(name, errors.amax(0), 2 * epsilon**0.5)
+        """The first layer has hardly any rounding error, and shows a wrong position."""
+        errors = _errors(one, other)
+        allowed = torch.tensor([self._tolerance(number // 2) for number in range(len(errors))])
+        allowed[:2] = max(self._tight, 1e-4)
+        return _above(name, errors / allowed[:, None], 1)
 
-    def _compare_logits(self, one: Run, other: Run) -> Disagreements:
+    def _compare_logits(self, one: torch.Tensor, other: torch.Tensor) -> Disagreements:
         # A model may rule tokens out with a huge negative logit, which would hide all other differences.
-        kept = [run.logits.flatten(0, 1)[None, None].nan_to_num(neginf=-1e30) for run in (one, other)]
-        kept = [torch.where(logits > -1e4, logits, 0) for logits in kept]
-        return _above("logits", _errors(kept[:1], kept[1:])[0], 2 * self._subject.epsilon**0.5)
+        kept = [logits.masked_fill(logits < -1e4, 0).flatten(0, 1)[None, None] for logits in (one, other)]
+        return _above("logits", _errors(kept[:1], kept[1:]), self._tolerance(len(self._short_run.layers)))
+
+    def _tolerance(self, depth: int) -> float:
+        """Return how far rounding may move a token after `depth` layers, in batches of different shapes."""
+        return math.sqrt(self._subject.epsilon * (2 + depth))
 
 
 class _AfterPadding(cache_utils.DynamicLayer):
@@ -276,7 +275,7 @@ def _errors(one: KV, other: KV) -> torch.Tensor:
     found = []
     for first, second in zip(one, other, strict=True):
         if first.shape != second.shape:
-            raise Irregular("its cache is not one key and one value for each token in each layer")
+            raise Irregular(_NOT_PER_TOKEN)
         first, second = (tensor[0].cpu().double().transpose(0, 1).flatten(1) for tensor in (first, second))
         size = second.norm(dim=1)
         found.append((first - second).norm(dim=1) / size.clamp(min=max(float(size.median()), 1e-30)))
@@ -284,7 +283,7 @@ def _errors(one: KV, other: KV) -> torch.Tensor:
 
 
 def _above(name: str, errors: torch.Tensor, tolerance: float) -> Disagreements:
-    return {(name, token) for token, error in enumerate(errors.tolist()) if error > tolerance}
+    return {(name, token) for token, error in enumerate(errors.amax(0).tolist()) if error > tolerance}
 
 
 def _vocabulary(model: Any) -> int:

@@ -1,0 +1,5 @@
+.PHONY: soak-transformers
+soak: soak-transformers
+
+soak-transformers: .venv/test.done
+	$(BIN)/python -m tests.transformers_plugin.sweep
