@@ -1,10 +1,12 @@
 """The contract between the core and a storage backend."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from kvconnector.logs import Warnings, printable
+from kvconnector.paired import Pair
 from kvconnector.request import Request, Status
+from kvconnector.scope import Scope
 from kvconnector.settings import Settings
 
 __all__ = ["Backend", "Request", "Status", "printable"]
@@ -58,6 +60,10 @@ class Backend(ABC):
 
     def time_limit(self, operation: str) -> float | None:
         """Return the seconds for a `lookup`, `load`, `save` or `prefetch`, where KVC_TIMEOUT should not govern."""
+        return None
+
+    def _adopts(self, scopes: Sequence[Scope], pairs: Sequence[Pair], remaining: Callable[[], float]) -> bool | None:
+        """Say whether `pairs` may read the blocks in `scopes`. With None, the core keeps its claims in blocks."""
         return None
 
     def drain(self, seconds: float) -> bool:

@@ -31,6 +31,9 @@ class PagedCache:
     _regions: NDArray[np.int64] = field(repr=False)  # rows of (address in block 0, stride between blocks, size)
     _owner: object = field(repr=False)  # keeps the memory alive
     _device: DeviceMemory | None = field(default=None, repr=False)
+    _tensors: tuple[Any, ...] = field(default=(), repr=False)  # as the engine holds them, to notice when they move
+    _placement: tuple[Any, ...] = field(default=(), repr=False)
+    _value_dtype: str | None = field(default=None, repr=False)
 
     @classmethod
     def from_tensors(
@@ -42,13 +45,18 @@ class PagedCache:
         group: str = "",
         shard: str = "",
         window: int | None = None,
+        value_dtype: str | None = None,
     ) -> PagedCache:
         """Describe every K, V and scale tensor, of any dtype and strides, on the CPU or one GPU.
 
         Axis 0 of each is the block id. `variant` is whatever else changes the bytes, such as the attention kernel or
         the fp8 kind behind a uint8 tensor. `group` tells a model's cache groups apart, and `shard` says which layers
         and heads these are. `window` is how many tokens before a cut the group needs, where it does not need them
-        all: 1 for a recurrent state.
+        all: 1 for a recurrent state. `value_dtype`, such as `float8_e4m3fn`, tells an audit what the bytes of uint8
+        tensors stand for, and is no part of any key.
+
+        A tensor that later moves, as by `share_memory_`, `resize_` or `set_`, is followed if its blocks keep their
+        layout. Otherwise loads and saves raise `ValueError`.
         """
         if is_tensor(tensors) or not isinstance(tensors, Iterable):
             raise ValueError("tensors must be a list of tensors; pass a single one as [tensor]")
@@ -68,11 +76,12 @@ class PagedCache:
             raise ValueError(f"the tensors of one cache must be on one device, not on {' and '.join(sorted(devices))}")
         # detach() pins the storage itself, which assigning to `tensor.data` would otherwise free.
         owner = [tensor.detach() for tensor in listed]
-        if devices == {"cpu"}:
-            return cls(layout, counts[0], regions, owner)
-        from kvconnector.transfer import cuda
+        device = None
+        if devices != {"cpu"}:
+            from kvconnector.transfer import cuda
 
-        return cls(layout, counts[0], regions, owner, cuda.of_tensors(owner, regions, counts[0]))
+            device = cuda.of_tensors(owner, regions, counts[0])
+        return cls(layout, counts[0], regions, owner, device, tuple(listed), _placement(listed), value_dtype)
 
     @classmethod
     def from_addresses(
@@ -119,6 +128,35 @@ class PagedCache:
 
         return cls(layout, num_blocks, table, owner, cuda.of_addresses(device, table, num_blocks))
 
+    def _followed(self) -> PagedCache:
+        """Return the cache as its tensors lie now. Raises `ValueError` if their layout has changed."""
+        if _placement(self._tensors) == self._placement:
+            return self
+        layout, advice = self.layout, "describe the tensors again with PagedCache.from_tensors"
+        for number, tensor in enumerate(self._tensors):
+            if (base := tensor._base) is not None and _storage(base) != _storage(tensor):
+                raise ValueError(f"tensor {number} is a view of one that has been given other memory: {advice}")
+        names = {name: getattr(layout, name) for name in ("variant", "group", "shard", "window")}
+        moved = PagedCache.from_tensors(self._tensors, layout.block_size, value_dtype=self._value_dtype, **names)
+        if moved.layout != layout:
+            raise ValueError(f"the cache's tensors have changed their shape, dtype or order in memory: {advice}")
+        return moved
+
+    def _check_in_place(self) -> None:
+        """Raise if a tensor has moved since a call began, so that its old memory is neither used nor trusted."""
+        if any(tensor.data_ptr() != placed[0] for tensor, placed in zip(self._tensors, self._placement, strict=True)):
+            raise ValueError("a tensor of the cache moved while its blocks were being copied")
+
+
+def _placement(tensors: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple(
+        (t.data_ptr(), t.shape, t.stride(), t.dtype, None if t._base is None else t._base.data_ptr()) for t in tensors
+    )
+
+
+def _storage(tensor: Any) -> int:
+    return int(tensor.untyped_storage().data_ptr())
+
 
 def _piece(tensor: Any, number: int) -> Piece:
     if not is_tensor(tensor):
@@ -135,6 +173,8 @@ def _piece(tensor: Any, number: int) -> Piece:
         if tensor.stride(axis) < extent:
             raise ValueError(f"tensor {number} overlaps itself, as an expanded view does, so it cannot be loaded into")
         extent += (tensor.shape[axis] - 1) * tensor.stride(axis)
+    if (tensor.storage_offset() + extent) * tensor.element_size() > tensor.untyped_storage().nbytes():
+        raise ValueError(f"tensor {number} has had its memory freed or cut short")
     order = tuple(axis - 1 for axis in reversed(axes) if axis)
     return Piece(dtype_name(tensor), tensor.element_size(), tuple(tensor.shape[1:]), order)
 

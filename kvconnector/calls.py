@@ -34,6 +34,11 @@ class Step:
     verb: Verb
     parts: Sequence[Part]
     has_fallback: bool = False  # a later tier could do the work, so this one may not hang for the whole deadline
+    errand: Callable[[Gate], None] | None = None  # runs in the backend's place, on the same threads and deadline
+
+    @property
+    def has_work(self) -> bool:
+        return self.errand is not None or any(part.pending().any() for part in self.parts)
 
 
 Plan = Generator[Step, None, _T]
@@ -130,7 +135,7 @@ class Call(Generic[_T]):
             try:
                 while not self._visit:
                     step = next(self._plan)
-                    if any(part.pending().any() for part in step.parts) and (refusal := self._queue(step)):
+                    if step.has_work and (refusal := self._queue(step)):
                         give_up(step.parts, refusal)
                 return
             except StopIteration as end:
@@ -151,7 +156,7 @@ class Call(Generic[_T]):
         gate = Gate(min(self._deadline, time.monotonic() + (self._timeout or step.tier.time_limit(step.verb))))
         if self._abandoned or not gate.remaining:
             return "timeout"
-        if not step.tier.admits(step.verb, gate):
+        if not (step.errand or step.tier.admits(step.verb, gate)):
             return "unavailable"
         visit = _Visit(step, gate, self._calls.lanes[step.tier, step.verb], step.tier.is_resting(step.verb))
         self._task = functools.partial(self._run, visit)
@@ -185,7 +190,9 @@ class Call(Generic[_T]):
             pointless = self._abandoned or (step.tier.is_resting(step.verb) and not visit.is_trial)
             if not pointless:
                 visit.seconds, visit.pending = visit.gate.remaining, visit.count_pending()
-        if not pointless:
+        if step.errand and not pointless:
+            step.tier.attend(step.errand, visit.gate)
+        elif not pointless:
             step.tier.call(step.verb, step.parts, visit.gate)
         self._end(visit, "unavailable" if pointless else None if visit.gate.remaining else "timeout")
 
@@ -200,7 +207,7 @@ class Call(Generic[_T]):
             if reason:
                 visit.lane.write_off(self._task)
                 give_up(step.parts, reason)
-            if reason == "timeout" and not (self._abandoned or self.is_hint) and visit.stalled():
+            if reason == "timeout" and not (self._abandoned or self.is_hint or step.errand) and visit.stalled():
                 step.tier.blame(step.verb, reason, f"a {step.verb} had no answer in time")
         self.advance()
 

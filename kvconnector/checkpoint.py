@@ -1,5 +1,6 @@
 """Reads a model folder: its configuration, and a digest of each weight tensor."""
 
+import functools
 import hashlib
 import json
 import os
@@ -7,12 +8,15 @@ import pickle
 import re
 import threading
 import zipfile
+from collections import defaultdict
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from kvconnector import fingerprint
+from kvconnector import encoding, fingerprint
 from kvconnector.errors import ConfigError
+from kvconnector.file_digests import reading
 from kvconnector.logs import printable
 from kvconnector.settings import read_config_file
 
@@ -28,6 +32,8 @@ _MAIN_FILES = ("model*.safetensors", "adapter_model.safetensors", "consolidated*
 _TORCH_FILES = ("pytorch_model*.bin", "adapter_model.bin", "consolidated*.pth", "model*.pt")
 _MAX_HEADER_BYTES = 100_000_000  # the safetensors format's own limit
 _READERS = 16  # sampling a cold checkpoint waits on seeks, which overlap
+# An old PyTorch file is read into memory whole. The lock goes by process id, as a fork may copy it while it is held.
+_ONE_AT_A_TIME: defaultdict[int, threading.Lock] = defaultdict(threading.Lock)
 
 
 def locate(name: str, revision: str | None) -> Path:
@@ -65,24 +71,42 @@ def configuration(folder: Path) -> dict[str, Any]:
     return found
 
 
-def tensor_digests(folder: Path, full: bool) -> list[bytes]:
-    """Digest every tensor in the folder's safetensors files and, unless those are the model, its PyTorch files."""
+def weight_files(folder: Path) -> set[Path]:
+    """Return the folder's safetensors files and, unless those are the model, its PyTorch files."""
     files = {*folder.glob("*.safetensors"), *_indexed_files(folder)}
-    if not _has_main_safetensors(folder):
-        files.update(path for pattern in _TORCH_FILES for path in folder.glob(pattern))
-    one_at_a_time = threading.Lock()  # an old PyTorch file is read into memory whole
+    return files if _has_main_safetensors(folder) else files | torch_files(folder)
 
-    def digests_of(path: Path) -> list[bytes]:
-        try:
-            if path.suffix == ".safetensors":
-                return _safetensors_digests(path, full)
-            with one_at_a_time:
-                return _torch_digests(path, full)
-        except (AttributeError, KeyError, OSError, RuntimeError, TypeError, ValueError, pickle.PickleError) as error:
-            raise ConfigError(f"the weights in {str(path)!r} cannot be read: {printable(error)}") from None
 
+def torch_files(folder: Path) -> set[Path]:
+    return {path for pattern in _TORCH_FILES for path in folder.glob(pattern)}
+
+
+def index_digests(folder: Path) -> list[bytes]:
+    """Digest the index's choice of shards, if it leaves out others that lie in the folder."""
+    chosen = _indexed_files(folder)
+    if not chosen or chosen.issuperset(folder.glob("*.safetensors")):
+        return []
+    return [encoding.digest("index", files=encoding.canonical_json(sorted(path.name for path in chosen)))]
+
+
+def sampled_digests(files: Collection[Path]) -> list[bytes]:
+    """Digest samples of every tensor in safetensors and PyTorch files."""
     with ThreadPoolExecutor(_READERS) as pool:
-        return [digest for digests in pool.map(digests_of, sorted(files)) for digest in digests]
+        found = pool.map(functools.partial(_tensor_digests, full=False), sorted(files))
+        return [digest for digests in found for digest in digests]
+
+
+def full_digests(path: Path) -> list[bytes]:
+    """Digest every tensor in a safetensors or PyTorch file, whole."""
+    return _tensor_digests(path, full=True)
+
+
+def _tensor_digests(path: Path, full: bool) -> list[bytes]:
+    with reading(path, AttributeError, EOFError, KeyError, RuntimeError, TypeError, pickle.PickleError):
+        if path.suffix == ".safetensors":
+            return _safetensors_digests(path, full)
+        with _ONE_AT_A_TIME[os.getpid()]:
+            return _torch_digests(path, full)
 
 
 def _has_main_safetensors(folder: Path) -> bool:

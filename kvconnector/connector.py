@@ -13,6 +13,7 @@ import numpy as np
 from prometheus_client import CollectorRegistry
 
 from kvconnector import groups, hints
+from kvconnector.binding import Binding
 from kvconnector.cache import PagedCache
 from kvconnector.calls import Call
 from kvconnector.errors import whole_number
@@ -23,7 +24,6 @@ from kvconnector.part import HOLE, Hint, Part
 from kvconnector.plans import Span
 from kvconnector.prefix import Prefix
 from kvconnector.result import Transfer
-from kvconnector.scope import Scope
 from kvconnector.settings import Settings
 
 Caches = PagedCache | Layout | Sequence[PagedCache | Layout]
@@ -41,7 +41,10 @@ def connect(model: ModelIdentity, cache: Caches, **settings: Any) -> Connector:
     _check_model(model)
     link = Link(Settings.load(**settings), lookup_only=not caches)
     connector = Connector(link, model, caches, layouts, owns_link=True)
-    hints.log_near_misses(link.settings, connector._scopes)
+    if (scopes := connector._binding.scopes()).is_identified:
+        if sampled := scopes.sampled_for(None):
+            link.start("lookup", link.plans.adopt(sampled)).result()
+        hints.log_near_misses(link.settings, scopes.full, scopes.sampled)
     return connector
 
 
@@ -103,15 +106,14 @@ class Connector:
     def switch_model(self, model: ModelIdentity) -> None:
         """Use new weights for every later call. Calls in flight stay with the old ones."""
         _check_model(model)
-        namespace, version = self._link.settings.namespace, self._link.settings.weights_version
-        self._scopes = [Scope(namespace, model, version, layout) for layout in self._layouts]
+        self._binding = Binding(model, self._layouts, self._link.settings, self._link.warnings)
 
     def with_cache(self, cache: Caches, model: ModelIdentity | None = None) -> Connector:
         """Return a connector for other memory, or another model, over this one's backends, threads and metrics.
 
         Nothing is opened, so this is cheap. The new connector ends with this one; closing it does nothing.
         """
-        return Connector(self._link, model or self._scopes[0].model, *_split(cache), owns_link=False)
+        return Connector(self._link, model or self._binding.model, *_split(cache), owns_link=False)
 
     def lookup(self, prefix: Prefix, *, start: int = 0, limit: int | None = None, timeout: float | None = None) -> int:
         """Return how many blocks from `start` on every group on every shard can restore. The load decides, though.
@@ -144,15 +146,21 @@ class Connector:
         """Start a `load`. Leave the blocks alone until the future is done, and do not block in its callbacks."""
         return self._load(prefix, block_ids, start, timeout).future
 
-    def save(self, prefix: Prefix, block_ids: Any, start: int = 0, *, timeout: float | None = None) -> Transfer:
-        """Store the blocks from `start` on. Those in the result can be read by every other client."""
-        return self._save(prefix, block_ids, start, timeout).result()
+    def save(
+        self, prefix: Prefix, block_ids: Any, start: int = 0, *, timeout: float | None = None, audit: bool = False
+    ) -> Transfer:
+        """Store the blocks from `start` on. Those in the result can be read by every other client.
+
+        Pass `audit` for blocks that the engine has computed although they were stored. They are compared with the
+        stored ones first, and replace them if any differs by more than rounding explains.
+        """
+        return self._save(prefix, block_ids, start, timeout, audit).result()
 
     def save_async(
-        self, prefix: Prefix, block_ids: Any, start: int = 0, *, timeout: float | None = None
+        self, prefix: Prefix, block_ids: Any, start: int = 0, *, timeout: float | None = None, audit: bool = False
     ) -> Future[Transfer]:
         """Start a `save`. The blocks must not change until the future is done."""
-        return self._save(prefix, block_ids, start, timeout).future
+        return self._save(prefix, block_ids, start, timeout, audit).future
 
     def prefetch(self, prefix: Prefix) -> Prefetch:
         """Say that a request is queued, so that the store can bring its blocks closer and keep them. Waits for nothing.
@@ -213,11 +221,15 @@ class Connector:
         span = self._span(prefix, start, None, aligned=True, tables=self._tables(block_ids))
         return self._link.start("load", self._link.plans.load(span), timeout)
 
-    def _save(self, prefix: Prefix, block_ids: Any, start: int, timeout: float | None) -> Call[Transfer]:
+    def _save(
+        self, prefix: Prefix, block_ids: Any, start: int, timeout: float | None, audit: bool = False
+    ) -> Call[Transfer]:
         if isinstance(prefix, Prefix) and not self._link.settings.cache_output:
             prefix = prefix._without_output()
         span = self._span(prefix, start, None, aligned=False, tables=self._tables(block_ids))
-        return self._link.start("save", self._link.plans.save(span), timeout)
+        # Comparing gets half of the time, so that the rest is left for replacing.
+        seconds = (timeout if isinstance(timeout, int | float) else self.settings.timeout) / 2 if audit else 0
+        return self._link.start("save", self._link.plans.save(span, seconds), timeout)
 
     def _tables(self, block_ids: Any) -> Sequence[Any]:
         if not self._caches:
@@ -240,14 +252,16 @@ class Connector:
         start = min(start, -(-len(prefix.keys) // step) * step)
         last = len(prefix.keys) if limit is None else min(len(prefix.keys), whole_number("limit", limit))
         last = last // step * step if aligned else last
-        parts = []
-        for number, scope in enumerate(self._scopes[: len(tables) or None]):
+        parts, scopes = [], self._binding.scopes()
+        for number, scope in enumerate(scopes.full[: len(tables) or None]):
             ratio = scope.layout.block_size // prefix.block_size
             part = Part(scope, prefix, np.arange(last // ratio) >= start // ratio, start=start // ratio)
             if tables:
-                part.cache = self._caches[number]
+                part.cache = self._caches[number] = self._caches[number]._followed()
                 part.table = groups.block_table(tables[number], part.cache, start // ratio, last // ratio)
                 part.wanted &= part.table != HOLE
                 part.ready = part.cache._device.runtime.mark() if part.cache._device else None
             parts.append(part)
-        return Span(parts, start, max(start, last // step * step), step)
+        return Span(
+            parts, start, max(start, last // step * step), step, scopes.sampled_for(prefix), scopes.is_identified
+        )

@@ -15,17 +15,17 @@ _LONGEST_WAIT = 0.25
 _MOST_SCOPES = 256  # read from one tier
 
 
-def log_near_misses(settings: Settings, scopes: Sequence[Scope]) -> None:
+def log_near_misses(settings: Settings, scopes: Sequence[Scope], sampled: Sequence[Scope]) -> None:
     """Never raises, and leaves the search to finish in the background if it is slow."""
     if "local" in settings.backend.split(","):
-        wait([in_background("hint", lambda: _search(settings, scopes))], _LONGEST_WAIT)
+        wait([in_background("hint", lambda: _search(settings, scopes, sampled))], _LONGEST_WAIT)
 
 
-def _search(settings: Settings, scopes: Sequence[Scope]) -> None:
+def _search(settings: Settings, scopes: Sequence[Scope], sampled: Sequence[Scope]) -> None:
     from kvconnector.local import inventory
 
     tiers = inventory.existing(settings)
-    if any(tier.holds(scope) for tier in tiers for scope in scopes):
+    if any(tier.holds(scope) for tier in tiers for scope in {*scopes, *sampled}):
         return
     stored = {scope for tier in tiers for scope in tier.scopes(_MOST_SCOPES)}
     near = [there for there in stored if differences.are_near(there, scopes[0])]

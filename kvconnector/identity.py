@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import wait
 from dataclasses import dataclass, field
-from typing import Any
+from pathlib import Path
+from typing import Any, SupportsIndex
 
-from kvconnector import checkpoint, fingerprint
+from kvconnector import checkpoint, fingerprint, paired
 from kvconnector.encoding import canonical_json
-from kvconnector.errors import ConfigError
+from kvconnector.lazy import cached_property
+from kvconnector.pending import Pending
 from kvconnector.settings import Settings
+from kvconnector.weight_digest import WeightDigest, of_digests
 
 # Only what is known to leave KV alone is dropped: an unknown key may cost a miss, but never a wrong hit.
 _IRRELEVANT = frozenset(
@@ -34,6 +38,8 @@ _IRRELEVANT = frozenset(
         "use_cache",
     }
 )
+_AWAITED_BYTES = 1 << 30  # reading this much takes about a second, which spares a short program its misses
+_LONGEST_WAIT = 5.0
 
 
 @dataclass(frozen=True)
@@ -41,6 +47,9 @@ class ModelIdentity:
     """`weights` is any digest or version that changes when the weights do, and `config` the same for the rest.
 
     `name` only labels the model for people. It is no part of any key.
+
+    The identity of a large checkpoint is computed in the background. A connector takes it without waiting, and misses
+    until it is known. Reading `weights` or `config` waits for it, and so do comparing and pickling.
     """
 
     weights: str
@@ -55,39 +64,128 @@ class ModelIdentity:
 
     @classmethod
     def from_pretrained(
-        cls, path_or_hub_id: str | os.PathLike[str], *, revision: str | None = None, **settings: Any
+        cls,
+        path_or_hub_id: str | os.PathLike[str],
+        *,
+        revision: str | None = None,
+        files: Iterable[str | os.PathLike[str]] | None = None,
+        **settings: Any,
     ) -> ModelIdentity:
         """Identify the model or LoRA adapter in a folder, or on the Hugging Face Hub, which may download it.
 
-        `settings` override the environment as in `connect`; `fingerprint` and `weights_version` matter here.
+        `files` are the weight files that the engine loads, in any format, as absolute paths or relative to the folder.
+        Without it, all the folder's safetensors and PyTorch weights count. `settings` override the environment as in
+        `connect`. Raises `ConfigError` for a file that cannot be read.
         """
         chosen = Settings.load(**settings)
         if not isinstance(path_or_hub_id, str | os.PathLike):
             raise ValueError(f"a model is named by a path or a Hub id, not by {path_or_hub_id!r}")
         name = os.fspath(path_or_hub_id)
-        folder = checkpoint.locate(name, revision)
-        digests = checkpoint.tensor_digests(folder, full=chosen.fingerprint == "full")
-        return cls(_weights(digests, chosen, repr(name)), _relevant(checkpoint.configuration(folder)), name)
+        folder = checkpoint.locate(name, revision).absolute()
+        digest = WeightDigest(folder, None if files is None else _paths(folder, files), chosen)
+        config = _relevant(checkpoint.configuration(folder))
+        if not digest.unread_bytes:
+            return cls(digest.result(), config, name)
+        identity = cls._later(lambda: cls(digest.result(), config, name), name)
+        identity.wait(_LONGEST_WAIT if digest.unread_bytes <= _AWAITED_BYTES else 0)
+        return identity
 
     @classmethod
     def from_tensors(
         cls, tensors: Mapping[str, Any], *, config: Mapping[str, Any] | None = None, name: str = "", **settings: Any
     ) -> ModelIdentity:
-        """Identify a model by the named weights that it holds in memory, and by its configuration as plain data."""
+        """Identify a model by the named weights that it holds in memory, and by its configuration as plain data.
+
+        The weights are read before this returns, since they may change afterwards.
+        """
         chosen = Settings.load(**settings)
-        digests = fingerprint.of_tensors(tensors, full=chosen.fingerprint == "full")
-        return cls(_weights(digests, chosen, "the given tensors"), _relevant(config or {}), name)
+
+        def digest(full: bool) -> str:
+            return of_digests(fingerprint.of_tensors(tensors, full), chosen.weights_version, "the given tensors")
+
+        if chosen.fingerprint == "auto":
+            weights = paired.join(digest(True), digest(False))
+        else:
+            weights = digest(chosen.fingerprint == "full")
+        return cls(weights, _relevant(config or {}), name)
+
+    @classmethod
+    def derived(cls, build: Callable[..., ModelIdentity], *parts: ModelIdentity) -> ModelIdentity:
+        """Return `build(*parts)` without waiting for the parts, such as to join a model and its draft.
+
+        If a part is not known yet, `build` runs later on another thread, and the result has the first part's name.
+        """
+        if all(part._is_settled for part in parts):
+            return build(*parts)
+        return cls._later(lambda: build(*parts), parts[0].name)
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """Wait up to `timeout` seconds for the identity, and say whether it is known.
+
+        Raises `ConfigError` if it never will be, because a file changed or could not be read.
+        """
+        if pending := self._pending:
+            if not wait([pending.future], timeout).done:
+                return False
+            known = pending.future.result()
+            vars(self).update(weights=known.weights, config=known.config, _pending=None)
+        return True
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        self.wait()
+        return super().__reduce_ex__(protocol)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(weights={vars(self).get('weights', 'not known yet')!r}, name={self.name!r})"
+
+    @classmethod
+    def _later(cls, compute: Callable[[], ModelIdentity], name: str) -> ModelIdentity:
+        identity = object.__new__(cls)
+        vars(identity).update(name=name, _pending=Pending(compute))
+        return identity
+
+    @cached_property
+    def _pending(self) -> Pending[ModelIdentity] | None:
+        return None
+
+    @property
+    def _is_settled(self) -> bool:
+        """Whether reading the fields would return or raise at once."""
+        pending = self._pending
+        return pending is None or pending.future.done()
+
+    @cached_property
+    def _pairs(self) -> tuple[paired.Pair, ...]:
+        return paired.pairs_in(self.weights) + paired.pairs_in(self.config)
+
+    def _read_as(self, reading: Callable[[str], str]) -> ModelIdentity:
+        return ModelIdentity(reading(self.weights), reading(self.config), self.name) if self._pairs else self
 
 
-def _weights(digests: list[bytes], settings: Settings, source: str) -> str:
-    if digests:
-        return fingerprint.combine(digests, settings.weights_version)
-    if settings.weights_version is None:
-        raise ConfigError(
-            f"no weights can be read from {source} (safetensors and PyTorch files can be): "
-            "set KVC_WEIGHTS_VERSION to a value that changes whenever the weights do"
-        )
-    return f"version:{settings.weights_version}"
+class _Awaited:
+    """Stands in for a field that an identity does not have yet. A value in the instance takes precedence over it."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, identity: ModelIdentity | None, owner: type) -> Any:
+        if identity is None:
+            return self
+        identity.wait()
+        return vars(identity)[self._name]
+
+
+for _field in ("weights", "config"):
+    setattr(ModelIdentity, _field, _Awaited(_field))
+
+
+def _paths(folder: Path, files: Iterable[str | os.PathLike[str]]) -> set[Path]:
+    listed = list(files) if isinstance(files, Iterable) and not isinstance(files, str) else []
+    if not listed or not all(isinstance(file, str | os.PathLike) for file in listed):
+        raise ValueError(f"files must be a list with at least one path, not {files!r}")
+    paths = (folder / file for file in listed)
+    # An engine may spell the folder in another way.
+    return {folder / path.name if path.parent.resolve() == folder.resolve() else path for path in paths}
 
 
 def _relevant(config: Mapping[str, Any]) -> str:

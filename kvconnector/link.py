@@ -28,11 +28,11 @@ class Link:
         self.settings = settings
         self.metrics = Metrics()
         self._pid, self._closed, self._lock = os.getpid(), False, threading.Lock()
-        self._warnings = Warnings()
+        self.warnings = Warnings()
         self._mover = Mover(settings.threads, settings.lock_file)
         self._tiers = open_tiers(settings, self._mover, self.metrics, lookup_only)
         self._calls = Calls(self._tiers, self._on_drop)
-        self.plans = Plans(self._tiers, self.metrics)
+        self.plans = Plans(self._tiers, self.metrics, self._mover)
         if settings.metrics_address:
             exporter.serve(self.metrics.registry, settings.metrics_address)
         atexit.register(self.close)
@@ -76,4 +76,4 @@ class Link:
     def _on_drop(self, verb: Verb) -> None:
         if verb == "save":
             self.metrics.dropped.inc()
-        self._warnings.warn(verb, f"the store is not keeping up, so a {verb} was dropped")
+        self.warnings.warn(verb, f"the store is not keeping up, so a {verb} was dropped")

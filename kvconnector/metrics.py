@@ -23,6 +23,8 @@ class Metrics:
         self.cut_short = counter("cut_short", "Calls that stopped before their last block", "operation", "reason")
         self.dropped = counter("saves_dropped", "Saves refused because their queue was full")
         self.faults = counter("backend_faults", "Errors, timeouts and corrupt reads", "backend", "kind")
+        self.audited = counter("audit_blocks", "Stored blocks that were compared with freshly computed ones")
+        self.mismatched = counter("audit_mismatches", "Audited blocks that differed by more than the tolerance")
         self.breaker = Gauge(
             "kvconnector_breaker_open", "1 while a backend is being left alone", ["backend"], registry=self.registry
         )

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import hashlib
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Set, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set, Sized
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 from numpy.typing import NDArray
 
-from kvconnector import encoding
+from kvconnector import encoding, paired
 from kvconnector.errors import whole_number
 from kvconnector.media import Media
 from kvconnector.tensors import is_tensor
@@ -38,6 +38,8 @@ class Prefix:
     _first_block: int = field(default=0, compare=False)
     _parent: bytes | None = field(default=None, compare=False)
     _prompt_key: bytes = field(default=b"", compare=False)  # of the prompt's last full block, which `head` may cut off
+    _pairs: tuple[paired.Pair, ...] = field(default=(), compare=False)  # in the name of its adapter
+    _sampled: Prefix | None = field(default=None, compare=False)  # the same chain under their sampled digests
 
     def __post_init__(self) -> None:
         blocks = min(len(self.keys), self._prompt_tokens // self.block_size - self._first_block)
@@ -67,6 +69,9 @@ class Prefix:
         block_size = whole_number("block_size", block_size, 1)
         items = _ordered(media)
         tokens = _token_array(token_ids, items)
+        if _is_paired(adapter):
+            options: dict[str, Any] = {"salt": salt, "media": items, "prompt_length": prompt_length}
+            return _under_both(adapter, lambda name: cls.from_tokens(tokens, block_size, adapter=name, **options))
         count = len(tokens) // block_size
         overlapping = _media_by_block(items, block_size, count)
         raw, step = tokens.tobytes(), 8 * block_size
@@ -107,6 +112,10 @@ class Prefix:
         end = first_block + _length(hashes)
         _check_length(end * block_size)
         items = _ordered(media)
+        if _is_paired(adapter):
+            options: dict[str, Any] = {"salt": salt, "media": items, "prompt_length": prompt_length}
+            options.update(token_count=token_count, first_block=first_block, parent=parent)
+            return _under_both(adapter, lambda name: cls.from_hashes(hashes, block_size, adapter=name, **options))
         overlapping = _media_by_block(items, block_size, end)
         context = _root("hashes", block_size, salt, adapter)
         # The engine's hashes may not cover media, so an item also enters the keys of all the blocks after it.
@@ -128,7 +137,8 @@ class Prefix:
     def head(self, blocks: int) -> Prefix:
         """Return the first `blocks` blocks, still as part of the same request: `reusable` answers as before."""
         blocks = whole_number("blocks", blocks)
-        return replace(self, keys=self.keys[:blocks], token_ids=self.token_ids[: blocks * self.block_size])
+        keys, tokens = self.keys[:blocks], self.token_ids[: blocks * self.block_size]
+        return replace(self, keys=keys, token_ids=tokens, _sampled=self._sampled and self._sampled.head(blocks))
 
     def reusable(self, matched: int) -> int:
         """Return how many of `matched` leading blocks an engine may skip.
@@ -151,6 +161,15 @@ class Prefix:
     def __repr__(self) -> str:
         # Tokens give away the prompt, so they stay out of logs and tracebacks.
         return f"Prefix({len(self.keys)} blocks of {self.block_size} tokens)"
+
+
+def _is_paired(adapter: object) -> TypeGuard[str]:
+    return isinstance(adapter, str) and bool(paired.pairs_in(adapter))
+
+
+def _under_both(adapter: str, chain: Callable[[str], Prefix]) -> Prefix:
+    sampled = replace(chain(paired.as_sampled(adapter)), token_ids=())
+    return replace(chain(paired.as_full(adapter)), _pairs=paired.pairs_in(adapter), _sampled=sampled)
 
 
 def _optional(name: str, value: int | None) -> int | None:

@@ -209,7 +209,8 @@ class Settings(EnvSettings):
     rank: int | None = Field(default=None, ge=0)
     cache_output: Flag = True
     lock_file: _Path | None = None
-    fingerprint: Annotated[Literal["sampled", "full"], _Lower] = "sampled"
+    fingerprint: Annotated[Literal["auto", "sampled", "full"], _Lower] = "auto"
+    audit: float = Field(default=0.0, ge=0, le=1, allow_inf_nan=False)
     weights_version: str | None = None
     metrics_address: Annotated[str, BeforeValidator(_parse_address)] | None = None
     env_file: _Path | None = None

@@ -17,10 +17,12 @@ from kvconnector.breaker import Breaker
 from kvconnector.errors import BackendUnavailable, ConfigError
 from kvconnector.logs import Warnings, logger, printable
 from kvconnector.metrics import Metrics
+from kvconnector.paired import Pair
 from kvconnector.part import Part
 from kvconnector.registry import backend_class
 from kvconnector.request import Request, Verb
 from kvconnector.result import Reason
+from kvconnector.scope import Scope
 from kvconnector.settings import Settings
 from kvconnector.transfer.gate import Gate
 from kvconnector.transfer.mover import Mover
@@ -76,6 +78,14 @@ class Tier:
         """Say whether the breaker is open."""
         return self._breaker.is_open(verb)
 
+    def is_up(self) -> bool:
+        """Say whether the backend is open and answers reads."""
+        return self._backend is not None and not self.is_resting("load")
+
+    @property
+    def can_remove(self) -> bool:
+        return bool((backend := self._backend) and backend.can_remove)
+
     def admits(self, verb: Verb, gate: Gate) -> bool:
         """Say whether to call the backend. One that never opened is tried again in the background."""
         if (verb == "prefetch" and self.is_resting("load")) or not self._breaker.admits(verb, gate.remaining):
@@ -106,6 +116,18 @@ class Tier:
             if self.is_resting(verb):
                 logger.info("the %s backend is back", self.name)
             self._breaker.succeeded(verb)
+
+    def adopts(self, scopes: Sequence[Scope], pairs: Sequence[Pair], gate: Gate) -> bool | None:
+        """Return the backend's own answer on adoption, if it keeps claims itself."""
+        return backend._adopts(scopes, pairs, lambda: gate.remaining) if (backend := self._backend) else None
+
+    def attend(self, errand: Callable[[Gate], None], gate: Gate) -> None:
+        """Run work that a call can do without. Never raises, and leaves the breaker alone."""
+        try:
+            errand(gate)
+        except Exception as error:  # noqa: BLE001 - the backend boundary
+            if gate.remaining:
+                self._count("unavailable", _explain(error))
 
     def blame(self, verb: Verb, reason: Reason, message: str) -> None:
         """Count a failed call against the backend."""

@@ -3,15 +3,17 @@
 import os
 from collections.abc import Iterable
 from contextlib import suppress
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
-from kvconnector import checkpoint, fingerprint
+from kvconnector import checkpoint
 from kvconnector.cli import engines, stores
 from kvconnector.differences import Difference, in_config
 from kvconnector.identity import ModelIdentity
+from kvconnector.paired import as_full, as_sampled
 from kvconnector.scope import Scope
 from kvconnector.settings import Settings
+from kvconnector.weight_digest import WeightDigest
 
 
 class Model:
@@ -21,13 +23,15 @@ class Model:
         if not name.strip():
             raise ValueError("the model's name is empty: use a folder, a Hub id, or what `kvconnector stats` shows")
         self.name, self.settings = name, settings
+        self._weights = cache(self._digest)
 
     def among(self, scopes: Iterable[Scope]) -> list[Scope]:
         return [scope for scope in scopes if stores.is_called(scope, self.name) or self.has_weights_of(scope)]
 
     def has_weights_of(self, scope: Scope) -> bool:
         """vLLM lists the digest beside a draft's, or beside the version of an update."""
-        return bool(self._digests) and self._weights(scope) in scope.model.weights
+        weights = self._weights(scope.weights_version)
+        return bool(weights) and any(read(weights) in scope.model.weights for read in (as_full, as_sampled))
 
     def differences(self, scope: Scope) -> list[Difference]:
         """List what would keep an engine with these settings, and the files as they are now, from a scope."""
@@ -36,18 +40,17 @@ class Model:
             "weights_version": (scope.weights_version, self.settings.weights_version),
         }
         found = [Difference(field, *pair) for field, pair in pairs.items() if pair[0] != pair[1]]
-        if self._digests and (config := engines.config_from_files(scope)):
+        if (config := engines.config_from_files(scope)) and (weights := self._weights(scope.weights_version)):
             if not self.has_weights_of(scope):
-                found.append(Difference("weights", scope.model.weights, self._weights(scope)))
+                found.append(Difference("weights", scope.model.weights, as_full(weights)))
             found += in_config(config, self._config)
         return found
 
-    def _weights(self, scope: Scope) -> str:
-        return fingerprint.combine(self._digests, scope.weights_version)
-
-    @cached_property
-    def _digests(self) -> list[bytes]:
-        return checkpoint.tensor_digests(self.folder, self.settings.fingerprint == "full") if self.folder else []
+    def _digest(self, version: str | None) -> str:
+        """Return the digest of the folder's weights under `version`, or nothing where there are none."""
+        if not self.folder or not checkpoint.weight_files(self.folder):
+            return ""
+        return WeightDigest(self.folder, None, self.settings.model_copy(update={"weights_version": version})).result()
 
     @cached_property
     def _config(self) -> str:

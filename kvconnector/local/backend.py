@@ -1,20 +1,24 @@
 """The `local` backend: serves each request from DRAM and disk together."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 from kvconnector.backend import Backend, Request, Status
 from kvconnector.errors import ConfigError
-from kvconnector.local import capacity, index, staging
-from kvconnector.local.blocks import Blocks, clock_of, within
+from kvconnector.local import capacity, claims, index, staging
+from kvconnector.local.blocks import Blocks, Clock, clock_of, within
 from kvconnector.local.disk import Disk
 from kvconnector.local.dram import Dram, Written
 from kvconnector.local.eviction import Evict
 from kvconnector.local.folder import Folder
 from kvconnector.local.handle import Handle, raise_if_all_down
+from kvconnector.local.inventory import scope_id
 from kvconnector.local.prefetch import Prefetcher
 from kvconnector.local.reader import Reader
 from kvconnector.local.uses import Use
 from kvconnector.local.writeback import BRIEF, Writeback
+from kvconnector.paired import Pair
+from kvconnector.scope import Scope
 from kvconnector.settings import Settings
 
 _WRITE_BYTES = 128 << 20
@@ -139,6 +143,17 @@ class LocalBackend(Backend):
         self._writeback.stop()
         self._dram.close()
         self._disk.close()
+
+    def _adopts(self, scopes: Sequence[Scope], pairs: Sequence[Pair], remaining: Clock) -> bool:
+        def look(store: Dram | Disk) -> tuple[Path, bool]:
+            with store.database.reading(remaining) as session:
+                return store.store.parent, any(index.holds(session, scope_id(scope)) for scope in scopes)
+
+        seen = [found for found in (self._dram.attempt(look, remaining), self._disk.attempt(look, remaining)) if found]
+        if len(seen) < self._dram.enabled + self._disk.enabled:
+            return False  # the tier that is down may hold another digest's claim
+        folders = [folder for folder, _ in seen]
+        return any(holds for _, holds in seen) and claims.claim(folders, self.settings.namespace, pairs)
 
     def _write_dram(self, request: Request, use: Use, places: Sequence[int]) -> int:
         """Store leading `places`, first writing to the disk any block in the way. Returns how many were stored."""

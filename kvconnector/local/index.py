@@ -119,6 +119,10 @@ def insert(
         raise Damaged("the index cannot find the keys that it was just given")
 
 
+def holds(session: Session, scope: int) -> bool:
+    return bool(session.run("SELECT 1 FROM blocks WHERE scope = :id LIMIT 1", id=scope))
+
+
 def prune_scopes(session: Session) -> None:
     """Forget the scopes that have no block left."""
     session.run("DELETE FROM scopes WHERE NOT EXISTS (SELECT 1 FROM blocks WHERE scope = scopes.id)")

@@ -118,7 +118,7 @@ class Inventory:
 
     def holds(self, scope: Scope) -> bool:
         with self.reading() as session:
-            return bool(session.run("SELECT 1 FROM blocks WHERE scope = :id LIMIT 1", id=scope_id(scope)))
+            return index.holds(session, scope_id(scope))
 
     def scopes(self, most: int = -1) -> list[Scope]:
         """Return the scopes that have blocks here, or `most` of them."""

@@ -95,7 +95,7 @@ class Client:
         assert not wrong, "blocks that were reported as loaded hold other bytes"
 
     def remove(self, prefix: kvc.Prefix, places: Sequence[int]) -> None:
-        part = Part(self.connector._scopes[0], prefix, np.isin(np.arange(len(prefix.keys)), places))
+        part = Part(self.connector._binding.scopes().full[0], prefix, np.isin(np.arange(len(prefix.keys)), places))
         self.connector._link._tiers[0].call("remove", [part], Gate(time.monotonic() + PATIENCE))
 
     def _kv(self, prefix: kvc.Prefix, place: int) -> NDArray[np.uint8]:

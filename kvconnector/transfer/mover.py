@@ -46,9 +46,13 @@ class Mover:
                 pipeline = held.enter_context(self._pipeline(device.runtime, batch.expected is not None).turn(gate))
             held.enter_context(gate.passage())
             held.enter_context(engine_lock.held(self._lock_file, gate))
+            cache._check_in_place()
             if device:
-                return pipeline.run(gate, device, blocks, batch)
-            return self._host.run(gate, cache._regions, cache.layout.block_bytes, blocks, batch)
+                good = pipeline.run(gate, device, blocks, batch)
+            else:
+                good = self._host.run(gate, cache._regions, cache.layout.block_bytes, blocks, batch)
+            cache._check_in_place()
+            return good
 
     def close(self) -> None:
         """Let the copy threads end, and give back pinned and device memory."""

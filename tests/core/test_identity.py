@@ -2,9 +2,11 @@ import json
 
 import pytest
 import torch
+from hypothesis import HealthCheck, given, settings, strategies
 from safetensors.torch import save_file
 
 import kvconnector as kvc
+from kvconnector import paired, weight_digest
 
 identify = kvc.ModelIdentity.from_pretrained
 
@@ -40,14 +42,89 @@ def test_another_configuration_is_another_model(tmp_path, config):
     assert identify(write(tmp_path / "a", weights())) != identify(write(tmp_path / "b", weights(), **config))
 
 
-def test_a_sparse_edit_needs_the_full_fingerprint_or_a_version(tmp_path, monkeypatch):
+@pytest.mark.parametrize("large", [False, True])
+@settings(max_examples=15, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(back=strategies.integers(1, 4 * 128 * 128 * 4), bit=strategies.integers(0, 7))
+def test_any_one_changed_bit_is_another_model(tmp_path, monkeypatch, large, back, bit):
+    monkeypatch.setattr(weight_digest, "SMALL_BYTES", 0 if large else 1 << 30)
+    before = identify(write(tmp_path, weights())).weights
+    content = bytearray((tmp_path / "model.safetensors").read_bytes())
+    content[-back] ^= 1 << bit
+    (tmp_path / "model.safetensors").write_bytes(content)
+    assert paired.as_full(identify(tmp_path).weights) != paired.as_full(before)
+
+
+def test_only_the_sampled_fingerprint_overlooks_a_sparse_edit(tmp_path, monkeypatch):
     edited = weights()
     edited["layer.1"][20, 20] += 1
     one, other = write(tmp_path / "a", weights()), write(tmp_path / "b", edited)
-    assert identify(one) == identify(other)
-    assert identify(one) != identify(other, weights_version="2")
+    assert identify(one) != identify(other)
+    assert identify(one, fingerprint="sampled") == identify(other, fingerprint="sampled")
+    assert identify(one, fingerprint="sampled") != identify(other, fingerprint="sampled", weights_version="2")
     monkeypatch.setenv("KVC_FINGERPRINT", "Full")
     assert identify(one) != identify(other)
+
+
+def two_formats(tmp_path):
+    """Two folders with the same safetensors, beside PyTorch files that differ."""
+    folders = [write(tmp_path / name, weights()) for name in "ab"]
+    for scale, folder in enumerate(folders, 1):
+        torch.save({name: scale * tensor for name, tensor in weights().items()}, folder / "pytorch_model.bin")
+    return folders
+
+
+def test_a_second_format_counts_unless_the_engine_says_what_it_loads(tmp_path):
+    one, other = two_formats(tmp_path)
+    assert identify(one) != identify(other)
+    assert identify(one, files=["model.safetensors"]) == identify(other, files=[other / "model.safetensors"])
+    assert identify(one, files=["model.safetensors"]) == identify(write(tmp_path / "alone", weights()))
+
+
+@pytest.mark.parametrize("mode", ["auto", "sampled", "full"])
+def test_the_files_that_the_engine_loads_count_under_every_fingerprint(tmp_path, mode):
+    found = [identify(folder, files=["pytorch_model.bin"], fingerprint=mode) for folder in two_formats(tmp_path)]
+    assert found[0] != found[1]
+    assert not paired.pairs_in(found[0].weights)  # the samples are of other files, so their blocks are not adopted
+
+
+@pytest.mark.parametrize("mode", ["sampled", "full"])
+def test_naming_some_of_the_usual_files_keeps_the_keys_of_the_other_fingerprints(tmp_path, mode):
+    save_file({"head": torch.ones(2)}, write(tmp_path, weights()) / "value_head.safetensors")
+    assert identify(tmp_path, files=["model.safetensors"], fingerprint=mode) == identify(tmp_path, fingerprint=mode)
+
+
+def test_loaded_files_may_have_any_format(tmp_path):
+    found = []
+    for content in (b"one", b"two", b"one"):
+        (write(tmp_path, {}) / "model.pdparams").write_bytes(content)
+        found.append(identify(tmp_path, files=["model.pdparams"]))
+    assert found[0] == found[2] != found[1]
+
+
+def test_the_shards_that_the_index_chooses_count(tmp_path):
+    for scale, name in enumerate(("old", "new"), 1):
+        save_file({"w": torch.full((2,), scale)}, write(tmp_path, {}) / f"model-{name}.safetensors")
+    found = set()
+    for name in ("old", "new"):
+        index = {"weight_map": {"w": f"model-{name}.safetensors"}}
+        (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+        found.add(identify(tmp_path))
+    assert len(found) == 2
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ([], "at least one"),
+        ("model.safetensors", "a list"),
+        ([3], "a list"),
+        (["gone.bin"], "gone"),
+        (["."], "regular"),
+    ],
+)
+def test_a_bad_list_of_files_is_named(tmp_path, files, message):
+    with pytest.raises(ValueError, match=message):
+        identify(write(tmp_path, weights()), files=files)
 
 
 def test_pytorch_files_are_read_too(tmp_path):

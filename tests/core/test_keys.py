@@ -16,7 +16,7 @@ def golden_values(folder):
     weights = {"a": torch.arange(5000, dtype=torch.float32), "b": torch.ones(2, 3, dtype=torch.bfloat16)}
     save_file(weights, folder / "model.safetensors")
     (folder / "config.json").write_text('{"rope_theta": 10000.0, "_name_or_path": "x"}')
-    model = kvc.ModelIdentity.from_pretrained(folder)
+    model = kvc.ModelIdentity.from_pretrained(folder, fingerprint="sampled")
     tensors = [torch.zeros(2, 16, 4, dtype=torch.bfloat16), torch.zeros(2, 4, 16).transpose(1, 2)]
     layout = kvc.PagedCache.from_tensors(tensors, 16, variant="v", group="g", shard="s", window=9).layout
     plain = kvc.Prefix.from_tokens(range(32), 16)
@@ -27,7 +27,9 @@ def golden_values(folder):
         "hashes": kvc.Prefix.from_hashes([b"\1", "two"], 16, **extras).keys[1].hex(),
         "checkpoint": model.weights,
         "full": kvc.ModelIdentity.from_pretrained(folder, fingerprint="full").weights,
-        "in memory": kvc.ModelIdentity.from_tensors(weights).weights,
+        "in memory": kvc.ModelIdentity.from_tensors(weights, fingerprint="sampled").weights,
+        "auto": kvc.ModelIdentity.from_pretrained(folder).weights,
+        "auto in memory": kvc.ModelIdentity.from_tensors(weights).weights,
         "config": model.config,
         "layout": layout.to_json(),
         "stored": Scope("default", model, "7", layout).stored_keys(plain.keys)[1].hex(),
@@ -41,6 +43,14 @@ GOLDEN = {
     "checkpoint": "ccff9ddd056f4f5dd885915780ceb16fa19d29244d3d23085bef056baace8cb5",
     "full": "1498037dc1ba0d0980a8047c0171ab0ee5ec9a3a32d0b7685ad964c69be012a1",
     "in memory": "6867be9e23be40f1a516e20a8956c45475df1c57569e008322d366b2639ff404",
+    "auto": (
+        "3942fa64fd763f5264d6cb85f6fb0edafa583e481c05338d42573307de42721c"
+        "+sampled:ccff9ddd056f4f5dd885915780ceb16fa19d29244d3d23085bef056baace8cb5"
+    ),
+    "auto in memory": (
+        "7d35aa878ab691ab34ce2fadd96def852cd05d35a17b114180fb070c96b2c8cb"
+        "+sampled:6867be9e23be40f1a516e20a8956c45475df1c57569e008322d366b2639ff404"
+    ),
     "config": '{"config.json":{"rope_theta":10000.0}}',
     "layout": (
         '{"block_size":16,"group":"g","pieces":[["bfloat16",2,[16,4],[0,1]],["float32",4,[16,4],[1,0]]],'

@@ -1,6 +1,7 @@
 """The keys that each engine's plugin gave in format 1. A change to one orphans the stores of that engine's users."""
 
 import json
+import os
 from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
@@ -29,6 +30,6 @@ def saving_golden_keys(engine, case):
             scope["keys"] = sorted({*scope["keys"], *(request.keys[place].hex() for place in request.wanted)})
         save(backend, request)
 
-    with mock.patch.object(LocalBackend, "save", note_and_save):
+    with mock.patch.object(LocalBackend, "save", note_and_save), mock.patch.dict(os.environ, KVC_FINGERPRINT="sampled"):
         yield
     check(engine, case, sorted(scopes.values(), key=lambda scope: scope["layout"]))

@@ -12,6 +12,7 @@ from tests.format.cases import BLOCKS, STORES, Case, cases, key_value_store, tok
 from tests.format.golden import V1
 
 OBJECTS = {name: bytes.fromhex(value) for name, value in json.loads((V1 / "objects.json").read_text()).items()}
+CLAIMS = 3  # the cases whose sampled digest is adopted
 
 
 @pytest.fixture(params=STORES)
@@ -89,10 +90,11 @@ def test_key_value_objects_serve_every_block_and_new_ones_join_them():
         with new.connect() as connector:
             assert new.save(connector) == BLOCKS and new.loads(connector)
         assert hits() == [case.name for case in cases()]
-    assert len(values) == len(OBJECTS) + BLOCKS
+    assert len(values) == len(OBJECTS) + BLOCKS + CLAIMS
 
 
-def test_key_value_objects_are_still_written_byte_for_byte_the_same():
+def test_key_value_objects_are_still_written_byte_for_byte_the_same(monkeypatch):
+    monkeypatch.setenv("KVC_FINGERPRINT", "sampled")
     with key_value_store(values := {}):
         for case in cases():
             with case.connect() as connector:

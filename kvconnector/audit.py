@@ -1,0 +1,154 @@
+"""Audit: compares the KV that an engine has just computed with the stored KV for the same keys."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvconnector.cache import PagedCache
+from kvconnector.logs import Warnings
+from kvconnector.part import HOLE, Part
+from kvconnector.transfer.gate import Gate
+from kvconnector.transfer.host import Batch
+from kvconnector.transfer.kernel import Int64s
+from kvconnector.transfer.mover import Mover
+
+# The largest `distance` that still counts as the same KV. The same tokens give other last bits in a batch of another
+# shape; docs/audit.md has the measurements behind these values.
+TOLERANCES = {
+    "float64": 1e-4,
+    "float32": 1e-3,
+    "float16": 0.02,
+    "bfloat16": 0.08,
+    "float8_e4m3fn": 0.15,
+    "float8_e4m3fnuz": 0.15,
+    "float8_e5m2": 0.25,
+    "float8_e5m2fnuz": 0.25,
+}
+_SCRATCH_BYTES = 16 << 20
+
+
+@dataclass(frozen=True)
+class Values:
+    """How to read a block as numbers: the dtype and the byte range of each tensor's part."""
+
+    pieces: tuple[tuple[str, slice], ...]
+
+    @classmethod
+    def of(cls, cache: PagedCache) -> Values | None:
+        """Return None unless the whole block is floating-point numbers of known types."""
+        sizes = [piece.item_bytes * math.prod(piece.shape) for piece in cache.layout._pieces]
+        ranges = itertools.starmap(slice, itertools.pairwise(itertools.accumulate(sizes, initial=0)))
+        stand_in = cache._value_dtype
+        dtypes = [stand_in if piece.dtype == "uint8" and stand_in else piece.dtype for piece in cache.layout._pieces]
+        if not TOLERANCES.keys() >= set(dtypes):
+            return None
+        return cls(tuple(zip(dtypes, ranges, strict=True)))
+
+    @property
+    def tolerance(self) -> float:
+        """That of the coarsest dtype, whose rounding reaches the other tensors too."""
+        return max(TOLERANCES[dtype] for dtype, _ in self.pieces)
+
+    def distance(self, fresh: NDArray[np.uint8], stored: NDArray[np.uint8]) -> NDArray[np.float64]:
+        """Return for each row, which is a block, the relative L2 difference of its tensors, averaged over them."""
+        total = np.zeros(len(fresh))
+        with np.errstate(all="ignore"):
+            for dtype, part in self.pieces:
+                one, other = _numbers(fresh[:, part], dtype), _numbers(stored[:, part], dtype)
+                if not (finite := np.isfinite(one) & np.isfinite(other)).all():
+                    # An infinity or a NaN matches only the same on the other side.
+                    alike = finite | (one == other) | (np.isnan(one) & np.isnan(other))
+                    total[~alike.all(axis=1)] = np.inf
+                    one, other = np.where(finite, one, 0), np.where(finite, other, 0)
+                scale = np.maximum(_norms(one), _norms(other))
+                total += np.where(scale > 0, _norms(one - other) / scale, 0)
+        return total / len(self.pieces)
+
+
+class Comparison:
+    """The audit of one part, a few blocks at a time, in two buffers of at most 16 MiB or one block."""
+
+    def __init__(self, part: Part, values: Values) -> None:
+        self.part, self.values = part, values
+        self.compared = self.mismatched = 0
+        self.worst = 0.0
+        layout, places = part.scope.layout, np.flatnonzero(part.wanted)
+        count = max(1, min(len(places), _SCRATCH_BYTES // layout.block_bytes))
+        self.rounds = [places[first : first + count] for first in range(0, len(places), count)]
+        self._fresh, self._stored = np.empty((2, count, layout.block_bytes), dtype=np.uint8)
+        regions = np.array([[self._stored.ctypes.data, layout.block_bytes, layout.block_bytes]], dtype=np.int64)
+        self._scratch = PagedCache(layout, count, regions, self._stored)
+
+    @classmethod
+    def of(cls, part: Part) -> Comparison | None:
+        """Return None for a cache whose bytes cannot be read as numbers."""
+        values = part.cache and Values.of(part.cache)
+        return cls(part, values) if values else None
+
+    def scratch_part(self, places: Int64s) -> Part:
+        """Return a part that loads the stored blocks at `places` into the buffer, and not into the engine's memory."""
+        scratch = self.part.only(np.zeros_like(self.part.wanted))
+        scratch.keys = self.part.keys
+        scratch.cache, scratch.ready, scratch.table = self._scratch, None, np.full(len(scratch.wanted), HOLE)
+        scratch.wanted[places], scratch.table[places] = True, np.arange(len(places))
+        return scratch
+
+    def compare(self, loaded: Part, mover: Mover, gate: Gate) -> None:
+        """Compare what a `scratch_part` has loaded with the engine's blocks."""
+        part, places = self.part, np.flatnonzero(loaded.done())
+        assert part.cache is not None and part.table is not None and loaded.table is not None
+        fresh = self._fresh[: len(places)]
+        objects = fresh.ctypes.data + np.arange(len(places), dtype=np.int64) * fresh.shape[1]
+        mover.move(gate, part.cache, part.ready, part.table[places], Batch(objects, np.zeros(len(places), np.uint32)))
+        distances = self.values.distance(fresh, self._stored[loaded.table[places]])
+        self.compared += len(places)
+        self.mismatched += int((~(distances <= self.values.tolerance)).sum())
+        self.worst = max(self.worst, float(distances.max()))
+
+
+class Reporter:
+    """Logs what audits find, each kind at most once a minute. The metrics count all of it."""
+
+    def __init__(self) -> None:
+        self._warnings = Warnings()
+
+    def mismatch(self, comparison: Comparison, cannot_remove: list[str]) -> None:
+        scope = comparison.part.scope
+        self._warnings.warn(
+            "mismatch",
+            f"an audit found wrong KV in the store: {comparison.mismatched} of {comparison.compared} blocks differ "
+            f"from freshly computed ones, by up to {comparison.worst:.3g} where {comparison.values.tolerance:g} is "
+            f"allowed, for the model {scope.model.name!r} (weights {scope.model.weights}, identity "
+            f"{scope.digest[:6].hex()}, namespace {scope.namespace!r}, {scope.layout!r}); they are being replaced"
+            + "".join(f", but the {name} backend cannot remove blocks and may keep them" for name in cannot_remove),
+        )
+
+    def cannot_compare(self, part: Part) -> None:
+        message = f"an audit passed over {part.scope.layout!r}, which is not all floating-point numbers"
+        self._warnings.warn("dtype", message)
+
+
+def _norms(rows: NDArray[Any]) -> NDArray[Any]:
+    return np.sqrt(np.einsum("ij,ij->i", rows, rows, dtype=np.float64))  # type: ignore[no-any-return]
+
+
+def _numbers(raw: NDArray[np.uint8], dtype: str) -> NDArray[Any]:
+    if dtype.startswith("float8"):
+        return _fp8_table(dtype)[raw]
+    if dtype == "bfloat16":  # the upper half of a float32
+        return (raw.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+    return raw.view(dtype).astype(np.promote_types(dtype, np.float32), copy=False)
+
+
+@functools.cache
+def _fp8_table(dtype: str) -> NDArray[np.float32]:
+    import torch
+
+    return torch.arange(256, dtype=torch.uint8, device="cpu").view(getattr(torch, dtype)).float().numpy()

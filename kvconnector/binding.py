@@ -1,0 +1,58 @@
+"""Binding: a connector's model and layouts as scopes, which exist only once the model's identity is known."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from kvconnector import paired
+from kvconnector.adoption import Sampled
+from kvconnector.identity import ModelIdentity
+from kvconnector.layout import Layout
+from kvconnector.logs import Warnings
+from kvconnector.prefix import Prefix
+from kvconnector.scope import Scope
+from kvconnector.settings import Settings
+
+_UNKNOWN = ModelIdentity("not known yet")  # lets a call check its arguments; it never reaches a backend
+
+
+@dataclass(frozen=True)
+class Scopes:
+    """One scope for each layout under the model's full digests, and one under its sampled digests."""
+
+    full: tuple[Scope, ...]
+    sampled: tuple[Scope, ...]
+    pairs: tuple[paired.Pair, ...]
+
+    @property
+    def is_identified(self) -> bool:
+        return self.full[0].model is not _UNKNOWN
+
+    def sampled_for(self, prefix: Prefix | None) -> Sampled | None:
+        """Return where else a prefix may be stored, if its model or its adapter has a sampled digest too."""
+        pairs = self.pairs + (prefix._pairs if prefix else ())
+        return Sampled(pairs, self.sampled) if pairs else None
+
+
+class Binding:
+    """Never waits for the model's digest."""
+
+    def __init__(self, model: ModelIdentity, layouts: Sequence[Layout], settings: Settings, warnings: Warnings) -> None:
+        self.model = model
+        self._layouts, self._settings, self._warnings = layouts, settings, warnings
+        self._known: Scopes | None = None
+
+    def scopes(self) -> Scopes:
+        if self._known is None and self.model._is_settled:
+            try:
+                self._known = self._bind(self.model)
+            except (OSError, ValueError) as error:
+                self._warnings.warn("identity", f"the model cannot be identified, so every request misses: {error}")
+        return self._known or self._bind(_UNKNOWN)
+
+    def _bind(self, model: ModelIdentity) -> Scopes:
+        namespace, version = self._settings.namespace, self._settings.weights_version
+        full, sampled = (
+            tuple(Scope(namespace, identity, version, layout) for layout in self._layouts)
+            for identity in (model._read_as(paired.as_full), model._read_as(paired.as_sampled))
+        )
+        return Scopes(full, sampled, model._pairs)

@@ -1,0 +1,194 @@
+"""Digests of large weight files, computed once for a host and remembered until the file changes."""
+
+from __future__ import annotations
+
+import fcntl
+import hashlib
+import json
+import os
+import re
+import stat
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from kvconnector.errors import ConfigError
+from kvconnector.logs import printable
+from kvconnector.transfer.engine_lock import try_lock
+from kvconnector.workers import in_background
+
+_READ_BYTES = 16 << 20  # large, since beside a busy engine thread each read waits 5 ms for the GIL
+_SHA256 = re.compile(r"[0-9a-f]{64}")
+_SLOWEST_READ = 20e6  # bytes a second; a process that takes longer than this implies is taken to be stopped
+_LEAST_PATIENCE = 60.0
+_EARLIEST_REAL_TIME = 10**18  # nanoseconds, in 2001; read-only images give every file a fixed time before it
+
+
+@dataclass(frozen=True)
+class WeightFile:
+    """A file as it was at one moment. Writing to a file changes its ctime, which no program can set back."""
+
+    path: Path
+    size: int
+    device: int
+    inode: int
+    mtime: int
+    ctime: int
+
+    @classmethod
+    def at(cls, path: Path) -> WeightFile:
+        with reading(path):
+            seen = path.stat()
+            if not stat.S_ISREG(seen.st_mode):
+                raise ValueError("it is not a regular file")
+        return cls(path, seen.st_size, seen.st_dev, seen.st_ino, seen.st_mtime_ns, seen.st_ctime_ns)
+
+    def check_unchanged(self) -> None:
+        if WeightFile.at(self.path) != self:
+            raise ConfigError(f"{str(self.path)!r} changed while its digest was computed: start the engine again")
+
+    def hub_digest(self) -> bytes | None:
+        """Return the SHA-256 by which the Hub's cache names this file, unless it was modified after its download."""
+        with suppress(OSError):
+            # One link only: the blob may itself be a link into a shared store, which names it by another hash.
+            target = self.path.readlink()
+            blob = (self.path.parent / target).parent.resolve() / target.name
+            if blob.parent.name != "blobs" or not _SHA256.fullmatch(blob.name):
+                return None
+            # The Hub's client links to a blob once it is whole. Later revisions add links, so the oldest one counts.
+            links = [snapshot / self.path.name for snapshot in (blob.parent.parent / "snapshots").iterdir()]
+            made = [link.lstat() for link in links if link.is_symlink() and link.readlink().name == blob.name]
+            if made and all(self.mtime <= link.st_mtime_ns and self.ctime <= link.st_ctime_ns for link in made):
+                return bytes.fromhex(blob.name)
+        return None
+
+
+@contextmanager
+def reading(path: Path, *also: type[Exception]) -> Iterator[None]:
+    """Turn the errors of reading a weight file into a `ConfigError` that names it."""
+    errors: tuple[type[Exception], ...] = (OSError, ValueError, *also)
+    try:
+        yield
+    except errors as error:
+        raise ConfigError(f"the weights in {str(path)!r} cannot be read: {printable(error)}") from None
+
+
+def sha256(path: Path) -> list[bytes]:
+    """Return the digest of a file's bytes, which is the one that the Hub has for it, as a list of one."""
+    digest = hashlib.sha256()
+    with reading(path), path.open("rb", buffering=0) as file:
+        buffer = memoryview(bytearray(min(_READ_BYTES, os.fstat(file.fileno()).st_size)))
+        while size := file.readinto(buffer):
+            digest.update(buffer[:size])
+    return [digest.digest()]
+
+
+@dataclass(frozen=True)
+class Task:
+    """One file, and the function that digests it. The function's name is part of what is remembered."""
+
+    file: WeightFile
+    method: Callable[[Path], list[bytes]]
+
+    @property
+    def key(self) -> str:
+        file = self.file
+        facts = [self.method.__name__, os.path.realpath(file.path), file.size, file.device, file.inode]
+        return hashlib.sha256(json.dumps([*facts, file.mtime, file.ctime]).encode()).hexdigest()
+
+    def run(self) -> list[bytes]:
+        digests = self.method(self.file.path)
+        self.file.check_unchanged()
+        return digests
+
+
+class Remembered:
+    """The digests that this host's processes have computed, one small file each, in the first usable of `folders`."""
+
+    def __init__(self, folders: Sequence[Path]) -> None:
+        self._folder = next(filter(_prepare, folders), None)
+
+    def get(self, task: Task) -> list[bytes] | None:
+        """Return a task's result if it is known without reading the file."""
+        if task.method is sha256 and (digest := task.file.hub_digest()):
+            return [digest]
+        if self._folder is None:
+            return None
+        with suppress(OSError):
+            record = (self._folder / task.key).read_bytes()
+            digests, seal = record[:-32], record[-32:]
+            if seal == _seal(task, digests):  # else it is being written, or is damaged
+                return [digests[first : first + 32] for first in range(0, len(digests), 32)]
+        return None
+
+    def compute(self, tasks: Sequence[Task], threads: int) -> list[list[bytes]]:
+        """Return each task's result, reading only the files that no other process has read or is reading."""
+        results: dict[Task, list[bytes]] = {}
+        largest_first = sorted(tasks, key=lambda task: -task.file.size)
+        # The first round passes over files that another process is reading, so that the processes share the work.
+        for patient in (False, True):
+            waiting = iter([task for task in largest_first if task not in results])
+
+            def work(waiting: Iterator[Task] = waiting, patient: bool = patient) -> None:
+                for task in waiting:
+                    if (digests := self._compute(task, patient)) is not None:
+                        results[task] = digests
+
+            # Daemon threads, unlike a ThreadPoolExecutor's, let the process exit in the middle.
+            for worker in [in_background("digest", work) for _ in range(min(threads, len(tasks) - len(results)))]:
+                worker.result()
+        return [results[task] for task in tasks]
+
+    def _compute(self, task: Task, patient: bool) -> list[bytes] | None:
+        if (known := self.get(task)) is not None:
+            return known
+        _outwait_timestamp(task.file)
+        descriptor = self._open(task)
+        if descriptor is None:
+            return task.run()
+        try:
+            deadline = time.monotonic() + _LEAST_PATIENCE + task.file.size / _SLOWEST_READ
+            with suppress(OSError):  # a file system without locks
+                while not try_lock(descriptor) and time.monotonic() < deadline:
+                    if not patient:
+                        return None
+                    time.sleep(0.05)
+            if (digests := self.get(task)) is None:
+                joined = b"".join(digests := task.run())
+                with suppress(OSError):
+                    os.ftruncate(descriptor, os.pwrite(descriptor, joined + _seal(task, joined), 0))
+            return digests
+        finally:
+            with suppress(OSError):
+                fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing would leave it to a forked child
+            os.close(descriptor)
+
+    def _open(self, task: Task) -> int | None:
+        with suppress(OSError):
+            if self._folder and task.file.ctime > _EARLIEST_REAL_TIME:
+                return os.open(self._folder / task.key, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+        return None
+
+
+def _seal(task: Task, digests: bytes) -> bytes:
+    return hashlib.sha256(task.key.encode() + digests).digest()
+
+
+def _prepare(folder: Path) -> bool:
+    """Make the folder, and say whether it is this user's alone: a planted digest would give another model's KV."""
+    try:
+        folder.parent.mkdir(0o700, parents=True, exist_ok=True)
+        folder.mkdir(0o700, exist_ok=True)
+        seen, owner = folder.lstat(), folder.parent.stat().st_uid
+    except OSError:
+        return False
+    is_private = stat.S_ISDIR(seen.st_mode) and not seen.st_mode & 0o022
+    return is_private and seen.st_uid == owner == os.geteuid() and os.access(folder, os.W_OK)
+
+
+def _outwait_timestamp(file: WeightFile) -> None:
+    """Let the file system's clock move on, since a second write within the same tick would leave ctime as it is."""
+    tick = 0.02 if file.ctime % 10**9 else 2.0
+    time.sleep(max(0.0, min(tick, file.ctime / 1e9 + tick - time.time())))

@@ -1,0 +1,88 @@
+"""The digest of a checkpoint's weights under each value of KVC_FINGERPRINT."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+from kvconnector import checkpoint, encoding, file_digests, fingerprint, paired
+from kvconnector.errors import ConfigError
+from kvconnector.file_digests import Remembered, Task, WeightFile
+from kvconnector.local import capacity
+from kvconnector.settings import Settings
+
+# Up to this size a checkpoint is read on the spot, tensor by tensor. The limit is part of the stored format.
+SMALL_BYTES = 64 << 20
+_MOST_THREADS = 16
+
+
+class WeightDigest:
+    """The work of digesting one folder. The constructor reads the samples, and raises `ConfigError` for a bad file.
+
+    `loaded` lists the files that the engine loads, if it has said. `unread_bytes` is how much `result` has to read.
+    """
+
+    def __init__(self, folder: Path, loaded: Collection[Path] | None, settings: Settings) -> None:
+        self._folder, self._settings = folder, settings
+        usual = checkpoint.weight_files(folder)
+        if not usual and settings.weights_version is not None:
+            loaded = None  # the version alone has always named such a model
+        covered = _covered(folder, usual, loaded, settings.fingerprint)
+        files = [WeightFile.at(path) for path in sorted(covered)]
+        self._samples = checkpoint.sampled_digests(usual)
+        self._has_same_files = loaded is None or usual.issuperset(loaded)
+        self._index = checkpoint.index_digests(folder) if loaded is None and settings.fingerprint == "auto" else []
+        if settings.fingerprint == "sampled":
+            files = [file for file in files if file.path not in usual]
+        is_small = sum(file.size for file in files) <= SMALL_BYTES
+        by_tensor = usual if is_small or settings.fingerprint == "full" else ()
+        self._tasks = [Task(f, checkpoint.full_digests if f.path in by_tensor else file_digests.sha256) for f in files]
+        self._remembered = None if is_small else Remembered(_folders(settings))
+        unread = [task for task in self._tasks if self._remembered and self._remembered.get(task) is None]
+        self.unread_bytes = sum(task.file.size for task in unread)
+
+    def result(self) -> str:
+        """Return the digest as `ModelIdentity.weights` holds it. Raises `ConfigError` if a file changes meanwhile."""
+        mode, version = self._settings.fingerprint, self._settings.weights_version
+        digests = [*self._read(), *self._index, *(self._samples if mode == "sampled" else ())]
+        whole = of_digests(digests, version, repr(str(self._folder)))
+        if mode != "auto" or not (self._samples and self._has_same_files):
+            return whole
+        return paired.join(whole, fingerprint.combine(self._samples, version))
+
+    def _read(self) -> list[bytes]:
+        if self._remembered:
+            results = self._remembered.compute(self._tasks, min(_MOST_THREADS, len(os.sched_getaffinity(0))))
+        else:
+            results = [task.run() for task in self._tasks]
+        digests: list[bytes] = []
+        for task, found in zip(self._tasks, results, strict=True):
+            if task.method is file_digests.sha256:
+                found = [encoding.digest("file", name=task.file.path.name, content=found[0])]
+            digests += found
+        return digests
+
+
+def of_digests(digests: Sequence[bytes], version: str | None, source: str) -> str:
+    """Combine the digests of a model's tensors or files. With none, KVC_WEIGHTS_VERSION has to name the model."""
+    if digests:
+        return fingerprint.combine(digests, version)
+    if version is None:
+        raise ConfigError(
+            f"no weights can be read from {source} (safetensors and PyTorch files can be): "
+            "set KVC_WEIGHTS_VERSION to a value that changes whenever the weights do"
+        )
+    return f"version:{version}"
+
+
+def _covered(folder: Path, usual: set[Path], loaded: Collection[Path] | None, mode: str) -> set[Path]:
+    if mode != "auto":  # these keep their keys wherever the usual files include all that is loaded
+        return usual.union(loaded or ())
+    return usual | checkpoint.torch_files(folder) if loaded is None else set(loaded)
+
+
+def _folders(settings: Settings) -> list[Path]:
+    """Return where to remember digests: beside the disk tier, which outlasts a reboot, or else beside the DRAM tier."""
+    disk, dram = settings.disk_dir or capacity.default_disk_dir(), settings.dram_dir or capacity.default_dram_dir()
+    return [disk / "digests", dram / "digests"]
