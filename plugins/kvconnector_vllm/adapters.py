@@ -14,6 +14,7 @@ from typing import Any
 import kvconnector as kvc
 
 _WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+_PAIRED = "+sampled:"
 _OPTIONS = ("enable_mixed_moe_lora_format", "enable_tower_connector_lora", "lora_dtype", "target_modules")
 
 
@@ -51,9 +52,9 @@ class AdapterFiles:
 
     def _read(self, folder: Path, is_3d: bool, _stamps: object) -> str:
         identity = kvc.ModelIdentity.from_pretrained(folder, **self._overrides)
-        return hashlib.sha256(
-            json.dumps([identity.weights, identity.config, is_3d, self._options]).encode()
-        ).hexdigest()
+        # Each digest of a pair gets its own name, so that the blocks under the sampled one are still found.
+        facts = ([weights, identity.config, is_3d, self._options] for weights in identity.weights.split(_PAIRED))
+        return _PAIRED.join(hashlib.sha256(json.dumps(fact).encode()).hexdigest() for fact in facts)
 
 
 class LoadedAdapters:

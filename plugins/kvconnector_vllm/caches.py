@@ -5,13 +5,15 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import json
-from collections.abc import Mapping
+import math
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import vllm
 from vllm.distributed import get_tensor_model_parallel_rank, model_parallel_is_initialized
 from vllm.model_executor.layers.mamba.mamba_utils import get_conv_state_layout
-from vllm.v1.kv_cache_interface import UniformTypeKVCacheSpecs, group_kernel_blocks
+from vllm.platforms import current_platform
+from vllm.v1.kv_cache_interface import UniformTypeKVCacheSpecs, compute_layer_kv_cache_shape_bytes, group_kernel_blocks
 
 import kvconnector as kvc
 from kvconnector_vllm.groups import Groups, refuse
@@ -24,15 +26,17 @@ _LAYER_FACTS = ("isa", "kv_cache_dtype", "_k_scale_float", "_v_scale_float")
 def paged_caches(config: Any, cache_config: Any, tensors: Mapping[str, Any]) -> dict[int, kvc.PagedCache]:
     """Return the cache of each group that has layers on this worker, by the group's number."""
     grouped = {name for group in cache_config.kv_cache_groups for name in group.layer_names}
-    addresses = {tensors[name].data_ptr() for name in grouped}
+    starts = {tensors[name].data_ptr() for name in grouped}
     for name in tensors.keys() - grouped:
-        if tensors[name].data_ptr() not in addresses:  # else the layer reads another's KV
+        if tensors[name].data_ptr() not in starts:  # else the layer reads another's KV
             refuse(f"the buffer {name!r}, which belongs to no cache group")
     caches = {}
     for number, group in enumerate(Groups.of(config, cache_config).members):
         described = cache_config.kv_cache_groups[number]
         owners = {tensors[name].data_ptr(): name for name in reversed(described.layer_names)}
         if names := sorted(owners.values()):
+            for name in names:
+                _check_size(name, tensors[name], _spec(described.kv_cache_spec, name), cache_config.num_blocks)
             caches[number] = kvc.PagedCache.from_tensors(
                 [group_kernel_blocks(tensors[name], cache_config.num_blocks) for name in names],
                 group.block_size,
@@ -40,13 +44,40 @@ def paged_caches(config: Any, cache_config: Any, tensors: Mapping[str, Any]) -> 
                 group=f"{len(names)} layers {_digest(names)}",
                 shard=_shard(config, cache_config),
                 window=group.window,
+                value_dtype=_fp8_dtype(config.cache_config.cache_dtype),
             )
     return caches
+
+
+def addresses(config: Any, tensors: Mapping[str, Any]) -> list[int]:
+    """Return where the registered tensors lie, and then where the caches lie that the layers compute with."""
+    layers = config.compilation_config.static_forward_context
+    bound = (getattr(layers.get(name), "kv_cache", None) for name in tensors)
+    parts: Iterator[Any] = (part for cache in bound for part in (cache if isinstance(cache, list | tuple) else [cache]))
+    return [tensor.data_ptr() for tensor in (*tensors.values(), *parts) if hasattr(tensor, "data_ptr")]
 
 
 def is_replica(config: Any, cache_config: Any) -> bool:
     """Say whether a lower tensor-parallel rank holds the same KV, as with MLA, and so does the saving."""
     return bool(_tensor_rank(config) % _replicas(config, cache_config))
+
+
+def _spec(group_spec: Any, name: str) -> Any:
+    return group_spec.kv_cache_specs[name] if isinstance(group_spec, UniformTypeKVCacheSpecs) else group_spec
+
+
+def _check_size(name: str, tensor: Any, spec: Any, blocks: int) -> None:
+    """A view of another size would pair block ids with the wrong bytes, or leave part of each block out."""
+    expected = math.prod(compute_layer_kv_cache_shape_bytes(spec, blocks))
+    if tensor.shape[0] % blocks or tensor.nbytes not in (expected, blocks * spec.page_size_bytes):
+        refuse(f"the cache of {name!r}, with {tensor.nbytes:,} bytes where the model's shape calls for {expected:,}")
+
+
+def _fp8_dtype(cache_dtype: str) -> str | None:
+    """Name the numbers in a uint8 cache. The other quantized kinds mix their scales in with the values."""
+    if cache_dtype in ("fp8", "fp8_e4m3"):
+        return str(current_platform.fp8_dtype()).removeprefix("torch.")
+    return "float8_e5m2" if cache_dtype == "fp8_e5m2" else None
 
 
 def _tensor_rank(config: Any) -> int:
@@ -72,7 +103,7 @@ def _variant(config: Any, group_spec: Any, names: list[str]) -> str:
     """Name what orders the bytes of a page. Shapes cannot: two kernels fill one shape differently."""
     layers = []
     for name in names:
-        spec = group_spec.kv_cache_specs[name] if isinstance(group_spec, UniformTypeKVCacheSpecs) else group_spec
+        spec = _spec(group_spec, name)
         facts = {item.name: getattr(spec, item.name) for item in dataclasses.fields(spec)}
         facts = {key: value for key, value in facts.items() if key not in _PLACEMENT}
         if (layer := config.compilation_config.static_forward_context.get(name)) is not None:

@@ -146,7 +146,8 @@ class Jobs:
         assert tracked.recipe is not None
         ids = tuple([None if block is None else block.block_id for block in table] for table in tables)
         prefix, first = tracked.prefix(end), start // self._groups.block_size
-        return Job(next(self._numbers), tracked.request.request_id, prefix, first, ids, tracked.recipe.adapter)
+        audit = start < (tracked.audit_until or 0)
+        return Job(next(self._numbers), tracked.request.request_id, prefix, first, ids, tracked.recipe.adapter, audit)
 
 
 def _holds_state(block: Any, place: int, group: Group) -> bool:

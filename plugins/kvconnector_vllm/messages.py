@@ -16,11 +16,21 @@ from kvconnector_vllm.adapters import Adapter
 
 @dataclass(frozen=True)
 class Shard(KVConnectorHandshakeMetadata):
-    """What one worker holds, which the scheduler cannot work out."""
+    """What one worker holds, which the scheduler cannot work out.
 
+    While the weights' digest is being computed, `model` is None. The worker then sends its shard again, with the model
+    or with the `problem` that keeps it from having one.
+    """
+
+    worker: str
     host: str
-    model: kvc.ModelIdentity
+    model: kvc.ModelIdentity | None
     layouts: tuple[kvc.Layout, ...]
+    problem: str | None = None
+
+    @property
+    def is_final(self) -> bool:
+        return self.model is not None or self.problem is not None
 
 
 @dataclass(frozen=True)
@@ -36,6 +46,8 @@ class Job:
     start: int
     tables: tuple[list[int | None], ...]
     adapter: Adapter | None
+    audit: bool = False
+    """A save of blocks that were stored already, to be compared with the stored ones first."""
 
 
 @dataclass(frozen=True)

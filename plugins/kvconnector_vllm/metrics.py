@@ -22,6 +22,8 @@ _FROM_CORE = {
     "bytes": ("Bytes of the blocks that were loaded or saved", ("operation",)),
     "cut_short": ("Calls that stopped before their last block", ("operation", "reason")),
     "saves_dropped": ("Saves given up because the store was not keeping up", ()),
+    "audit_blocks": ("Stored blocks that were compared with freshly computed ones", ()),
+    "audit_mismatches": ("Audited blocks that differed by more than the tolerance", ()),
     "backend_faults": ("Errors, timeouts and corrupt reads", ("backend", "kind")),
 }
 _COUNTERS = _TOKENS | _FROM_CORE

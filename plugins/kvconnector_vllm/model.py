@@ -4,12 +4,18 @@ from __future__ import annotations
 
 import hashlib
 import json
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from vllm.logger import init_logger
+
 import kvconnector as kvc
 from kvconnector.settings import Settings
+from kvconnector_vllm import checkpoints
+
+logger = init_logger("vllm.kvconnector")
 
 _SAFETENSORS_FORMATS = {"auto", "fastsafetensors", "hf", "instanttensor", "runai_streamer", "safetensors"}
 _FOLDER_FORMATS = _SAFETENSORS_FORMATS | {"bitsandbytes", "mistral", "runai_streamer_sharded", "sharded_state"}
@@ -32,17 +38,25 @@ _FIXED_ROPES = {"default", "linear", "llama3", "mrope", "yarn", "deepseek_yarn"}
 
 
 def served_model(config: Any, overrides: Mapping[str, Any]) -> kvc.ModelIdentity:
-    """Identify the model together with its draft, where a draft's layers share the cache."""
-    target, speculation = _identity(config.model_config, config.load_config, overrides), config.speculative_config
+    """Identify the model together with its draft, where a draft's layers share the cache. Waits for no digest."""
+    target = _identity(config, config.model_config, config.load_config, checkpoints.running_model(), overrides)
+    speculation = config.speculative_config
     if speculation is None or not (speculation.use_eagle() or speculation.uses_draft_model()):
         return target
     load_config = speculation.draft_load_config or config.load_config
-    draft = _identity(speculation.draft_model_config, load_config, overrides)
-    options = [target.config, draft.config, speculation.method, config.num_prefill_lookahead_tokens]
-    return kvc.ModelIdentity(json.dumps([target.weights, draft.weights]), json.dumps(options), target.name)
+    draft = _identity(config, speculation.draft_model_config, load_config, None, overrides)
+    options = [speculation.method, config.num_prefill_lookahead_tokens]
+
+    def join(target: kvc.ModelIdentity, draft: kvc.ModelIdentity) -> kvc.ModelIdentity:
+        weights = json.dumps([target.weights, draft.weights])
+        return kvc.ModelIdentity(weights, json.dumps([target.config, draft.config, *options]), target.name)
+
+    return kvc.ModelIdentity.derived(join, target, draft)
 
 
-def _identity(model: Any, load_config: Any, overrides: Mapping[str, Any]) -> kvc.ModelIdentity:
+def _identity(
+    config: Any, model: Any, load_config: Any, instance: Any, overrides: Mapping[str, Any]
+) -> kvc.ModelIdentity:
     load_format = str(load_config.load_format).lower()
     options = {name: getattr(model, name) for name in _MODEL_OPTIONS}
     options["load_format"] = None if load_format in _SAFETENSORS_FORMATS else load_format
@@ -52,13 +66,13 @@ def _identity(model: Any, load_config: Any, overrides: Mapping[str, Any]) -> kvc
     if model.multimodal_config is not None:
         options.update((name, getattr(model.multimodal_config, name)) for name in _MEDIA_OPTIONS)
     if load_format in _FOLDER_FORMATS and not model.model_weights and not Path(model.model).is_file():
-        source = _source(model, load_config)
-        stored = kvc.ModelIdentity.from_pretrained(source, revision=model.revision, **overrides)
+        sources = checkpoints.loaded_by(model, load_config, instance)
+        stored = [_of_checkpoint(source, config.instance_id, overrides) for source in sources]
         if model.multimodal_config is not None:
-            files = Path(source).glob("*processor_config.json")
+            files = sources[0].folder.glob("*processor_config.json")
             options["processors"] = {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in files}
     elif version := Settings.load(**overrides).weights_version:
-        stored = kvc.ModelIdentity(f"version:{version}")
+        stored = [kvc.ModelIdentity(f"version:{version}")]
     else:
         raise kvc.ConfigError(
             f"the weights of {model.model!r} (load format {load_format}) do not come from a model folder: "
@@ -67,20 +81,24 @@ def _identity(model: Any, load_config: Any, overrides: Mapping[str, Any]) -> kvc
     plain = json.loads(json.dumps(options, default=_plain))
     # Only the core knows which entries of a configuration, such as its path, leave KV alone.
     relevant = kvc.ModelIdentity.from_tensors({}, config=plain, weights_version="none").config
-    return kvc.ModelIdentity(stored.weights, json.dumps([stored.config, relevant]), model.model)
+
+    def join(first: kvc.ModelIdentity, *others: kvc.ModelIdentity) -> kvc.ModelIdentity:
+        weights = json.dumps([part.weights for part in (first, *others)]) if others else first.weights
+        return kvc.ModelIdentity(weights, json.dumps([first.config, relevant]), model.model)
+
+    return kvc.ModelIdentity.derived(join, *stored)
 
 
-def _source(model: Any, load_config: Any) -> str:
-    """Return the folder that vLLM has just loaded. The Hub may have moved on, or be out of reach."""
-    if Path(model.model).is_dir():
-        return str(model.model)
-    from huggingface_hub import try_to_load_from_cache
-
-    for name in ("model.safetensors.index.json", "model.safetensors", "consolidated.safetensors"):
-        found = try_to_load_from_cache(model.model, name, cache_dir=load_config.download_dir, revision=model.revision)
-        if isinstance(found, str):
-            return str(Path(found).parent)
-    return str(model.model)
+def _of_checkpoint(source: checkpoints.Checkpoint, instance_id: str, overrides: Mapping[str, Any]) -> kvc.ModelIdentity:
+    identity = kvc.ModelIdentity.from_pretrained(source.folder, files=source.files, **overrides)
+    # vLLM names an instance by the time at which it was configured, which is before it loads any weights.
+    if re.fullmatch(r"[0-9]{19}", instance_id) and source.changed_since(int(instance_id)):
+        logger.warning(
+            "The files in %r changed while vLLM was starting, so this engine shares KV with no other.",
+            str(source.folder),
+        )
+        return kvc.ModelIdentity(f"changed during the start of {instance_id}")
+    return identity
 
 
 def _rope_types(config: object) -> Iterator[str]:

@@ -26,6 +26,26 @@ class Recipe:
     media: tuple[kvc.Media, ...]
     end: int | None
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether the KV depends on nothing but the tokens and the salt."""
+        return self.adapter is None and not self.media and self.end is None
+
+    def agrees_with(self, other: Recipe, tokens: int) -> bool:
+        """Say whether the first `tokens` tokens, if they are the same, have the same KV under both recipes."""
+
+        def facts(recipe: Recipe) -> object:
+            media = [item for item in recipe.media if item.offset < known]
+            return (
+                recipe.salt,
+                recipe.adapter and recipe.adapter.digest,
+                media,
+                recipe.end is None or recipe.end >= known,
+            )
+
+        known = tokens if other.end is None else min(tokens, other.end)  # `other` saves nothing beyond its end
+        return facts(self) == facts(other)
+
     def covered(self, tokens: int) -> int:
         """Return how many of a request's first `tokens` tokens can be given keys."""
         return max(0, (tokens if self.end is None else min(tokens, self.end)) - self.lookahead)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import random
 import time
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +17,7 @@ from kvconnector_vllm.jobs import Jobs
 from kvconnector_vllm.messages import Step
 from kvconnector_vllm.metrics import Stats, Tally
 from kvconnector_vllm.prefixes import Recipes
+from kvconnector_vllm.provenance import Provenance
 from kvconnector_vllm.roles import Role
 from kvconnector_vllm.search import Search
 from kvconnector_vllm.store import Store
@@ -43,6 +45,7 @@ class SchedulerSide:
         self._arrivals: dict[str, Tracked] = {}
         self._asking: dict[str, Tracked] = {}
         self._admissions: list[Tracked] = []
+        self._chance = random.Random()  # vLLM seeds the global generator alike in every engine
         self._step = self._doubt_until = 0
         self._patience = self._full_patience = _LOCAL_PATIENCE if self.store.settings.backend == "local" else 0.0
         self._put_off = self._is_hurried = False
@@ -52,6 +55,7 @@ class SchedulerSide:
         """Take vLLM's `KVCacheManager`."""
         self._blocks = blocks
         self.jobs = Jobs(self._config, self._groups, blocks, self.store.settings.cache_output, self._tally)
+        self._provenance = Provenance(blocks, len(self._groups.members), self._tracked.get)
         reset = blocks.reset_prefix_cache
 
         # vLLM refuses a reset while any block is held, and has no hook before it. An engine that runs only inside
@@ -60,6 +64,7 @@ class SchedulerSide:
             with self.jobs.pins.lifted():
                 if emptied := bool(reset()):
                     self._local_is_empty, self._local_is_stale = True, False
+                    self._provenance.clear()
             return emptied
 
         blocks.reset_prefix_cache = reset_despite_saves
@@ -77,7 +82,7 @@ class SchedulerSide:
         tracked = self._tracked.get(request.request_id) or self.arrive(request)
         if tracked.admitted:  # vLLM asks only about a request without blocks, so it was preempted
             tracked.admitted = tracked.has_run = tracked.may_save = False
-        tracked.local, tracked.offered = local, 0
+        tracked.local, tracked.offered, tracked.is_sound = local, 0, None
         if not tracked.may_load or request.skip_reading_prefix_cache:
             return 0
         if tracked.give_up_at is None:
@@ -86,7 +91,7 @@ class SchedulerSide:
         if not is_final and time.monotonic() < tracked.give_up_at:
             self._put_off = True
             return None
-        tracked.offered = max(0, found - local)
+        tracked.offered = 0 if found <= local or self._audits(tracked, found) else found - local
         return tracked.offered
 
     def admit(self, request: Any, external: int) -> None:
@@ -95,15 +100,16 @@ class SchedulerSide:
         if tracked.admitted:
             return
         tracked.admitted, self._local_is_empty = True, False
-        tracked.may_save = self._config.kv_transfer_config.is_kv_producer and not (
-            self._local_is_stale and tracked.local
-        )
+        is_sound = self._provenance.is_sound(tracked) and not (self._local_is_stale and tracked.local)
+        tracked.may_save = self._config.kv_transfer_config.is_kv_producer and is_sound
         tracked.planned = tracked.local + external
         self._admissions.append(tracked)
         if search := tracked.search:
             # The store is not asked about what vLLM holds whole. It may have lost that, which a decode instance minds.
             is_assumed = tracked.local >= search.most and not self._role.hands_over(request)
             stored = tracked.local if is_assumed else search.found or 0
+            if tracked.audit_until:
+                stored = min(stored, tracked.local // self._groups.stride * self._groups.stride)
             tracked.saved = tracked.restorable = stored
             self._tally.add("tokens_asked", search.most - tracked.local)
             self._tally.add("tokens_matched", tracked.offered)
@@ -121,6 +127,8 @@ class SchedulerSide:
                 self._uncache_unwritten(tracked)
         for request_id, scheduled in output.num_scheduled_tokens.items():
             tracked = self._tracked[request_id]
+            if not tracked.has_run and tracked.request.num_computed_tokens > tracked.planned:
+                self._vet_foreign_hit(tracked)
             tracked.planned = tracked.request.num_computed_tokens + scheduled
             if not self.store.connector:
                 continue
@@ -135,7 +143,7 @@ class SchedulerSide:
         loads, saves = self.jobs.take()
         if self._awaits_saves:
             awaited.update(job.request_id for job in saves)
-        waiting = self._put_off or bool(self.jobs)
+        waiting = self._put_off or bool(self.jobs) or self.store.awaits_digest
         idle = waiting and not output.num_scheduled_tokens and not self._is_computing()
         self._patience, self._put_off = self._full_patience, False
         step = Step(loads, saves, awaited, model, idle)
@@ -203,6 +211,18 @@ class SchedulerSide:
             return found, True
         search.refresh(urgent=True)
         return found, False
+
+    def _audits(self, tracked: Tracked, found: int) -> bool:
+        """Say whether to report this hit as a miss, so that its KV is computed again and compared."""
+        if tracked.audit_until is None:
+            can_compare = self._config.kv_transfer_config.is_kv_producer
+            tracked.audit_until = found if can_compare and self._chance.random() < self.store.settings.audit else 0
+        return bool(tracked.audit_until) and not tracked.request.num_preemptions
+
+    def _vet_foreign_hit(self, tracked: Tracked) -> None:
+        """Another connector has loaded blocks by vLLM's hashes, which cover adapters and embeddings only in part."""
+        if tracked.request.lora_request is not None or tracked.request.prompt_embeds is not None:
+            self._provenance.distrust(tracked)
 
     def _look_ahead(self) -> None:
         """Work for a few of the requests that stay queued: prefetch for new ones, and keep the next answers fresh."""

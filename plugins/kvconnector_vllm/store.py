@@ -26,7 +26,8 @@ class Store:
     def __init__(self, workers: int, overrides: Mapping[str, Any]) -> None:
         self.settings = Settings.load(**overrides)
         self._workers, self._overrides = workers, overrides
-        self._shards: list[Shard] = []
+        self._shards: dict[str, Shard] = {}
+        self._model: kvc.ModelIdentity | None = None
         self._opening: Future[kvc.Connector] | None = None
         self._connector: kvc.Connector | None = None
         self._named_version = self.settings.weights_version
@@ -38,8 +39,12 @@ class Store:
 
     @property
     def is_on_its_way(self) -> bool:
-        """Whether a `connector` that is None will not stay so."""
-        return self._is_opening or self._new_version is not None
+        """Whether a `connector` that is None is worth waiting for. The weights' digest may take minutes, so is not."""
+        return not self.awaits_digest and (self._is_opening or self._new_version is not None)
+
+    @property
+    def awaits_digest(self) -> bool:
+        return self._opening is None and not all(shard.is_final for shard in self._shards.values())
 
     @property
     def _is_opening(self) -> bool:
@@ -59,8 +64,10 @@ class Store:
         """Note some workers' shards, and with the last of them open the store. With `wait`, its errors are raised."""
         if self._opening is not None:
             return
-        self._shards += shards
-        if len(self._shards) < self._workers:
+        self._shards.update((shard.worker, shard) for shard in shards)
+        if wait:
+            self._check_hosts()
+        if len(self._shards) < self._workers or self.awaits_digest:
             return
         opener = ThreadPoolExecutor(1, "kvconnector-open")
         self._opening = opener.submit(self._open)
@@ -84,7 +91,9 @@ class Store:
         """Switch to the new version, if there is one, and return it for the workers to do the same."""
         if self._new_version is None or self._is_opening:
             return None
-        first, version, self._new_version = self._shards[0].model, self._new_version, None
+        first, version, self._new_version = self._model, self._new_version, None
+        if first is None:
+            return None
         model = kvc.ModelIdentity(json.dumps([first.weights, version]), first.config, first.name)
         if self.connector:
             self.connector.switch_model(model)
@@ -95,9 +104,17 @@ class Store:
             self._opening.result().close()
 
     def _open(self) -> kvc.Connector:
-        if len({shard.model for shard in self._shards}) > 1:
+        shards = list(self._shards.values())
+        if problem := next((shard.problem for shard in shards if shard.problem), None):
+            raise kvc.ConfigError(problem)
+        if len({shard.model for shard in shards}) > 1:
             refuse("workers that loaded different weights or configurations", "give every node the same model files")
-        if self.settings.backend == "local" and {shard.host for shard in self._shards} != {socket.gethostname()}:
+        self._check_hosts()
+        self._model = shards[0].model
+        assert self._model is not None
+        return kvc.connect(self._model, [layout for shard in shards for layout in shard.layouts], **self._overrides)
+
+    def _check_hosts(self) -> None:
+        hosts = {shard.host for shard in self._shards.values()}
+        if self.settings.backend == "local" and hosts - {socket.gethostname()}:
             refuse("the local backend alone with workers on other nodes", "set KVC_BACKEND=local,mooncake")
-        layouts = [layout for shard in self._shards for layout in shard.layouts]
-        return kvc.connect(self._shards[0].model, layouts, **self._overrides)

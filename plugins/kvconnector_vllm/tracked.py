@@ -24,7 +24,13 @@ class Tracked:
     """When to stop putting the scheduler off."""
     local: int = 0
     """How much vLLM's own prefix cache held when the scheduler last asked."""
+    is_sound: bool | None = None
+    """Whether that hit was computed from this request's own content, once that has been checked."""
+    noted: int = 0
+    """How many of its block hashes have been checked or recorded."""
     offered: int = 0
+    audit_until: int | None = None
+    """The end of a hit that is recomputed for an audit, or 0 once a hit was not drawn for one."""
     admitted: bool = False
     has_run: bool = False
     """Whether it was given a step in this admission, so that its blocks are not those of a load in flight."""

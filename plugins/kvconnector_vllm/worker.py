@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import secrets
 import socket
 import sys
 import time
@@ -14,7 +16,7 @@ from vllm.logger import init_logger
 
 import kvconnector as kvc
 from kvconnector_vllm.adapters import AdapterFiles, LoadedAdapters
-from kvconnector_vllm.caches import is_replica, paged_caches
+from kvconnector_vllm.caches import addresses, is_replica, paged_caches
 from kvconnector_vllm.groups import Groups
 from kvconnector_vllm.messages import Job, Outcome, Report, Shard, Step
 from kvconnector_vllm.metrics import Stats, Tally
@@ -39,6 +41,10 @@ class WorkerSide:
         self._tally = Tally(f"rank {config.parallel_config.rank}")
         self._may_save = not is_replica(config, cache_config)
         self._caches: dict[int, kvc.PagedCache] = {}
+        self._tensors: Mapping[str, Any] = {}
+        self._addresses: list[int] = []
+        self._has_moved: bool | None = None
+        self._name, self._owes_shard = secrets.token_hex(8), False
         self._store: kvc.Connector | None = None
         self._due_loads: list[Job] = []
         self._due_saves: list[Job] = []
@@ -52,16 +58,24 @@ class WorkerSide:
 
     @property
     def shard(self) -> Shard:
-        return Shard(socket.gethostname(), self._model, tuple(cache.layout for cache in self._caches.values()))
+        model, problem = None, None
+        try:
+            model = self._model if self._model.wait(0) else None
+        except kvc.ConfigError as error:
+            problem = str(error)
+        layouts = tuple(cache.layout for cache in self._caches.values())
+        return Shard(self._name, socket.gethostname(), model, layouts, problem)
 
     def register(self, tensors: Mapping[str, Any]) -> None:
         """Open the store over the engine's tensors."""
         self._caches = paged_caches(self._config, self._cache_config, tensors)
+        self._tensors, self._addresses = tensors, addresses(self._config, tensors)
+        self._has_moved = None
         if self._caches:  # a pipeline stage may have no layer with a cache
             parallel, device = self._config.parallel_config, next(iter(tensors.values())).device
             rank = parallel.rank % parallel.local_world_size if device.index is None else device.index
             self._store = kvc.connect(self._model, list(self._caches.values()), **{"rank": rank, **self._overrides})
-        self._report.shards.append(self.shard)
+        self._send_shard()
 
     def begin(self, step: Step) -> None:
         """Take a step's orders."""
@@ -71,6 +85,7 @@ class WorkerSide:
             logger.warning_once("A forward pass was cut short, so this worker will save no more KV to kvconnector.")
         self._start_saves()  # with a draft, only the last pipeline stage is told that its step is over
         self._is_in_step, self._error_before_step = True, sys.exc_info()[1]
+        self._has_moved = self._has_moved or None
         if step.model is not None:
             self._model = step.model
             self._adapters.forget_replaced()
@@ -101,6 +116,8 @@ class WorkerSide:
         self._is_in_step = False
         if self._idle:
             self._give_way()
+        if self._owes_shard and self.shard.is_final:
+            self._send_shard()
         for future in [future for future in self._loads if future.done()]:
             self._end_load(self._loads.pop(future), future.result(), results)
         for future in [future for future in self._saves if future.done()]:
@@ -132,6 +149,18 @@ class WorkerSide:
         if self._store:
             self._store.close()
 
+    def _send_shard(self) -> None:
+        self._report.shards.append(shard := self.shard)
+        self._owes_shard = not shard.is_final
+
+    def _is_in_place(self) -> bool:
+        """Say whether vLLM still computes in the memory that it registered. Looks at most once a step."""
+        if self._has_moved is None:
+            self._has_moved = addresses(self._config, self._tensors) != self._addresses
+            if self._has_moved:
+                logger.error("vLLM's KV cache has moved since it was registered, so kvconnector leaves it alone.")
+        return not self._has_moved
+
     def _is_failing(self) -> bool:
         """Say whether the forward pass has raised: one of vLLM's model runners ends a step in a `finally`."""
         return sys.exc_info()[1] not in (None, self._error_before_step)
@@ -148,7 +177,9 @@ class WorkerSide:
         if job.adapter and self._adapters.contradicts(job.adapter):
             logger.warning_once("A LoRA adapter's files changed after it was loaded, so kvconnector leaves it out.")
             return _ended(_NOTHING)
-        call = self._store.load_async if verb == "load" else self._store.save_async
+        if not self._is_in_place():
+            return _ended(_NOTHING)
+        call = self._store.load_async if verb == "load" else functools.partial(self._store.save_async, audit=job.audit)
         try:
             return self._tally.timed(verb, call(job.prefix, [job.tables[group] for group in self._caches], job.start))
         except ValueError as error:
@@ -171,7 +202,7 @@ class WorkerSide:
         if pending := self._loads or self._saves:
             wait(pending, _IDLE_SECONDS if self._loads else _IDLE_YIELD_SECONDS, FIRST_COMPLETED)
         else:
-            time.sleep(_IDLE_YIELD_SECONDS)
+            time.sleep(_IDLE_SECONDS if self._owes_shard else _IDLE_YIELD_SECONDS)
 
 
 def _ended(transfer: kvc.Transfer) -> Future[kvc.Transfer]:

@@ -146,6 +146,12 @@ class _Inside:
         while self._engine.engine_core.engine_core.scheduler.has_requests():
             self._step()
 
+    def trust_own_cache(self):
+        """Undo the check that keeps vLLM's own wrong hits out of the store."""
+        from kvconnector_vllm.provenance import Provenance
+
+        Provenance.is_sound = lambda *_: True
+
     def reset(self, **options):
         return self._llm.reset_prefix_cache(**options)
 

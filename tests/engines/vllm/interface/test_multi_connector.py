@@ -1,6 +1,7 @@
 """Beside other connectors, under MultiConnector."""
 
 import pytest
+import torch
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, KVConnectorMetadata, SupportsHMA
 
@@ -89,3 +90,12 @@ def test_nothing_computed_on_another_connectors_failed_load_is_saved(beside, fau
     rig.run(TEXT, priority=1)
     assert not faults.calls["save"]
     assert [rig.run(TEXT), rig.run(TEXT)] == [0, 192]
+
+
+def test_another_connectors_hit_is_not_saved_where_vllms_hash_leaves_something_out(start, beside, monkeypatch):
+    monkeypatch.setattr(Rival, "get_block_ids_with_load_errors", lambda _: set())
+    rig, rows = beside(RIVAL, OURS, caching=True), torch.randn(200, 4)
+    rig.workers[0]._check = lambda *_: None
+    rig.run(None, prompt_embeds=rows[:100], priority=1)
+    rig.run(None, prompt_embeds=rows)  # hits those blocks in vLLM's own cache
+    assert start().run(None, prompt_embeds=rows) == 0

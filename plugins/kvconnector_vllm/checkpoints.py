@@ -1,0 +1,80 @@
+"""Finds the weight files that vLLM has loaded, by its own loader's rules and without the network."""
+
+from __future__ import annotations
+
+import inspect
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from vllm import envs
+from vllm.model_executor.model_loader import get_model_loader
+from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
+
+import kvconnector as kvc
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A folder, and the files that are loaded from it. `files` is None where the loader does not tell."""
+
+    folder: Path
+    files: Sequence[str] | None
+    is_download: bool
+
+    def changed_since(self, start: int) -> bool:
+        """Say whether a file was written after `start`, in nanoseconds, so that vLLM may have loaded other bytes."""
+        if self.is_download:  # vLLM itself may have fetched it since
+            return False
+        files = self.folder.glob("*.safetensors") if self.files is None else map(Path, self.files)
+        return any(start < file.stat().st_ctime_ns <= time.time_ns() for file in files)
+
+
+def loaded_by(model_config: Any, load_config: Any, model: Any) -> list[Checkpoint]:
+    """Return the model's checkpoint, then any that it takes further weights from, such as an audio encoder's."""
+    primary = DefaultModelLoader.Source(
+        model_config.model,
+        model_config.revision,
+        fall_back_to_pt=getattr(model, "fall_back_to_pt_during_load", True),
+        allow_patterns_overrides=getattr(model, "allow_patterns_overrides", None),
+    )
+    return [_checkpoint(source, load_config) for source in (primary, *getattr(model, "secondary_weights", ()))]
+
+
+def running_model() -> Any:
+    """Return the model of the worker that is making this connector, which vLLM does not pass on, or None."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_name == "initialize_from_config" and hasattr(frame.f_locals.get("self"), "model_runner"):
+            return frame.f_locals["self"].get_model()
+        frame = frame.f_back
+    return None
+
+
+def _checkpoint(source: Any, load_config: Any) -> Checkpoint:
+    is_download = not Path(source.model_or_path).is_dir()
+    try:
+        folder = _downloaded(source, load_config) if is_download else source.model_or_path
+        files = None
+        if isinstance(loader := get_model_loader(load_config), DefaultModelLoader):
+            options = source.subfolder, source.revision, source.fall_back_to_pt, source.allow_patterns_overrides
+            files = [str(Path(file).absolute()) for file in loader._prepare_weights(folder, *options)[1]]
+    except (OSError, RuntimeError, ValueError) as error:
+        raise kvc.ConfigError(f"the weights of {source.model_or_path!r} cannot be found: {error}") from None
+    return Checkpoint(Path(folder), files, is_download)
+
+
+def _downloaded(source: Any, load_config: Any) -> str:
+    """Return the copy on this machine. The hub may have moved on since, or be out of reach."""
+    options = {"revision": source.revision, "local_files_only": True}
+    if envs.VLLM_USE_MODELSCOPE:
+        from modelscope.hub.snapshot_download import snapshot_download as from_modelscope
+
+        return str(from_modelscope(source.model_or_path, **options))
+    from huggingface_hub import snapshot_download
+
+    # vLLM fetches only some of a repository, so no file is asked for.
+    options.update(cache_dir=load_config.download_dir, ignore_patterns="*")
+    return str(snapshot_download(source.model_or_path, **options))

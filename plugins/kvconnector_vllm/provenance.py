@@ -1,0 +1,79 @@
+"""Provenance: whether a hit in vLLM's own prefix cache was computed from what the request really contains.
+
+vLLM's block hashes leave out some of what KV depends on, such as which positions of a prompt are embeddings. Its cache
+can then serve one request with another's KV. That KV, and all that is computed after it, must not be saved.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from kvconnector_vllm.prefixes import Recipe
+from kvconnector_vllm.tracked import Tracked
+
+
+class Provenance:
+    """Remembers who put each hash into vLLM's cache, except for requests of plain tokens, which the hash covers."""
+
+    def __init__(self, blocks: Any, groups: int, find: Callable[[str], Tracked | None]) -> None:
+        self._pool, self._groups = blocks.block_pool, groups
+        self._authors: dict[bytes, Recipe | None] = {}  # None stands for KV that no key describes
+        self._prune_at = self._pool.num_gpu_blocks
+        cache_blocks = blocks.coordinator.cache_blocks
+
+        def note_and_cache(request: Any, tokens: int, *more: Any, **named: Any) -> Any:
+            if tracked := find(request.request_id):
+                self._note(tracked, tokens)
+            return cache_blocks(request, tokens, *more, **named)
+
+        blocks.coordinator.cache_blocks = note_and_cache
+
+    def is_sound(self, tracked: Tracked) -> bool:
+        """Say whether the request's local hit holds its own KV. The answer stands until vLLM next asks about it."""
+        if tracked.is_sound is None:
+            size = self._pool.hash_block_size
+            tracked.noted = tracked.local // size
+            hashes = tracked.request.block_hashes[: tracked.noted] if self._authors else ()
+            authors = ((self._authors[h], end * size) for end, h in enumerate(hashes, 1) if h in self._authors)
+            furthest = {id(author): (author, tokens) for author, tokens in authors}
+            recipe = tracked.recipe if tracked.has_recipe() else None
+            tracked.is_sound = all(_agree(author, recipe, tokens) for author, tokens in furthest.values())
+        return tracked.is_sound
+
+    def distrust(self, tracked: Tracked) -> None:
+        """Take all that the request has put into vLLM's cache, and will, for unknown KV."""
+        tracked.is_sound = tracked.may_save = False
+        first = tracked.local // self._pool.hash_block_size
+        self._authors.update(dict.fromkeys(tracked.request.block_hashes[first : tracked.noted]))
+
+    def clear(self) -> None:
+        self._authors.clear()
+
+    def _note(self, tracked: Tracked, tokens: int) -> None:
+        recipe = tracked.recipe if self.is_sound(tracked) and tracked.has_recipe() else None
+        size = self._pool.hash_block_size
+        hashes = tracked.request.block_hashes[tracked.noted : tokens // size]
+        first, tracked.noted = tracked.noted, tracked.noted + len(hashes)
+        is_plain = recipe is not None and recipe.is_plain
+        if is_plain and not self._authors:
+            return
+        if len(self._authors) > self._prune_at:
+            self._authors = {known: author for known, author in self._authors.items() if self._is_cached(known)}
+            self._prune_at = 2 * len(self._authors) + self._pool.num_gpu_blocks
+        for end, block_hash in enumerate(hashes, first + 1):
+            if block_hash in self._authors and self._is_cached(block_hash):
+                # vLLM keeps both blocks, and may serve either.
+                if not _agree(self._authors[block_hash], recipe, end * size):
+                    self._authors[block_hash] = None
+            elif is_plain:
+                self._authors.pop(block_hash, None)
+            else:
+                self._authors[block_hash] = recipe
+
+    def _is_cached(self, block_hash: bytes) -> bool:
+        return any(self._pool.get_cached_block(block_hash, [group]) for group in range(self._groups))
+
+
+def _agree(author: Recipe | None, recipe: Recipe | None, tokens: int) -> bool:
+    return author is not None and recipe is not None and author.agrees_with(recipe, tokens)
