@@ -21,6 +21,7 @@ logger = logging.getLogger("kvconnector")
 _TRIALS = 5
 _FIRST_LENGTH = 4096
 _REFERENCES = 8
+_RESUMES_WRONGLY = "it gives other results when it continues from a cache than when it starts from nothing"
 Experiment = Callable[[Trial], Disagreements]
 
 
@@ -90,6 +91,8 @@ class Probe:
             if not self._once(name, partial(Trial.resumed, zeros=name)):
                 raise Uncacheable(f"it passes {name}")
         width = call.input_ids.shape[1]
+        if call.longest > (kept := self._kept_keys) > 0:
+            raise Uncacheable(f"it may outgrow {kept} tokens, past which this model's KV depends on the total length")
         for window in self._windows:
             reached = width > window or window < min(call.longest, self._subject.positions)
             if reached and not self._once(window, partial(Trial.windowed, window=window)):
@@ -135,7 +138,8 @@ class Probe:
         required: list[tuple[Experiment, str]] = [
             (Trial.causal, "the KV of a token depends on the tokens after it"),
             (Trial.lengthened, "the KV of a token depends on the total length"),
-            (Trial.resumed, "it gives other results when it continues from a cache than when it starts from nothing"),
+            (Trial.resumed, _RESUMES_WRONGLY),
+            (Trial.resumed_late, _RESUMES_WRONGLY),
         ]
         for experiment, reason in required:
             if not self._agrees(experiment):
@@ -145,6 +149,9 @@ class Probe:
         self.unsafe = frozenset(self._unsafe(special)) | (subject.special - set(special))
         layers = caches.models_own(self._model).layers
         self._windows = sorted({getattr(layer, "sliding_window", 0) for layer in layers} - {0})
+        # Doge attends to its best keys only, and breaks ties by the length of the row. It would take a whole prefill
+        # of that many tokens to see it.
+        self._kept_keys = getattr(self._model.config.get_text_config(decoder=True), "keep_window_size", None) or 0
         tried = min(LONG, subject.positions)
         self._stretched = _Lengths(lambda length: self._try(lambda trial: trial.stretched(length)), MEDIUM)
         self._lengthened = _Lengths(lambda length: self._try(lambda trial: trial.lengthened(length)), tried)

@@ -48,7 +48,8 @@ class Subject:
         self.pad = pad if isinstance(pad, int) and 0 <= pad < self.vocabulary else 0
         self.epsilon = _epsilon(model)
         defaults = GenerationConfig._get_default_generation_params()
-        changed = model.generation_config.to_diff_dict().keys() & vars(GenerationConfig()).keys()
+        standard = vars(GenerationConfig())  # type: ignore[no-untyped-call]
+        changed = model.generation_config.to_diff_dict().keys() & standard.keys()
         self._greedy = {name: defaults.get(name) for name in changed if name[0] != "_"}
         self._greedy |= {"max_length": None, "use_cache": True, "pad_token_id": self.pad}
         self._greedy.pop("transformers_version", None)
@@ -111,7 +112,8 @@ class Trial:
         # Tokenizers put their special and unused tokens at the ends, and multimodal ones their codebooks last.
         ordinary = range(subject.vocabulary // 64, min(subject.vocabulary * 3 // 4, 20_000))
         self._ordinary = [token for token in ordinary if token not in subject.special] or [subject.vocabulary - 1]
-        self._tokens = self._random.choices(self._ordinary, k=min(LONG, subject.positions))
+        words = self._random.choices(self._ordinary, k=40)  # text repeats its tokens, which makes ties in a top-k
+        self._tokens = self._random.choices(words, k=min(LONG, subject.positions))
         self._medium = min(MEDIUM, len(self._tokens) - 2)
         self._short = min(_SHORT, self._medium // 2)
         self._cut = self._medium * 2 // 3
@@ -153,6 +155,12 @@ class Trial:
             cold = self._subject.generate(rows, caches.empty(), zeros=zeros)
             found |= self._compare("cold", cold.kv, _part(truth.kv, 0, 0, self._medium))
         return found | self._compare_logits(run.logits, plain.logits)
+
+    def resumed_late(self) -> Disagreements:
+        """Continue from most of the long prompt, for the models whose attention changes once there is more to see."""
+        truth, tokens = self._truth, self._tokens
+        run = self._subject.generate([tokens[:-3]], self._restored(truth.kv, len(tokens) * 3 // 4))
+        return self._compare("kv", run.kv, _part(truth.kv, 0, 0, len(tokens) - 3))
 
     def with_tokens(self, special: Sequence[int]) -> Disagreements:
         """Do as `resumed`, with a pair of each of `special` both in the restored tokens and across the cut."""
@@ -200,6 +208,9 @@ class Trial:
     def windowed(self, window: int) -> Disagreements:
         """Compute the first token past a sliding window, with the model's own cache and with one that drops nothing."""
         sample, own, runs = self._short_run, caches.models_own(self._subject.model), []
+        if len(own.layers) <= max(sample.layers):  # a model that loops over its layers adds to the cache on first use
+            self._subject.generate([self._tokens[:2]], own)
+            own.reset()
         sliding = [getattr(layer, "sliding_window", None) == window for layer in own.layers]
         tokens = (self._tokens[: self._short] * window)[: window + 1]
         for cache in own, caches.empty():

@@ -7,11 +7,13 @@ warning. Names of classes on the command line narrow the sweep to those.
 import argparse
 import functools
 import logging
+import multiprocessing
 import os
 import sys
 import tempfile
 import warnings
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from unittest import mock
@@ -232,41 +234,47 @@ def examine(name):
 def build_variant(name, change, applies):
     try:
         model = tiny.build(name, change)
+        if not applies(model):
+            return None
+        model.generate(**inputs(A[:9]), max_new_tokens=1)
     except Exception:  # noqa: BLE001
         return None  # the architecture does not take this option
-    return model if applies(model) else None
+    return model
 
 
 def generating():
     return [name for name in tiny.architectures() if hasattr(getattr(transformers, name), "generate")]
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help="classes, such as LlamaForCausalLM")
-    names = parser.parse_args().names or generating()
-    if unknown := set(names) - set(tiny.architectures()):
-        parser.error(f"transformers has no generating architecture called {min(unknown)}")
+def examine_apart(name):
+    """Run `examine` in a worker process, on a store of its own."""
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(logging.CRITICAL)
-    logging.getLogger("kvconnector").addHandler(logging.NullHandler())
+    logging.getLogger("kvconnector").handlers = [logging.NullHandler()]
     torch.set_num_threads(1)
     for variable in [variable for variable in os.environ if variable.startswith("KVC_")]:
         del os.environ[variable]
+    with tempfile.TemporaryDirectory(prefix="kvconnector-sweep-", dir="/dev/shm") as dram:
+        os.environ.update(KVC_DRAM_DIR=dram, KVC_DRAM_SIZE="32MB", KVC_DISK_SIZE="0", KVC_TIMEOUT="120")
+        return examine(name)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help="classes, such as LlamaForCausalLM")
+    parser.add_argument("--jobs", type=int, default=2, help="how many processes work at once")
+    options = parser.parse_args()
+    names = options.names or generating()
+    if unknown := set(names) - set(tiny.architectures()):
+        parser.error(f"transformers has no generating architecture called {min(unknown)}")
     totals, scenarios = Counter(), {}
-    for name in names:
-        with tempfile.TemporaryDirectory(prefix="kvconnector-sweep-", dir="/dev/shm") as dram:
-            os.environ.update(KVC_DRAM_DIR=dram, KVC_DRAM_SIZE="64MB", KVC_DISK_SIZE="0", KVC_TIMEOUT="120")
-            result = examine(name)
-        totals[result.outcome] += 1
-        for scenario, outcome in result.scenarios.items():
-            scenarios.setdefault(scenario, Counter())[outcome] += 1
-        print(
-            f"{result.outcome:9} {name}",
-            *(" ".join(note.split())[:260] for note in result.notes),
-            sep="\n    ",
-            flush=True,
-        )
+    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
+        for name, result in zip(names, pool.map(examine_apart, names), strict=True):
+            totals[result.outcome] += 1
+            for scenario, outcome in result.scenarios.items():
+                scenarios.setdefault(scenario, Counter())[outcome] += 1
+            notes = (" ".join(note.split())[:260] for note in result.notes)
+            print(f"{result.outcome:9} {name}", *notes, sep="\n    ", flush=True)
     print(f"\ntransformers {transformers.__version__}, {len(names)} architectures: {_listed(totals)}")
     for scenario, counts in scenarios.items():
         print(f"  {scenario}: {_listed(counts)}")

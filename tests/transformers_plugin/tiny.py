@@ -36,7 +36,8 @@ LIMITS = {
     r".*experts_per_tok(en)?|moe_topk|moe_k|top_k_experts": 2,
     r".*experts|zero_expert_num": 4,
     r"n_group|topk_group|first_k_dense_replace|num_dense_layers|moe_layer_start_index": 1,
-    r".*(size|dim|dimension|channels?|width|_mlp|_global|_layer_input|vocab|size_base)|d_model|d_ff|d_inner|dff|dim_ff|n_embd": WIDTH,
+    r".*(size|dim|dimension|channels?|width|_mlp|_global|_layer_input|vocab|size_base)": WIDTH,
+    r"d_model|d_ff|d_inner|dff|dim_ff|n_embd": WIDTH,
 }
 LAYER_COUNTS = ("num_hidden_layers", "num_layers", "n_layer", "n_layers", "decoder_layers", "depth")
 MROPE = r"(qwen.*(vl|omni)|glm4v|glm_ocr|paddleocr).*text"
