@@ -20,10 +20,13 @@ def test_a_changed_object_ends_the_run_and_the_next_save_mends_it(monkeypatch, k
         names = list(values)
         for chooser in rounds(150):
             right = values[names[place := chooser.randrange(4)]]
-            source = values[chooser.choice(names)] if chooser.random() < 0.2 else right
-            changed = values[names[place]] = mutate(chooser, source, hot=range(len(right) - TRAILER_BYTES, len(right)))
+            changed = values[chooser.choice(names)] if chooser.random() < 0.3 else right
+            if changed is right or chooser.random() < 0.5:  # or else it is sound, but under another block's name
+                changed = mutate(chooser, changed, hot=range(len(right) - TRAILER_BYTES, len(right)))
+            values[names[place]] = changed
             with given(place, changed):
                 loaded = engine.load(connector, chain(4))
-                assert (loaded.blocks, loaded.reason) == ((4, None) if changed == right else (place, "corrupt"))
+                expected = (4, None) if changed == right else (place, "corrupt")
+                assert (loaded.blocks, loaded.reason) == expected, "wrong result of the load"
                 assert engine.save(connector, chain(4)).blocks == 4
-                assert values[names[place]] == right
+                assert values[names[place]] == right, "not mended by the next save"

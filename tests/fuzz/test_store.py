@@ -52,8 +52,9 @@ def survives(store, tmp_path, monkeypatch, caplog):
                 connector.clear()
             assert sum(path.stat().st_size for path in files(store["dram"], "arena")) <= CAPS["dram_size"]
             assert sum(path.stat().st_size for path in files(store["disk"])) <= CAPS["disk_size"]
-            assert uncaught == []
-            assert re.findall(r"failed: \w+Error: .*", caplog.text) == []  # only the last boundary caught these
+            assert not uncaught, f"unforeseen error on a thread: {uncaught[0].exc_value!r}"
+            unforeseen = re.findall(r"failed: (\w+Error: .*)", caplog.text)  # only the last boundary caught these
+            assert not unforeseen, f"unforeseen error: {unforeseen[0]}"
 
     resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 30, limits[1]))  # a reader that believes a size fills no machine
     yield survives

@@ -50,8 +50,7 @@ def growth(samples):
 def recovery(settings):
     """Yield a finding unless each tier, left in peace, stores and gives back a new chain."""
     tiers = {"dram": {"backend": "local"}, "disk": {"backend": "local", "dram_size": 0}}
-    if "mooncake" in settings["backend"]:
-        tiers["mooncake"] = {"backend": "mooncake"}
+    tiers |= {name: {"backend": name} for name in settings["backend"].split(",") if name != "local"}
     for tier, only in tiers.items():
         deadline, name = time.monotonic() + HUNG, 1000
         while not _serves(tier, settings | only | {"namespace": "ab"[name % 2]}, chain(16, name := name + 1)):

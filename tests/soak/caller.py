@@ -1,114 +1,105 @@
-"""One thread of a worker: random calls, with every loaded byte compared with what its key must hold."""
+"""One thread of a worker: it serves requests as an engine would, and compares every loaded byte with the right one."""
 
-import functools
-import hashlib
-import random
 import time
+from collections import deque
 
 import numpy as np
 
-import kvconnector as kvc
 from tests.soak.ledger import TIERS, due_in
+from tests.soak.workload import LAYOUTS, LONGEST, Request
 from tests.support import BLOCK, Engine
 
-TIMEOUT = 1.0
-LONGEST = 160  # blocks in a chain
 _POISON = 0xEE
-_MODELS = [kvc.ModelIdentity("weights"), kvc.ModelIdentity("tuned weights")]
-_SHAPES = [
-    {"pieces": 4, "piece_bytes": 1000},
-    {"pieces": 3, "piece_bytes": 3000},
-    {"pieces": 2, "piece_bytes": 2048, "window": 24 * BLOCK},
-]
-
-
-@functools.cache
-def _prefix(trunk, branch):
-    """Branches share the first half of their trunk. All models, shapes and namespaces use the same tokens."""
-    tokens = np.arange(LONGEST * BLOCK) + (trunk << 24)
-    tokens[len(tokens) // 2 :] += branch << 16
-    return kvc.Prefix.from_tokens(tokens, BLOCK)
-
-
-class Stock:
-    """The right bytes for each key of one namespace, model and shape, worked out without the store's help."""
-
-    def __init__(self, namespace, model, shape):
-        self.model, self.engine = model, Engine(blocks=LONGEST, **shape)
-        self._name = repr((namespace, model.weights, shape)).encode()
-        pieces, _, size = self.engine.memory.shape
-        self._odd = np.random.default_rng(0).integers(1 << 63, size=(pieces, 1, size // 8), dtype=np.uint64) | 1
-        self.engine.memory[:] = _POISON
-
-    def right(self, keys):
-        digests = b"".join(hashlib.sha256(self._name + key).digest()[:8] for key in keys)
-        return (self._odd * np.frombuffer(digests, np.uint64)[:, None]).view(np.uint8)
 
 
 class Caller:
     """Its memory is poisoned between calls: a late load spoils the poison, and a late save stores it."""
 
-    def __init__(self, seed, namespace, rows, number, complain):
-        self._random, self._rows, self._row, self._complain = random.Random(seed), rows, rows[number], complain
-        self._stocks = [Stock(namespace, model, shape) for shape in _SHAPES for model in _MODELS]
+    def __init__(self, worker, name, rows, number):
+        """`name` seeds the requests. `rows` are the worker's, of which this caller writes the one at `number`."""
+        self._worker, self._name, self._rows, self._row = worker, name, rows, rows[number]
+        self._engines = {name: deque(_poisoned(layout) for _ in range(2)) for name, layout in LAYOUTS.items()}
 
-    def request(self, shared):
-        """Serve a request as an engine would, and a few more with the same prefix."""
-        pick = self._random
-        (stock,) = pick.choices(self._stocks, (24, 1, 1, 1, 2, 1))
-        connector = shared.with_cache(stock.engine.cache, stock.model)
-        prefix = _prefix(min(int(pick.paretovariate(2.5)), 12), pick.randrange(2)).head(
-            max(pick.choices(range(1, LONGEST + 1), k=2))
-        )
-        for turn in range(pick.randint(1, 6)):
-            self._turn(connector, stock, prefix, saves=turn == 0)
+    def may_go_on(self):
+        return self._row["served"] < self._rows[-1]["allowed"]
 
-    def _turn(self, connector, stock, prefix, saves):
-        pick, memory = self._random, stock.engine.memory
-        count, ids = len(prefix.keys), np.array(pick.sample(range(LONGEST), LONGEST))
-        if memory.min() != _POISON or memory.max() != _POISON:
-            self._complain("late write: the engine's memory changed after a call had returned")
-        hint = self._timed(0, connector.prefetch, prefix) if pick.random() < 0.1 else None
-        if pick.random() < 0.15:
-            seconds = self._seconds()
-            self._timed(seconds, connector.lookup, prefix, timeout=seconds)
-        start = pick.randrange(count) if pick.random() < 0.1 else 0
-        loaded = self._move(connector.load, connector.load_async, prefix, ids, start)
-        end = start + loaded.blocks
-        window = stock.engine.cache.layout.window
+    def serve(self, shared):
+        """Serve the next request. If this process is killed meanwhile, the one that takes its place starts it again."""
+        name, conditions = f"{self._name} request {int(self._row['served'])}", self._worker.conditions
+        request = Request.draw(f"{conditions.seed} {name}", conditions.hurry)
+        self._worker.ledger.log(f"{name}: {request}")
+        prefix, right = request.prefix(), request.right_bytes(self._worker.settings["namespace"], conditions.colliding)
+        engines = self._engines[request.prompt.layout]
+        for turn in request.turns:
+            connector = shared.with_cache(engines[0].cache, request.prompt.model)
+            reasons = self._turn(connector, engines[0], request, turn, prefix, right)
+            if "timeout" in reasons:  # the backend may still be at work, and no later call must cover its traces
+                engines.rotate()
+            if "unavailable" in reasons:
+                time.sleep(0.02)  # an open breaker answers at once, and this thread would spin
+        self._check_poison(engines[1].memory)
+        self._row["served"] += 1
+
+    def check_memory(self):
+        for engines in self._engines.values():
+            for engine in engines:
+                self._check_poison(engine.memory)
+
+    def _turn(self, connector, engine, request, turn, prefix, right):
+        """Return why the load, and the save if there was one, ended early."""
+        memory, start, count = engine.memory, turn.start, request.blocks
+        ids = np.random.default_rng(turn.table).permutation(LONGEST)
+        self._check_poison(memory)
+        hint = self._timed(0, connector.prefetch, prefix) if turn.prefetch else None
+        if turn.lookup:
+            found = self._timed(turn.lookup, connector.lookup, prefix, timeout=turn.lookup)
+            self._log(f"lookup: {found}")
+        loaded = self._move(turn, turn.load, connector.load, connector.load_async, prefix, ids, start)
+        self._log(f"load: {loaded}")
+        end, window = start + loaded.blocks, engine.cache.layout.window
         first = max(start, end - window // BLOCK) if window else start
-        self._compare(stock, prefix.keys[first:end], ids[first:end], loaded.head(end - first))
+        self._compare(request.prompt, memory[:, ids[first:end]], right[:, first:end], loaded.head(end - first))
         if sum(loaded.by_tier.values()) != loaded.blocks or end > count or (end < count) != bool(loaded.reason):
-            self._complain(f"wrong count: {loaded} for blocks {start} to {count}")
-        memory[:] = _POISON
-        if hint and pick.random() < 0.7:
+            self._worker.complain(f"wrong count: {loaded} for blocks {start} to {count}")
+        memory[:, ids[start:count]] = _POISON
+        self._check_poison(memory)
+        if hint and turn.withdraw:
             self._timed(0, hint.withdraw)
-        if end < count and saves:
-            memory[:, ids[:count]] = stock.right(prefix.keys)
-            saved = self._move(connector.save, connector.save_async, prefix, ids, 0 if start else end)
-            memory[:] = _POISON
-            self._row["saved"] += saved.blocks
-        if loaded.reason == "unavailable":
-            time.sleep(0.02)  # an open breaker answers at once, and this thread would spin
+        if end == count or not turn.save:
+            return [loaded.reason]
+        memory[:, ids[:count]] = right
+        saved = self._move(turn, turn.save, connector.save, connector.save_async, prefix, ids, 0 if start else end)
+        self._log(f"save: {saved}")
+        memory[:, ids[:count]] = _POISON
+        self._row["saved"] += saved.blocks
+        return [loaded.reason, saved.reason]
 
-    def _compare(self, stock, keys, ids, loaded):
-        if not keys:
-            return
-        if wrong := np.count_nonzero(stock.engine.memory[:, ids] != stock.right(keys)):
-            self._complain(f"wrong bytes: {wrong} in {loaded} of {stock.engine.cache.layout}")
+    def _check_poison(self, memory):
+        if memory.min() != _POISON or memory.max() != _POISON:
+            self._worker.complain("stray write: the engine's memory changed where no call was at work")
+            memory[:] = _POISON
+
+    def _compare(self, prompt, got, right, loaded):
+        if wrong := np.count_nonzero(got != right):
+            self._worker.complain(f"wrong bytes: {wrong:,} in a load of {loaded.by_tier} for {prompt}")
         for tier in TIERS:
             self._row[tier] += loaded.by_tier.get(tier, 0)
 
-    def _seconds(self):
-        """Now and then a deadline falls in the middle of the work."""
-        return self._random.uniform(0.0002, 0.005) if self._random.random() < 0.05 else TIMEOUT
-
-    def _move(self, blocking, background, *arguments):
-        seconds = self._seconds()
-        if self._random.random() < 0.5:
+    def _move(self, turn, seconds, blocking, background, *arguments):
+        if turn.blocking:
             return self._timed(seconds, blocking, *arguments, timeout=seconds)
         return self._timed(seconds, lambda: background(*arguments, timeout=seconds).result())
 
     def _timed(self, seconds, call, *arguments, **options):
         with due_in(seconds, self._rows, self._row):
             return call(*arguments, **options)
+
+    def _log(self, result):
+        if self._worker.conditions.logs_results:
+            self._worker.ledger.log(f"{self._name} {result}")
+
+
+def _poisoned(layout):
+    engine = Engine(blocks=LONGEST, **layout)
+    engine.memory[:] = _POISON
+    return engine

@@ -1,7 +1,10 @@
 """The fault campaign: its stages, and how one of them is run and judged."""
 
+import enum
+import hashlib
 import math
 import random
+import re
 import subprocess
 import time
 from collections import Counter
@@ -13,10 +16,19 @@ from tests.soak import audit
 from tests.soak.crew import SURVIVORS, Crew
 from tests.soak.faults import Faults
 from tests.soak.ledger import ORDERS, TIERS, Ledger
+from tests.soak.lockstep import LockstepCrew, Stuck
+from tests.soak.worker import Conditions
 
 _TICK = 0.03
+_FATAL = ("crash", "too slow")  # no stage can go on after these
 # The master gives up on a dead holder, and on a lease, sooner than by default, so that more faults fit in.
 _MASTER_FLAGS = ("--client_ttl=2", "--default_kv_lease_ttl=1000")
+
+
+class Mode(enum.Enum):
+    FREE = "the processes run freely, and faults come at times of the real clock"
+    LOCKSTEP = "one thread runs at a time, on a simulated clock, and everything replays from the seed"
+    ROUNDS = "each round has a request for each caller and at most one fault, and those replay from the seed"
 
 
 @dataclass(frozen=True)
@@ -24,11 +36,14 @@ class Stage:
     """It runs until it has reached `loads` and `faults`, and has had each kind of fault."""
 
     name: str
+    mode: Mode
     backends: tuple[str, ...]  # one for each worker
     weights: dict[str, int]  # of the methods of `Faults`
     loads: int
     faults: int
     pace: float  # mean seconds between two faults
+    pause: float = 3.0  # the longest pause or outage. This outlasts every deadline, and a writer's patience for a lock
+    slack: float = 1.0  # seconds by which a call may outlast its deadline
     harms_files: bool = False
 
 
@@ -37,22 +52,32 @@ _LOCAL = {"fill_tmpfs": 1, "fill_disk": 1, "verify_command": 2}
 _DATA = {"flip_data": 10, "cut_data": 4, "delete_data": 2, "delete_lock_file": 1}
 _INDEX = {"flip_index": 8, "cut_index": 4, "delete_index": 1, "wipe_folder": 1}
 _SERVERS = {f"{harm}_{role}": 4 for harm in ("kill", "pause") for role in ("master", "holder", "client")}
-_REMOTE = ("mooncake", "local,mooncake", "mooncake")
-STAGES = (
-    Stage("processes", ("local",) * 4, _PROCESSES | _LOCAL, 450_000, 350, 0.2),
-    Stage("files", ("local",) * 4, _PROCESSES | _LOCAL | _DATA | _INDEX, 450_000, 600, 0.15, harms_files=True),
-    Stage("mooncake", _REMOTE, _PROCESSES | {"kill_worker": 4, "pause_worker": 4} | _SERVERS, 100_000, 50, 1.5),
+_OBJECTS = {f"{harm}_objects": 3 for harm in ("flip", "cut", "delete", "mix_up")}
+_STALLS = {"stall_thread": 10, "overtake_threads": 10}
+_FOUR, _REMOTE = ("local",) * 4, ("mooncake", "local,mooncake", "mooncake")
+_MIXED = ("local,objects", "objects") * 2
+_FILES = _PROCESSES | _LOCAL | _DATA | _INDEX
+_MOONCAKE = _PROCESSES | {"kill_worker": 4, "pause_worker": 4} | _SERVERS
+_KEY_VALUE = {"kill_worker": 2, "pause_worker": 1, "stall_thread": 4, "fork": 1, "reconnect": 1} | _OBJECTS
+LONG = (
+    Stage("processes", Mode.FREE, _FOUR, _PROCESSES | _LOCAL, 450_000, 350, 0.2),
+    Stage("files", Mode.FREE, _FOUR, _FILES, 450_000, 600, 0.15, harms_files=True),
+    Stage("mooncake", Mode.FREE, _REMOTE, _MOONCAKE, 100_000, 50, 1.5),
+)
+SHORT = (
+    Stage("processes", Mode.LOCKSTEP, _FOUR, _PROCESSES | _LOCAL | _STALLS, 20_000, 36, 0.05, slack=0.5),
+    Stage("files", Mode.LOCKSTEP, _FOUR, _FILES, 10_000, 25, 0.04, slack=0.5, harms_files=True),
+    Stage("objects", Mode.LOCKSTEP, _MIXED, _KEY_VALUE, 10_000, 12, 0.03, slack=0.5),
+    # A loaded machine can hold any thread up for seconds, so here only a hang counts as late.
+    Stage("mooncake", Mode.ROUNDS, _REMOTE, _MOONCAKE, 0, 0, 0, pause=0.6, slack=60.0),
 )
 
 
 @dataclass(frozen=True)
 class Rules:
-    slack: float  # seconds by which a call may outlast its deadline
+    seed: int
     limit: float  # seconds for one stage
-    pause: float  # seconds for which the longest pause or outage lasts
-    strict: bool  # growth, a store that was lost for no reason and a false alarm of `verify` are findings
-    seed: int = 0
-    verified: bool = True
+    until: str = ""  # a stage ends at the first finding that matches this pattern
 
 
 @dataclass
@@ -67,11 +92,13 @@ class Outcome:
     growth: dict = field(default_factory=dict)
     findings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    log: list[str] = field(default_factory=list)  # what a run with the same seed must repeat
 
 
 def run(stage, rules, folder):
     """Run a stage in an empty `folder`, up to its first finding. Needs the namespaces that `__main__` makes."""
-    began, outcome, ledger = time.monotonic(), Outcome(), Ledger(folder, len(stage.backends))
+    began, outcome = time.monotonic(), Outcome()
+    ledger = Ledger(folder, len(stage.backends), logged=stage.mode is not Mode.FREE)
     with ExitStack() as stack:
         mounts = {tier: stack.enter_context(_tmpfs(folder / tier)) for tier in audit.CAPS}
         remote = any("mooncake" in backend for backend in stage.backends)
@@ -85,73 +112,145 @@ def run(stage, rules, folder):
             shared | {"backend": backend, "namespace": "ab"[number == 3]}
             for number, backend in enumerate(stage.backends)
         ]
-        crew = Crew(
-            ledger,
-            f"{rules.seed} {stage.name}",
-            settings,
-            verified=rules.verified,
-            may_find_damage=stage.harms_files or not rules.strict,
-        )
-        chooser = random.Random(f"{rules.seed} {stage.name}")
-        _torment(stage, rules, chooser, crew, Faults(chooser, crew, mounts, cluster, rules.pause), mounts, outcome)
-        if not ledger.read("findings"):
-            crew.finish()
-            _watch(rules, crew, mounts, outcome)
-            outcome.findings += [] if stage.harms_files else audit.leftovers(mounts, settings[0])
-            outcome.findings += audit.recovery(settings[0])
-            if rules.strict and not stage.harms_files and len(outcome.stores) > len(mounts):
-                outcome.findings.append("lost store: one was replaced, though no file was harmed")
-        for process in crew.processes.values():
-            process.kill()
+        crew = _crew(stage, rules, ledger, settings)
+        stack.callback(crew.close)
+        try:
+            _Run(stage, rules, crew, mounts, cluster, outcome).to_the_end(settings[0])
+        except Stuck as stuck:
+            ledger.write("findings", f"hang: {stuck}")
     outcome.counts = {name: int(crew.rows[name].sum()) for name in (*TIERS, "calls", "saved", "refused")}
-    outcome.findings += dict.fromkeys(ledger.read("findings"))
+    outcome.findings = list(dict.fromkeys(ledger.read("findings")))
     outcome.restarts = Counter(ledger.read("restarts"))
     outcome.notes, outcome.seconds = ledger.read("notes"), time.monotonic() - began
     return outcome
 
 
-def _torment(stage, rules, chooser, crew, faults, mounts, outcome):
-    ledger, done = crew.ledger, outcome.faults
-    end, next_fault, samples = time.monotonic() + rules.limit, 0, {number: [] for number in SURVIVORS}
-    untried = chooser.sample(list(stage.weights), len(stage.weights))
-    while not ledger.read("findings"):
-        for order in ORDERS:  # an order counts once it has been carried out
+def _crew(stage, rules, ledger, settings):
+    lockstep = stage.mode is Mode.LOCKSTEP
+    conditions = Conditions(
+        seed=f"{rules.seed} {stage.name}",
+        hurry=0.04 if lockstep else 0.005,  # in lockstep a call also waits for the turns of all the others
+        may_find_damage=stage.harms_files or stage.mode is Mode.ROUNDS,
+        # Against damage, and against a remote store that reuses its memory, the checksum is the only defence.
+        colliding=not stage.harms_files and set(stage.backends) == {"local"},
+        logs_results=lockstep,
+    )
+    if lockstep:
+        return LockstepCrew(ledger, settings, conditions)
+    return Crew(ledger, settings, conditions, **({"watched": SURVIVORS} if stage.mode is Mode.FREE else {"allowed": 0}))
+
+
+class _Run:
+    """Injects one stage's faults, and watches from outside what the workers cannot see."""
+
+    def __init__(self, stage, rules, crew, mounts, cluster, outcome):
+        self._stage, self._rules, self._crew, self._mounts, self._outcome = stage, rules, crew, mounts, outcome
+        self._ledger, self._chooser = crew.ledger, random.Random(crew.conditions.seed)
+        self._faults = Faults(self._chooser, crew, mounts, cluster, stage.pause)
+        self._untried = self._chooser.sample(list(stage.weights), len(stage.weights))
+        self._end = crew.now() + rules.limit
+        self._samples = {number: [] for number in SURVIVORS if stage.mode is Mode.FREE}
+
+    def to_the_end(self, settings):
+        stage, ledger = self._stage, self._ledger
+        self._play_rounds() if stage.mode is Mode.ROUNDS else self._torment()
+        self._faults.end_those_due(math.inf)
+        if not self._is_over():
+            self._judge_growth()
+            self._crew.finish()
+            self._watch()
+        if stage.mode is Mode.LOCKSTEP:
+            self._outcome.log = [*ledger.read("log"), *_contents(self._mounts)]
+        if self._is_over():
+            return
+        findings = [*([] if stage.harms_files else audit.leftovers(self._mounts, settings)), *audit.recovery(settings)]
+        if not self._crew.conditions.may_find_damage and len(self._outcome.stores) > len(self._mounts):
+            findings.append("lost store: one was replaced, though no file was harmed")
+        for finding in findings:
+            ledger.write("findings", finding)
+
+    def _torment(self):
+        stage, crew, chooser, done, next_fault = self._stage, self._crew, self._chooser, self._outcome.faults, 0
+        while not self._is_over():
+            lacking = [kind for kind in stage.weights if not done[kind]]
+            if crew.loads >= stage.loads and done.total() >= stage.faults and not lacking:
+                return
+            if crew.now() >= next_fault and crew.loads:
+                drawn = chooser.choices(list(stage.weights), list(stage.weights.values()))
+                kind = self._untried.pop() if self._untried else chooser.choice(lacking + drawn)
+                if self._inject(kind):
+                    self._ledger.log(f"{crew.now():.6f} fault: {kind} {self._faults.target}")
+                    next_fault = crew.now() + chooser.uniform(0, 2 * stage.pace)
+                for number, taken in self._samples.items():
+                    with suppress(OSError, TypeError):  # `look` reports a death
+                        taken.append(audit.census(crew.processes[number].pid))
+            self._tick()
+
+    def _play_rounds(self):
+        """Every other round has a fault. A round ends only when all in it is over, so no draw depends on timing."""
+        crew, seen = self._crew, set()
+        rounds = [None, *(each for fault in self._untried for each in (fault, None))]
+        for number, kind in enumerate(rounds):
+            crew.allow(number + 1)
+            self._faults.target, injected = "", kind is None
+            while not self._is_over():
+                if not injected:  # there may be no client to kill yet
+                    self._chooser.seed(f"{crew.conditions.seed} round {number}")
+                    injected = self._inject(kind)
+                self._tick()
+                if crew.is_idle and self._faults.are_over:
+                    break
+            self._outcome.log.append(f"round {number}: {kind or 'no fault'} {self._faults.target}")
+            self._outcome.log += sorted(requests := set(self._ledger.read("log")) - seen)
+            seen |= requests
+            if self._is_over():
+                return
+
+    def _inject(self, kind):
+        injected = self._faults.inject(kind)
+        self._outcome.faults[kind] += injected and kind not in ORDERS
+        return injected
+
+    def _is_over(self):
+        findings = self._ledger.read("findings")
+        return any(re.search(self._rules.until, text) or text.startswith(_FATAL) for text in findings)
+
+    def _tick(self):
+        crew, done = self._crew, self._outcome.faults
+        self._watch()
+        crew.wait(_TICK)
+        self._faults.end_those_due(crew.now())
+        for order in self._stage.weights.keys() & ORDERS:  # an order counts once it has been carried out
             done[order] = int(crew.rows[order].sum())
-        lacking = [kind for kind in stage.weights if not done[kind]]
-        if crew.loads >= stage.loads and done.total() >= stage.faults and not lacking:
-            break
-        if (now := time.monotonic()) > end:
-            ledger.write("findings", f"too slow: {crew.loads} loads and {done.total()} faults in {rules.limit:g} s")
-        faults.end_those_due(now)
-        if now >= next_fault and crew.loads:
-            drawn = chooser.choices(list(stage.weights), list(stage.weights.values()))
-            kind = untried.pop() if untried else chooser.choice(lacking + drawn)
-            if getattr(faults, kind)():
-                done[kind] += kind not in ORDERS
-                next_fault = time.monotonic() + chooser.uniform(0, 2 * stage.pace)
-            for number, taken in samples.items():
-                with suppress(OSError, TypeError):  # `look` reports a death
-                    taken.append(audit.census(crew.processes[number].pid))
-        _watch(rules, crew, mounts, outcome)
-        time.sleep(_TICK)
-    faults.end_those_due(math.inf)
-    for number, taken in samples.items() if rules.strict and not ledger.read("findings") else ():
-        outcome.growth[number] = audit.growth(taken)
-        for name, (early, late, grew) in outcome.growth[number].items():
-            if grew:
-                ledger.write("findings", f"growth: worker {number} went from {early:g} to {late:g} {name}")
+        if crew.now() > self._end:
+            text = f"too slow: {crew.loads} loads and {done.total()} faults in {self._rules.limit:g} s"
+            self._ledger.write("findings", text)
+
+    def _judge_growth(self):
+        for number, taken in self._samples.items():
+            self._outcome.growth[number] = audit.growth(taken)
+            for name, (early, late, grew) in self._outcome.growth[number].items():
+                if grew:
+                    self._ledger.write("findings", f"growth: worker {number} went from {early:g} to {late:g} {name}")
+
+    def _watch(self):
+        outcome = self._outcome
+        if (latest := self._crew.look()) > max(outcome.latest, self._stage.slack):
+            self._ledger.write("findings", f"late: a call outlasted its deadline by {latest:.2f} s")
+        outcome.latest = max(outcome.latest, latest)
+        for tier, cap in audit.CAPS.items():
+            if (taken := audit.taken(self._mounts[tier], tier)) > max(outcome.fullest[tier], cap):
+                self._ledger.write("findings", f"over the cap: the {tier} tier took {taken:,} of {cap:,} bytes")
+            outcome.fullest[tier] = max(outcome.fullest[tier], taken)
+            with suppress(FileNotFoundError):
+                outcome.stores.update(self._mounts[tier].glob("store/*/v1-*"))
 
 
-def _watch(rules, crew, mounts, outcome):
-    outcome.latest = max(outcome.latest, crew.look())
-    if outcome.latest > rules.slack:
-        crew.ledger.write("findings", f"late: a call outlasted its deadline by {outcome.latest:.2f} s")
-    for tier, cap in audit.CAPS.items():
-        outcome.fullest[tier] = max(outcome.fullest[tier], taken := audit.taken(mounts[tier], tier))
-        if taken > cap:
-            crew.ledger.write("findings", f"over the cap: the {tier} tier took {taken:,} of {cap:,} bytes")
-        with suppress(FileNotFoundError):
-            outcome.stores.update(mounts[tier].glob("store/*/v1-*"))
+def _contents(mounts):
+    """Yield a digest of each file of blocks. The index is left out, as SQLite salts its log at random."""
+    for mount in mounts.values():
+        for path in sorted([*mount.glob("store/*/v1-*/arena"), *mount.glob("store/*/v1-*/segment-*")]):
+            yield f"{path.relative_to(mount)}: {hashlib.sha256(path.read_bytes()).hexdigest()}"
 
 
 @contextmanager

@@ -12,7 +12,10 @@ from pathlib import Path
 import kvconnector as kvc
 from kvconnector_mooncake import child
 from tests.mooncake.support import children
+from tests.soak import objects
 from tests.soak.crew import SURVIVORS
+from tests.soak.scheduler import BEFORE_COPY, POINTS
+from tests.soak.workload import TIMEOUT
 
 _DATA = ("arena", "segment-*")
 _INDEX = ("index.db", "index.db-wal", "index.db-shm")
@@ -23,6 +26,15 @@ class Faults:
         self._longest = longest
         self._random, self._crew, self._mounts, self._cluster = random, crew, mounts, cluster
         self._endings, self._order, self._busy = [], itertools.count(), set()
+        self.target = ""  # of the last fault, for the log
+
+    def inject(self, kind):
+        self.target = ""
+        return getattr(self, kind)()
+
+    @property
+    def are_over(self):
+        return not self._endings
 
     def end_those_due(self, by):
         """End the pauses, outages and full file systems whose time is up at `by`."""
@@ -40,6 +52,20 @@ class Faults:
         if (number := self._worker()) is None:
             return False
         return self._for_a_while(number, lambda: self._crew.pause(number), lambda: self._crew.resume(number))
+
+    def stall_thread(self):
+        if (number := self._worker()) is None:
+            return False
+        return self._crew.stall(number, min(self._longest, self._random.uniform(0.01, 2 * self._longest)))
+
+    def overtake_threads(self):
+        """Stall threads that are about to copy, and clear the store, so that other blocks take the slots they know."""
+        stalled = []
+        for _ in self._crew.processes:
+            number = self._worker(spared=stalled, points=BEFORE_COPY)
+            if number is not None and self._crew.stall(number, self._random.choice((0.7, 1.1)) * TIMEOUT):
+                stalled.append(number)
+        return bool(stalled) and self._crew.order(min(stalled), "clear")
 
     def fork(self):
         return self._give("fork")
@@ -86,6 +112,18 @@ class Faults:
     def wipe_folder(self):
         return self._harm(_INDEX, lambda path: shutil.rmtree(path.parents[2], ignore_errors=True))
 
+    def flip_objects(self):
+        return self._harm_objects(lambda path, _: self._flip(path))
+
+    def cut_objects(self):
+        return self._harm_objects(lambda path, _: self._cut(path))
+
+    def delete_objects(self):
+        return self._harm_objects(lambda path, _: path.unlink())
+
+    def mix_up_objects(self):
+        return self._harm_objects(lambda path, other: path.write_bytes(other))
+
     def kill_master(self):
         return self._for_a_while("master", self._cluster.master.kill, lambda: _insist(self._cluster.restart_master))
 
@@ -111,9 +149,13 @@ class Faults:
     def pause_client(self):
         return bool(pid := self._client()) and self._pause(f"client {pid}", pid)
 
-    def _worker(self, spared=()):
+    def _worker(self, spared=(), points=POINTS):
         free = [number for number in self._crew.processes if number not in {*spared, *self._busy}]
-        return self._random.choice(free) if free else None
+        if not free:
+            return None
+        self._crew.aim(number := self._random.choice(free), points)
+        self.target = f"worker {number}"
+        return number
 
     def _client(self):
         if (number := self._worker()) is None:
@@ -133,7 +175,7 @@ class Faults:
         seconds = self._longest if self._random.random() < 0.12 else self._random.uniform(0.01, self._longest / 6)
         self._busy.add(target)
         begin()
-        heapq.heappush(self._endings, (time.monotonic() + seconds, next(self._order), target, end))
+        heapq.heappush(self._endings, (self._crew.now() + seconds, next(self._order), target, end))
         return True
 
     def _fill(self, mount):
@@ -148,8 +190,19 @@ class Faults:
         with suppress(FileNotFoundError):  # the store moves on meanwhile
             mount = self._random.choice(list(self._mounts.values()))
             if files := sorted(path for pattern in patterns for path in mount.glob(f"store/*/v1-*/{pattern}")):
-                return harm(self._random.choice(files)) is not False
+                path = self._random.choice(files)
+                self.target = f"{mount.name} {path.name}"
+                return harm(path) is not False
         return False
+
+    def _harm_objects(self, harm):
+        """Call `harm` with a few objects' paths, and with the content of another object."""
+        folder = objects.folder_beside(self._mounts["dram"] / "store")
+        names = sorted(os.listdir(folder))
+        other = (folder / self._random.choice(names)).read_bytes() if names else None
+        for name in self._random.sample(names, min(len(names), 8)):
+            harm(folder / name, other)
+        return bool(names)
 
     def _flip(self, path):
         flipped = False

@@ -9,10 +9,12 @@ from pathlib import Path
 import numpy as np
 
 CALLERS = 2  # threads in each worker
-TIERS = ("dram", "disk", "mooncake")
+TIERS = ("dram", "disk", "mooncake", "objects")
 ORDERS = ("fork", "clear", "reconnect")
 # Each cell has one writer. `due` is when the call in flight should end, on a clock that stands while paused.
-_ROW = np.dtype([(name, "f8") for name in (*TIERS, *ORDERS, "calls", "saved", "refused", "due", "latest", "paused")])
+# A caller serves requests until it has `served` as many as its worker is `allowed`.
+_CELLS = ("calls", "saved", "refused", "due", "latest", "paused", "served", "allowed")
+_ROW = np.dtype([(name, "f8") for name in (*TIERS, *ORDERS, *_CELLS)])
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,7 @@ class Ledger:
 
     folder: Path
     workers: int
+    logged: bool = False
 
     def rows(self):
         path = self.folder / "counts"
@@ -33,6 +36,11 @@ class Ledger:
         os.write(descriptor, text.encode(errors="replace") + b"\0")
         os.close(descriptor)
 
+    def log(self, text):
+        """Append to the record of the run, which a replay must match."""
+        if self.logged:
+            self.write("log", text)
+
     def read(self, page):
         path = self.folder / page
         return path.read_text().split("\0")[:-1] if path.exists() else []
@@ -43,10 +51,10 @@ def private_rows():
     return np.zeros(CALLERS + 1, _ROW)
 
 
-def own_time(rows):
+def own_time(rows, clock=None):
     """A worker's clock, which leaves out the time for which it was paused."""
     while True:
-        paused, now = rows[-1]["paused"], time.monotonic()
+        paused, now = rows[-1]["paused"], (clock or time.monotonic)()
         if rows[-1]["paused"] == paused:
             return now - paused
 

@@ -11,6 +11,7 @@ import sys
 import threading
 import time
 import traceback
+from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -19,38 +20,53 @@ import numpy as np
 import kvconnector as kvc
 from kvconnector import logs
 from kvconnector.local import staging
-from kvconnector.transfer.host import HostCopy
-from tests.soak.caller import TIMEOUT, Caller
+from tests.soak.caller import Caller
 from tests.soak.ledger import CALLERS, Ledger, private_rows
+from tests.soak.workload import TIMEOUT
 from tests.support import Engine
 
 HUNG = 120  # seconds for what has no deadline of its own
 
 
 @dataclass(frozen=True)
+class Conditions:
+    """What all the processes of a stage are told."""
+
+    seed: str
+    hurry: float  # seconds; the short timeouts are at most this long
+    may_find_damage: bool  # otherwise a block that is called damaged is a finding
+    colliding: bool  # all blocks of one size pass each other's checksums
+    logs_results: bool
+
+
+@dataclass(frozen=True)
 class Worker:
     ledger: Ledger
     number: int
-    seed: str
     settings: dict
-    verified: bool
+    conditions: Conditions
     watched: bool  # for growth
 
     def run(self, orders):
         os.setpgid(0, 0)  # so that the forks of a killed worker can be waited for
         self._watch()
         rows = self.ledger.rows()[self.number]
-        callers = [self._caller(rows, number) for number in range(CALLERS)]
+        callers = [Caller(self, f"worker {self.number} caller {number}", rows, number) for number in range(CALLERS)]
         if self.watched:
             _fill_staging()
         before = _held()
         while self._serve(orders, callers, rows) == "reconnect":
             rows[-1]["reconnect"] += 1
-        deadline = time.monotonic() + HUNG / 2
-        while (after := _held()) != before and time.monotonic() < deadline:
-            time.sleep(0.05)
-        if after != before:
-            self._complain(f"leak: held {before} before connecting, and {after} after closing")
+        deadline, pause = time.monotonic() + HUNG / 2, 0.02
+        while (after := _held()) - before and time.monotonic() < deadline:
+            time.sleep(pause := 1.5 * pause)
+        if after - before:
+            self.complain(f"leak: {(after - before).total()} held after closing, such as {min(after - before)}")
+        for caller in callers:
+            caller.check_memory()
+
+    def complain(self, text):
+        self.ledger.write("findings", f"{text} (worker {self.number})")
 
     def _serve(self, orders, callers, rows):
         """Work on one connection, and return the order that ended it."""
@@ -58,7 +74,7 @@ class Worker:
 
         def keep_busy(caller):
             while not ended.is_set():
-                caller.request(connector)
+                caller.serve(connector) if caller.may_go_on() else ended.wait(0.01)
 
         with self._connect(rows) as connector:
             threads = [threading.Thread(target=keep_busy, args=(caller,)) for caller in callers]
@@ -66,7 +82,7 @@ class Worker:
                 thread.start()
             try:
                 while (order := orders.recv()) in ("fork", "clear"):
-                    connector.clear() if order == "clear" else self._fork(f"{self.seed} {rows[-1]['fork']}")
+                    connector.clear() if order == "clear" else self._fork(int(rows[-1]["fork"]))
                     rows[-1][order] += 1
             finally:
                 ended.set()
@@ -82,63 +98,48 @@ class Worker:
                 rows[-1]["refused"] += 1
                 time.sleep(0.1)
 
-    def _fork(self, seed):
+    def _fork(self, count):
         """Fork in the middle of calls. The child sits on what it inherited for a while, then connects for itself."""
         if child := os.fork():
             if code := os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]):
-                self._complain(f"crash: a forked child ended with {code}")
+                self.complain(f"crash: a forked child ended with {code}")
             return
         try:
             signal.alarm(HUNG)
-            time.sleep(random.Random(seed).uniform(0, 0.2))
-            caller = self._caller(private_rows(), 0)
+            name = f"worker {self.number} child {count}"
+            time.sleep(random.Random(f"{self.conditions.seed} {name}").uniform(0, 0.2))
+            caller = Caller(self, name, private_rows(), 0)
             with suppress(kvc.BackendUnavailable), Engine(blocks=1).connect(**self.settings) as connector:
                 for _ in range(3):
-                    caller.request(connector)
+                    caller.serve(connector)
         except Exception:  # noqa: BLE001 - whatever it is, it is a finding
-            self._complain(f"exception in a forked child: {traceback.format_exc()}")
+            self.complain(f"exception in a forked child: {traceback.format_exc()}")
         finally:
             os._exit(0)
 
-    def _caller(self, rows, number):
-        return Caller(f"{self.seed} {number}", self.settings["namespace"], rows, number, self._complain)
-
-    def _complain(self, text):
-        self.ledger.write("findings", f"{text} (worker {self.number})")
-
     def _watch(self):
         def uncaught(event):
-            self._complain(f"exception: {''.join(traceback.format_exception(event.exc_value))}")
+            self.complain(f"exception: {event.exc_value!r}\n{''.join(traceback.format_exception(event.exc_value))}")
 
         threading.excepthook = sys.unraisablehook = uncaught
         faulthandler.enable()
         faulthandler.register(signal.SIGALRM, chain=True)
         logs._QUIET_SECONDS = 0
-        logs.logger.addHandler(_Surprises(self.ledger))
-        if not self.verified:
-            HostCopy._step = _trusting(HostCopy._step)
-
-
-def _trusting(step):
-    def trusting(self, regions, blocks, batch):
-        if batch.expected is None:
-            return step(self, regions, blocks, batch)
-        self._kernel.move(True, regions, blocks, batch.objects, batch.crcs)
-        return np.ones(len(blocks), dtype=np.bool_)
-
-    return trusting
+        logs.logger.addHandler(_Surprises(self))
 
 
 class _Surprises(logging.Handler):
-    """Notes the errors that only the backend boundary stopped. They break no promise, but point at a bug."""
+    """Notes the errors that only the backend boundary stopped, which point at a bug, and damage that nobody did."""
 
-    def __init__(self, ledger):
+    def __init__(self, worker):
         super().__init__()
-        self._ledger = ledger
+        self._worker, self._ledger = worker, worker.ledger
 
     def emit(self, record):
         if re.search(r"failed: (?!Timeout)\w+Error: ", text := record.getMessage()):
             self._ledger.write("notes", text)
+        elif re.match("local: .*block.* damaged", text) and not self._worker.conditions.may_find_damage:
+            self._worker.complain(f"false alarm: {text}")
         elif "starts again empty" in text:
             self._ledger.write("restarts", re.sub("'/.*?'", "...", text.partition("empty: ")[2]))
 
@@ -158,4 +159,4 @@ def _held():
             descriptors.append(os.readlink(f"/proc/self/fd/{name}"))
     with open("/proc/self/maps") as maps:
         mapped = [line.split(None, 5)[-1].strip() for line in maps if re.search("/v1-|kvconnector-staging", line)]
-    return sorted(descriptors), sorted(thread.name for thread in threading.enumerate()), mapped
+    return Counter([*descriptors, *(thread.name for thread in threading.enumerate()), *mapped])

@@ -1,0 +1,188 @@
+"""The bugs that `tests.soak.planted` plants, each with the run that must find it and the expected finding."""
+
+import re
+import textwrap
+from dataclasses import dataclass
+
+
+class StaleBug(Exception):
+    """The product has changed, and a bug has to be written anew."""
+
+
+@dataclass(frozen=True)
+class Bug:
+    name: str
+    finder: str  # a stage of the short campaign, or a fuzzer's file
+    finding: str  # a pattern
+    edits: dict[str, str]  # new code by the code that it replaces, which may be in any file, with any line breaks
+
+    def applied_to(self, sources):
+        """Given the text of each source file by its path, return the new text of those that change."""
+        changed = {}
+        for old, new in self.edits.items():
+            pattern, texts = re.compile(r"\s+".join(map(re.escape, old.split()))), sources | changed
+            found = [(path, match) for path, text in texts.items() for match in pattern.finditer(text)]
+            if len(found) != 1:
+                raise StaleBug(f"{self.name!r} replaces {old!r}, which the product has {len(found)} times, not once")
+            ((path, match),) = found
+            before, after = texts[path][: match.start()], texts[path][match.end() :]
+            margin = re.match(" *", before.rpartition("\n")[2])[0]
+            changed[path] = before + textwrap.indent(new, margin).lstrip() + after
+            compile(changed[path], path, "exec")
+        return changed
+
+
+def _key_without(part, old, new):
+    return Bug(f"A key without its {part}", "processes", "wrong bytes", {old: new})
+
+
+_ROOT = "block_size=block_size, salt=salt, adapter=adapter"
+BUGS = (
+    Bug("The checksum is not compared", "files", "wrong bytes", {"moved &= batch.crcs == batch.expected": "pass"}),
+    Bug(
+        "Write-back takes a new checksum of damaged bytes",
+        "files",
+        "wrong bytes",
+        {
+            "good = dram.read(blocks, readable, staged.scatter, remaining)[0] if readable else []": (
+                "def sink(places, addresses, _):\n"
+                "    fresh.update(zip(places, staged._move(True, places, addresses)[0].tolist()))\n"
+                "    return [True] * len(places)\n"
+                "fresh = {}\n"
+                "good = dram.read(blocks, readable, sink, remaining)[0] if readable else []"
+            ),
+            "crcs = {place: readable[place].crc for place in good}": "crcs = {place: fresh[place] for place in good}",
+        },
+    ),
+    Bug(
+        "A read skips the generation check",
+        "processes",
+        "wrong bytes",
+        {"return [place for place in kept if place in verified], corrupt": "return sorted(verified), corrupt"},
+    ),
+    Bug(
+        "A reused slot keeps its generation",
+        "processes",
+        "wrong bytes|false alarm",
+        {"place: Entry(position, crc, generation) for": "place: Entry(position, crc, 1) for"},
+    ),
+    _key_without("salt", _ROOT, "block_size=block_size, adapter=adapter"),
+    _key_without("adapter", _ROOT, "block_size=block_size, salt=salt"),
+    _key_without("media", '* step] + overlapping.get(block, b"")', "* step]"),
+    _key_without("earlier tokens", "before_parent + key + content", "_root('tokens', 1, salt, adapter) + content"),
+    _key_without("namespace", '"scope", namespace=self.namespace,', '"scope",'),
+    _key_without("weights", "weights=self.model.weights, config=self.model.config,", "config=self.model.config,"),
+    _key_without("configuration", "config=self.model.config, version=", "version="),
+    _key_without("shard", "fields = asdict(self)", 'fields = asdict(self) | {"shard": ""}'),
+    Bug(
+        "A checksum does not start from its key",
+        "objects",
+        "wrong bytes",
+        {"[google_crc32c.value(key) for key in keys]": "[0 for key in keys]"},
+    ),
+    Bug(
+        "A block is published before it is copied",
+        "processes",
+        "wrong bytes|false alarm",
+        {
+            "crcs = self._arena.write(blocks, positions, source)": (
+                "scratch = __import__('numpy').empty(blocks.slot, 'u1')\n"
+                "crcs = source(list(positions), [scratch.ctypes.data] * len(positions))"
+            ),
+            "published = self._publish(blocks, ranked, positions, crcs, dirty, owner.id, remaining)": (
+                "published = self._publish(blocks, ranked, positions, crcs, dirty, owner.id, remaining)\n"
+                "self._arena.write(blocks, positions, source)"
+            ),
+        },
+    ),
+    Bug(
+        "A live writer's slots are reclaimed",
+        "processes",
+        "wrong bytes|false alarm",
+        {"if other != owner.id and not owner.is_alive(other): freed": "if other != owner.id:\n    freed"},
+    ),
+    Bug(
+        "A copy may start after the deadline",
+        "processes",
+        "stray write",
+        {
+            "good = self._mover.move(self._gate, cache,": "good = self._mover.move(Gate(float('inf')), cache,",
+        },
+    ),
+    Bug(
+        "A call ends while its copy is running",
+        "processes",
+        "stray write",
+        {"visit.gate.shut()": "visit.gate._shut = True"},
+    ),
+    Bug(
+        "No alarm is set for the deadline",
+        "processes",
+        "late",
+        {"alarm.set(visit.gate.deadline,": "alarm.set(visit.gate.deadline + 3600,"},
+    ),
+    Bug(
+        "A backend's error is not caught",
+        "processes",
+        "exception",
+        {
+            "except Exception as error: # noqa: BLE001 - the backend boundary if gate.remaining:": (
+                "except ValueError as error:\n    if gate.remaining:"
+            )
+        },
+    ),
+    Bug(
+        "DRAM grows past its cap",
+        "processes",
+        "over the cap: the dram",
+        {'min(wanted, index.counter(self.session, "capacity") - end)': "wanted"},
+    ),
+    Bug(
+        "The disk's cap leaves out its index",
+        "processes",
+        "over the cap: the disk",
+        {"max(self.capacity - reserved, self.capacity // 2)": "self.capacity"},
+    ),
+    Bug(
+        "A dead writer's slots are never reclaimed",
+        "processes",
+        "leak: .* reservations",
+        {"freed |= space.unreserve(session, other)": "pass"},
+    ),
+    Bug(
+        "A segment's descriptor is leaked",
+        "processes",
+        "leak: .*segment-",
+        {"open_private(self._path(segment), flags)": "os.dup(open_private(self._path(segment), flags))"},
+    ),
+    Bug(
+        "The alarm's thread outlives close",
+        "processes",
+        "leak: .*kvconnector-alarm",
+        {"self.alarm.close()": "pass"},
+    ),
+    Bug(
+        "An object's trailer is not checked",
+        "test_objects.py",
+        "wrong result",
+        {"checksum if (magic, size) == (_MAGIC, block_bytes) else None": "checksum"},
+    ),
+    Bug(
+        "A damaged object is not deleted",
+        "test_objects.py",
+        "not mended",
+        {"if bad and self.can_remove:": "if False:"},
+    ),
+    Bug(
+        "An index's row is believed",
+        "test_store.py",
+        "unforeseen error",
+        {"if not set(map(type, chain.from_iterable(rows))) <= {int}:": "if False:"},
+    ),
+    Bug(
+        "An env file that is not UTF-8 raises",
+        "test_settings.py",
+        "UnicodeDecodeError",
+        {'UnicodeDecodeError: raise ConfigError(f"{variable}': 'EOFError:\n    raise ConfigError(f"{variable}'},
+    ),
+)
