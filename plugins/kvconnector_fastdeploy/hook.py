@@ -3,15 +3,15 @@
 import inspect
 import logging
 import os
-import sys
-from collections.abc import Sequence
-from importlib.abc import Loader, MetaPathFinder
-from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
 import kvconnector as kvc
+from kvconnector_fastdeploy import cache_manager, launch
+from kvconnector_fastdeploy.imports import on_import
 from kvconnector_fastdeploy.keys import KeyStore
+from kvconnector_fastdeploy.preflight import check
+from kvconnector_fastdeploy.server import Server
 from kvconnector_fastdeploy.tokens import TokenStore
 
 logger = logging.getLogger("kvconnector")
@@ -26,41 +26,22 @@ _EXPECTED: dict[str, tuple[type, dict[str, int | tuple[str, ...]]]] = {
 
 
 def register() -> None:
-    """The entry point, run in every FastDeploy process. Does nothing unless FD_PLUGINS names `kvconnector`."""
+    """The entry point, run in every FastDeploy process. Does nothing unless FD_PLUGINS names `kvconnector`.
+
+    Raises `ConfigError`, which stops the launch, for a configuration that is already known not to work.
+    """
     if "kvconnector" not in (name.strip() for name in os.environ.get("FD_PLUGINS", "").split(",")):
         return
     if os.environ.get("ENABLE_V1_KVCACHE_MANAGER", "").strip() not in ("", "0"):
         raise kvc.ConfigError(
             "kvconnector works with FastDeploy's default cache manager: unset ENABLE_V1_KVCACHE_MANAGER"
         )
-    # FastDeploy is only partly imported at this point, so importing more of it could close a cycle.
-    if _FACTORY in sys.modules:
-        _replace_classes(sys.modules[_FACTORY])
-    elif not any(isinstance(finder, _Finder) for finder in sys.meta_path):
-        sys.meta_path.insert(0, _Finder())
-
-
-class _Finder(MetaPathFinder):
-    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        for finder in sys.meta_path if name == _FACTORY else ():
-            if finder is self or not hasattr(finder, "find_spec"):
-                continue
-            if (spec := finder.find_spec(name, path, target)) and spec.loader:
-                spec.loader = _Loader(spec.loader)
-                return spec
-        return None
-
-
-class _Loader(Loader):
-    def __init__(self, loader: Loader) -> None:
-        self._loader = loader
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._loader, name)  # FastDeploy reads data files that lie in this package
-
-    def exec_module(self, module: ModuleType) -> None:
-        self._loader.exec_module(module)
-        _replace_classes(module)
+    if server := Server.from_command_line():
+        check(server)
+        server.publish()
+    launch.set_scale_dtype()
+    on_import(_FACTORY, _replace_classes)
+    on_import(cache_manager.MODULE, cache_manager.guard)
 
 
 def _replace_classes(factory: ModuleType) -> None:

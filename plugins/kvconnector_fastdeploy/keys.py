@@ -6,8 +6,11 @@ from typing import Any, Literal, NoReturn
 
 import kvconnector as kvc
 from kvconnector_fastdeploy.faults import never_raises
+from kvconnector_fastdeploy.identity import served_model
 from kvconnector_fastdeploy.launch import Launch
 from kvconnector_fastdeploy.objects import KINDS, Block, leading_blocks, runs, split_key
+from kvconnector_fastdeploy.shapes import BlockShape
+from kvconnector_fastdeploy.updates import Updates
 
 _STORED, _FAILED = 0, -1
 
@@ -22,17 +25,19 @@ class KeyStore:
         self._launch = launch = Launch.read()
         launch.require("tp_size", "block_size", "max_model_len")
         self._form = launch.form("staged", launch["block_size"], tp_rank or 0, launch["tp_size"])
+        self._shape = BlockShape.of(launch, launch["tp_size"])
+        self._updates = Updates()
         self._objects = 4 if launch["cache_dtype"] == "block_wise_fp8" else 2
         self._buffers: list[range] = []
         self._sizes: list[int] = []  # of a block's objects, in the order of KINDS
         self._last_query = threading.local()
-        self._store = launch.connect(launch.model(), self._form.blank([1]), "MooncakeStore", tp_rank or 0)
+        self._store = launch.connect(served_model(launch), self._form.blank([1]), "MooncakeStore", tp_rank or 0)
         self._lookups: kvc.Connector | None = None
 
     def register_buffer(self, buffer_ptr: int, buffer_size: int) -> None:
         """Note a staging buffer: a K slot and a V slot for each block of the longest request.
 
-        Object sizes are taken from these buffers, because FastDeploy's scale size need not match its dtype.
+        Raises `ValueError` unless each slot has the size of a block's K, or of its scales.
         """
         slots = 2 * -(-self._launch["max_model_len"] // self._launch["block_size"])
         size, rest = divmod(buffer_size, slots)
@@ -41,6 +46,7 @@ class KeyStore:
                 f"a buffer of {buffer_size} bytes at {buffer_ptr:#x} is not the {slots} equal slots "
                 "that the longest request and the block size call for"
             )
+        self._shape.check_slot(size)
         sizes = sorted({size, *self._sizes}, reverse=True)
         if 2 * len(sizes) > self._objects:
             raise ValueError(f"a {self._launch['cache_dtype']} block cannot have objects of the sizes {sizes}")
@@ -65,7 +71,7 @@ class KeyStore:
         if given != expected:
             raise ValueError(f"the keys are not those of whole blocks of {self._objects} objects")
         self._last_query.names = names
-        return self._ready().lookup(self._prefix(names))
+        return self._lookup(names)
 
     def batch_get(self, keys: Sequence[str], target_locations: Sequence[int], target_sizes: Sequence[int]) -> list[int]:
         """Give the size of each object of the leading blocks that were read whole and verified, and -1 for the rest."""
@@ -82,7 +88,7 @@ class KeyStore:
         parts = {key: split_key(key) for key in keys}
         names = {name for name, kind in parts.values() if name and kind in KINDS[: self._objects]}
         # A lookup stops at its first miss, so each block gets its own.
-        found = {name: self._ready().lookup(self._prefix([name])) for name in names}
+        found = {name: self._lookup([name]) for name in names}
         return {key: found.get(name, 0) if kind in KINDS[: self._objects] else 0 for key, (name, kind) in parts.items()}
 
     def clear(self) -> bool:
@@ -103,6 +109,9 @@ class KeyStore:
             raise ValueError("register_buffer has not been called for the staging buffers yet")
         return self._lookups
 
+    def _lookup(self, names: Sequence[str]) -> int:
+        return self._ready().lookup(self._prefix(names)) if self._updates.version_is_unique else 0
+
     def _prefix(self, names: Sequence[str], before: Sequence[str] = ()) -> kvc.Prefix:
         parent = before[-1] if before else None
         return kvc.Prefix.from_hashes(names, self._form.block_size, first_block=len(before), parent=parent)
@@ -119,6 +128,8 @@ class KeyStore:
         if not len(keys) == len(addresses) == len(sizes) > 0:
             raise ValueError("keys, target_locations and target_sizes must be equally long, and not empty")
         self._ready()
+        if not self._updates.version_is_unique:
+            return frozenset()
         blocks = list(leading_blocks(keys, addresses, sizes, self._sizes, self._buffers))
         names, before, moved = [block.name for block in blocks], self._before(blocks[0]) if blocks else [], 0
         for run in runs(blocks, self._sizes):

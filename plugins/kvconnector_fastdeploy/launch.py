@@ -1,11 +1,11 @@
 """What FastDeploy's keys leave out, read from the transfer process's command line or else from FD_KVC_* variables."""
 
 import argparse
-import hashlib
+import importlib
 import json
 import logging
 import sys
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from pydantic_settings import SettingsConfigDict
 import kvconnector as kvc
 from kvconnector.settings import EnvSettings
 from kvconnector_fastdeploy.form import Form
+from kvconnector_fastdeploy.server import NO_ROUTING_REPLAY, Server, quantization_name
 
 logger = logging.getLogger("kvconnector")
 
@@ -30,18 +31,23 @@ _OPTIONS = (
     "cache_dtype",
     "default_dtype",
     "key_cache_shape",
+    "kvcache_storage_backend",
     "local_data_parallel_id",
     "max_model_len",
     "model_path",
     "mp_num",
+    "num_layers",
+    "routing_replay_config",
     "speculative_config",
     "splitwise_role",
     "value_cache_shape",
 )
-_DRAFT_OPTIONS = ("method", "quantization")
+_DEFAULT_DTYPE = "bfloat16"  # the transfer process's own default for --default_dtype
 
 
-class _Facts(EnvSettings):
+class Facts(EnvSettings):
+    """The FD_KVC_* variables."""
+
     model_config = SettingsConfigDict(env_prefix="FD_KVC_", protected_namespaces=())
 
     model_path: str | None = None
@@ -56,26 +62,33 @@ class _Facts(EnvSettings):
 class Launch:
     """How this transfer process was started. The command line beats the variables, since it is what runs."""
 
-    _facts: _Facts
+    _facts: Facts
     _options: argparse.Namespace
+    server: Server | None
+    """What the engine's process has passed on, if it started this one."""
 
     @classmethod
     def read(cls) -> "Launch":
-        parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-        for name in _OPTIONS:
-            parser.add_argument(f"--{name}", nargs="?")
-        options = parser.parse_known_args(sys.argv[1:])[0]
+        """Raises `ConfigError` for a launch whose blocks cannot be stored."""
+        options, server = _command_line(), Server.published()
+        if json.loads(options.routing_replay_config or "{}").get("enable_routing_replay"):
+            raise kvc.ConfigError(NO_ROUTING_REPLAY)
         key_shape = _block_shape(options.key_cache_shape)
         if key_shape != _block_shape(options.value_cache_shape):
             raise kvc.ConfigError("FastDeploy's storage calls need K and V of one shape, which this model lacks")
-        facts = _Facts.load(
+        facts = Facts.load(
             model_path=options.model_path,
             cache_dtype=options.cache_dtype,
             tp_size=options.mp_num,
             block_size=key_shape[1] if len(key_shape) == 3 else None,
             max_model_len=options.max_model_len,
         )
-        return cls(facts, options)
+        # A variable that agrees with the server keeps its own spelling, which is in the keys of stored blocks.
+        if server and (facts.quantization is None or quantization_name(facts.quantization) != server.quantization):
+            if facts.quantization is not None:
+                logger.warning("FD_KVC_QUANTIZATION is ignored: the server's quantization is %s", server.quantization)
+            facts = facts.model_copy(update={"quantization": server.quantization})
+        return cls(facts, options, server)
 
     def require(self, *names: str) -> None:
         """Ask for all that is unknown in one message."""
@@ -94,25 +107,31 @@ class Launch:
             raise kvc.ConfigError(f"the model path {str(folder)!r} is not a folder: give FastDeploy a local model")
         return folder
 
+    @property
+    def draft(self) -> dict[str, Any]:
+        """The options of speculative decoding."""
+        return dict(json.loads(self._options.speculative_config or "{}"))
+
+    @property
+    def cache_shape(self) -> tuple[int, ...]:
+        """The blocks, heads, tokens and width of one layer's K, or nothing if FastDeploy has not said."""
+        return tuple(map(int, self._options.key_cache_shape.split(","))) if self._options.key_cache_shape else ()
+
+    @property
+    def layers(self) -> int | None:
+        """The layers of the model without its draft, if FastDeploy has said."""
+        return int(self._options.num_layers) if self._options.num_layers else None
+
+    @property
+    def compute_dtype(self) -> str:
+        """The dtype that the model computes in, which is also that of its fp8 scales."""
+        return self._options.default_dtype or _DEFAULT_DTYPE
+
     def form(self, group: str, block_size: int, rank: int, ranks: int) -> Form:
         """Describe the blocks of one rank."""
         shape = _block_shape(self._options.key_cache_shape)
         variant = json.dumps({"engine": "fastdeploy", "shape": shape, "compute": self._options.default_dtype})
         return Form(block_size, self["cache_dtype"], variant, group, f"rank {rank} of {ranks}")
-
-    def model(self, **more: str | None) -> kvc.ModelIdentity:
-        """Identify the model by content, together with its quantization, its draft model and `more`."""
-        target = kvc.ModelIdentity.from_pretrained(self.folder)
-        facts: dict[str, Any] = {"config": target.config, "quantization": self["quantization"], **more}
-        draft = json.loads(self._options.speculative_config or "{}")
-        facts["draft"] = [draft.get(name) for name in _DRAFT_OPTIONS]
-        if draft.get("num_extra_cache_layer") and draft.get("model"):  # its layers are stored in the same blocks
-            extra = kvc.ModelIdentity.from_pretrained(draft["model"])
-            facts["draft"] += [extra.weights, extra.config]
-        # Statically quantized KV means nothing without the scales that it was made with.
-        for scales in sorted(self.folder.glob("*scale*.json")):
-            facts[scales.name] = hashlib.sha256(scales.read_bytes()).hexdigest()
-        return replace(target, config=json.dumps(facts, sort_keys=True))
 
     def connect(
         self,
@@ -133,7 +152,7 @@ class Launch:
             # Blank means none, whatever KVC_LOCK_FILE says: the engine holds its KV lock while it waits for us.
             lock_file=" ",
         )
-        # A warning, since nothing in FastDeploy sets up a handler that would show less.
+        # A warning, so that it shows at any log level.
         logger.warning(
             "kvconnector is serving as FastDeploy's %s for %s, on the backend %s",
             replaced,
@@ -141,6 +160,24 @@ class Launch:
             connector.settings.backend,
         )
         return connector
+
+
+def set_scale_dtype() -> None:
+    """In a transfer process with fp8 blocks, set Paddle's default dtype before FastDeploy reads it.
+
+    FastDeploy sizes its slots for scales by that dtype, and only then sets it to the model's. Left at float32, each
+    slot would hold the scales of two blocks.
+    """
+    options = _command_line()
+    if options.kvcache_storage_backend and options.key_cache_shape and options.cache_dtype == "block_wise_fp8":
+        importlib.import_module("paddle").set_default_dtype(options.default_dtype or _DEFAULT_DTYPE)
+
+
+def _command_line() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    for name in _OPTIONS:
+        parser.add_argument(f"--{name}", nargs="?")
+    return parser.parse_known_args(sys.argv[1:])[0]
 
 
 def _block_shape(cache_shape: str | None) -> list[str]:

@@ -17,6 +17,8 @@ def block_count(layers: Sequence[Any], block_bytes: int) -> int | None:
     """Return how many blocks every layer has room for, or None if none tells its shape."""
     counts = []
     for layer in layers:
+        if hasattr(layer, "_is_initialized") and not layer._is_initialized():
+            raise ValueError("the memory of a layer of the cache has been freed")
         if hasattr(layer, "is_contiguous") and not layer.is_contiguous():
             raise ValueError("each layer of a cache must be contiguous")
         if hasattr(layer, "shape") and hasattr(layer, "element_size"):

@@ -1,6 +1,5 @@
 """TokenStore: the token-based storage that FastDeploy knows as AttentionStore."""
 
-import json
 import logging
 import os
 import threading
@@ -15,12 +14,13 @@ import kvconnector as kvc
 from kvconnector.settings import EnvSettings, Flag, Seconds, read_config_file
 from kvconnector_fastdeploy import tensors
 from kvconnector_fastdeploy.faults import never_raises
+from kvconnector_fastdeploy.identity import served_model
 from kvconnector_fastdeploy.launch import Launch
+from kvconnector_fastdeploy.model_config import media_sign
+from kvconnector_fastdeploy.shapes import BlockShape
+from kvconnector_fastdeploy.updates import Updates
 
 logger = logging.getLogger("kvconnector")
-
-_MEDIA_WORDS = frozenset({"audio", "im", "image", "img", "mm", "speech", "video", "vision", "visual"})
-_MEDIA_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 
 
 class _StartSettings(EnvSettings):
@@ -28,12 +28,31 @@ class _StartSettings(EnvSettings):
     as_pod_name: str | None = None
     as_model_version: str | None = None
     fd_as_only_flush: Flag = False
+    fd_pd_transfer_via_storage: Flag = False
 
 
 class _WriteSettings(EnvSettings):
     as_write_total_timeout: Seconds | None = None
     as_write_slice_block_num: int = Field(default=100, ge=1)
     as_write_slice_timeout: Seconds = 10.0
+
+
+def check_token_store(folder: Path) -> None:
+    """Raise `ConfigError` if the environment, or the model in `folder`, rules out finding blocks by their tokens."""
+    settings = _StartSettings.load()
+    _WriteSettings.load()  # a bad value should stop the start, not every write
+    if settings.fd_as_only_flush:
+        raise kvc.ConfigError("FD_AS_ONLY_FLUSH moves no data, which kvconnector does not support: unset it")
+    if settings.fd_pd_transfer_via_storage:
+        raise kvc.ConfigError(
+            "FD_PD_TRANSFER_VIA_STORAGE hands over a prompt's last, partial block, which attention_store cannot store: "
+            "use --kvcache-storage-backend mooncake"
+        )
+    if sign := media_sign(folder):
+        raise kvc.ConfigError(
+            f"this model is multimodal (it has {sign!r}), and tokens alone cannot tell two images apart: "
+            "use --kvcache-storage-backend mooncake, whose keys can"
+        )
 
 
 class TokenStore:
@@ -58,17 +77,16 @@ class TokenStore:
         dp_id: int | None = None,
         splitwise_role: str | None = None,
     ) -> None:
-        settings = _StartSettings.load()
-        _WriteSettings.load()  # a bad value should stop the start, not every write
-        if settings.fd_as_only_flush:
-            raise kvc.ConfigError("FD_AS_ONLY_FLUSH moves no data, which kvconnector does not support: unset it")
-        launch = Launch.read()
+        settings, launch = _StartSettings.load(), Launch.read()
         launch.require()
-        _refuse_multimodal(launch.folder)
+        check_token_store(launch.folder)
+        BlockShape.of(launch, shard_num).check_layers(layer_num, block_token_size, bytes_per_shard_layer_per_block)
+        self._announced_blocks = launch.cache_shape[0] if launch.cache_shape else None
         self._layers, self._block_size, self._bytes = layer_num, block_token_size, bytes_per_shard_layer_per_block
         self._form = launch.form("layers", block_token_size, shard_id, shard_num)
         self._version_file = launch.folder / "version.yaml"
         self._version, self._outdated = self._weights_version(), False
+        self._updates = Updates()
         self._last_query = threading.local()
         namespace, model_version = settings.as_namespace or namespace, settings.as_model_version or model_version
         # The attentionstore backend reads these variables too, and must see FastDeploy's defaults for them.
@@ -76,7 +94,7 @@ class TokenStore:
         os.environ.update(
             AS_NAMESPACE=namespace, AS_POD_NAME=pod_name, AS_MODEL_VERSION=model_version, AS_DEVICE_ID=str(device_id)
         )
-        model = launch.model(namespace=namespace, model_version=model_version, weights_version=self._version)
+        model = served_model(launch, namespace=namespace, model_version=model_version, weights_version=self._version)
         blank = self._form.blank([self._bytes] * 2 * layer_num)
         self._store = launch.connect(model, blank, "AttentionStore", shard_id, splitwise_role, dp_id)
 
@@ -159,7 +177,8 @@ class TokenStore:
         if not len(key_cache) == len(val_cache) == self._layers:
             raise ValueError(f"expected {self._layers} layers of K and V, not {len(key_cache)} and {len(val_cache)}")
         layers = [*key_cache, *val_cache]
-        blocks = tensors.block_count(layers, self._bytes) or max(0, *ids) + 1
+        if (blocks := tensors.block_count(layers, self._bytes)) is None:
+            blocks = self._announced_blocks or max(0, *ids) + 1
         addresses, sizes = [layer.data_ptr() for layer in layers], [self._bytes] * len(layers)
         return self._store.with_cache(self._form.at(addresses, sizes, blocks, tensors.device(layers), layers))
 
@@ -168,32 +187,10 @@ class TokenStore:
 
     def _weights_changed(self) -> bool:
         """These calls carry no weights version, so after an update nothing says which weights made a block."""
-        if not self._outdated and self._weights_version() != self._version:
+        if not self._outdated and (self._updates.happened or self._weights_version() != self._version):
             self._outdated = True
             logger.warning(
-                "version.yaml has changed, so the store is left alone until a restart; "
+                "the weights or version.yaml have changed, so the store is left alone until a restart; "
                 "--kvcache-storage-backend mooncake follows weight updates"
             )
         return self._outdated
-
-
-def _refuse_multimodal(folder: Path) -> None:
-    try:
-        config = json.loads(read_config_file(folder / "config.json", "the model folder"))
-    except json.JSONDecodeError as error:
-        raise kvc.ConfigError(f"the config.json in {str(folder)!r} is not JSON: {error}") from None
-    signs = [name for name in _MEDIA_FILES if (folder / name).exists()] + _media_fields(config)
-    if signs:
-        raise kvc.ConfigError(
-            f"this model is multimodal (it has {signs[0]!r}), and tokens alone cannot tell two images apart: "
-            "use --kvcache-storage-backend mooncake, whose keys can"
-        )
-
-
-def _media_fields(config: Any) -> list[str]:
-    found = []
-    for name, value in config.items() if isinstance(config, dict) else ():
-        if value is not None and value is not False and _MEDIA_WORDS.intersection(name.lower().split("_")):
-            found.append(name)
-        found += _media_fields(value)
-    return found

@@ -18,5 +18,5 @@ def model(monkeypatch, tmp_path, store):
     monkeypatch.setattr("sys.argv", ["cache_transfer_manager.py"])
     yield save_model(tmp_path / "model")
     monkeypatch.undo()
-    for name in [name for name in os.environ if name.startswith(("FD_", "AS_", "KVC_")) and name not in before]:
+    for name in [name for name in os.environ if name.startswith(("FD_", "AS_", "KVC_", "_KVC")) and name not in before]:
         del os.environ[name]

@@ -18,7 +18,7 @@ BLOCKS = 64
 
 
 def save_model(folder, seed=0, **config):
-    folder.mkdir(exist_ok=True)
+    folder.mkdir(exist_ok=True, parents=True)
     (folder / "config.json").write_text(json.dumps({"model_type": "ernie4_5", **config}))
     save_file({"w": np.random.default_rng(seed).random((64, 64))}, folder / "model.safetensors")
     return folder
@@ -94,3 +94,42 @@ def serving(model, name, *flags, ranks=2, **changes):
             )
             stack.callback(processes[-1].kill)
         yield Engine(processes)
+
+
+def main_process(model, *flags, code=None):
+    """Start the server, or a program that serves. Its transfer processes log to the folder `log` beside the model."""
+    os.environ["FD_LOG_DIR"] = str(model.with_name("log"))
+    model.with_name("log").mkdir(exist_ok=True)
+    module = "fastdeploy.entrypoints.api_server"
+    start = ("-c", f"from {module} import serve; {code}") if code else ("-m", module, "--model", model)
+    return python(*start, *flags, stderr=subprocess.PIPE)
+
+
+def refusal(process):
+    """Wait for a launch to stop by itself, and return the last line that it printed on the console."""
+    with process:
+        try:
+            output, errors = process.communicate(timeout=120)
+        finally:
+            process.kill()
+    assert process.returncode != 0
+    assert not output
+    return errors.strip().splitlines()[-1]
+
+
+@contextmanager
+def server(model, *flags, name="mooncake", code=None):
+    """A whole server. Gives a function that calls a method of its cache manager."""
+    with main_process(model, *(() if code else ("--kvcache-storage-backend", name)), *flags, code=code) as process:
+
+        def answer():
+            line = process.stdout.readline()
+            assert line, [process.stderr.read(), *map(Path.read_text, model.with_name("log").glob("*.log"))]
+            return json.loads(line)
+
+        def call(verb, **given):
+            print(json.dumps({"verb": verb, **given}), file=process.stdin, flush=True)
+            return answer()
+
+        assert answer() == "ready"
+        yield call

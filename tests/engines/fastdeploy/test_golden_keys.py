@@ -5,14 +5,22 @@ import shutil
 import sys
 from contextlib import closing
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
 from kvconnector_fastdeploy.keys import KeyStore
+from kvconnector_fastdeploy.shapes import BlockShape
 from kvconnector_fastdeploy.tokens import TokenStore
 from tests.engines.fastdeploy.engine import BLOCK, options, tokens
 from tests.format.golden import MODEL_FOLDER, saving_golden_keys
+
+
+@pytest.fixture(autouse=True)
+def any_sizes(monkeypatch):
+    """The golden blocks are of made-up sizes, which are not those of the golden model."""
+    monkeypatch.setattr(BlockShape, "of", Mock())
 
 
 @pytest.mark.parametrize("case", ["keys", "keys with scales and a draft"])

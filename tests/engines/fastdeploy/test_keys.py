@@ -2,6 +2,7 @@
 
 import os
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,20 +10,24 @@ import pytest
 import kvconnector as kvc
 import kvconnector_mooncake
 from kvconnector_fastdeploy.keys import KeyStore
+from kvconnector_fastdeploy.shapes import BlockShape
 from tests.engines.fastdeploy.engine import damage, options, save_model
 
 KINDS = ("key", "value", "key_scale", "value_scale")
-SIZES = (768, 768, 384, 384)  # the scales are twice the size that their dtype implies, as they may be in FastDeploy
+SIZES = (768, 768, 192, 192)  # of 3 layers, 2 heads and 16 tokens, with 8 values of fp8 or one scale of bfloat16
 SLOTS = 32
 
 
 class Staged:
     """A store with its buffers. `command` is the transfer process's command line."""
 
-    def __init__(self, command, rank=0, objects=4):
+    def __init__(self, command, rank=0, sizes=SIZES):
         sys.argv[1:] = command
-        self.store, self.kinds = KeyStore(tp_rank=rank), KINDS[:objects]
-        buffers = [np.random.default_rng().integers(0, 256, (2, SLOTS, size), np.uint8) for size in SIZES[:objects:2]]
+        self.store, self.kinds = KeyStore(tp_rank=rank), KINDS[: len(sizes)]
+        self.allocate(sizes)
+
+    def allocate(self, sizes=SIZES):
+        buffers = [np.random.default_rng().integers(0, 256, (2, SLOTS, size), np.uint8) for size in sizes[::2]]
         for buffer in buffers:
             self.store.register_buffer(buffer.ctypes.data, buffer.nbytes)
         self.slots = dict(zip(self.kinds, [half for buffer in buffers for half in buffer], strict=True))
@@ -46,10 +51,12 @@ class Staged:
 def staged(model):
     made = []
 
-    def make(rank=0, command=None, **changes):
+    def make(rank=0, command=None, sizes=None, **changes):
         changes = {"cache_dtype": "block_wise_fp8", **changes}
-        objects = 4 if changes["cache_dtype"] == "block_wise_fp8" else 2
-        made.append(Staged(options(model, **changes) if command is None else command, rank, objects))
+        layers = changes.get("num_layers", 3) + ("mtp" in changes.get("speculative_config", ""))
+        usual = {"block_wise_fp8": SIZES, "uint8": [256 * layers] * 2, "bfloat16": [512 * layers] * 2}
+        sizes = sizes or usual[changes["cache_dtype"]]
+        made.append(Staged(options(model, **changes) if command is None else command, rank, sizes))
         return made[-1]
 
     yield make
@@ -76,6 +83,66 @@ def test_blocks_may_lie_in_any_slots(staged):
     assert reader.store.batch_get(**reader.batch(4, [5, 0, 1, 2])) == results(4, 4)
     for kind in KINDS:
         assert np.array_equal(reader.slots[kind][[5, 0, 1, 2]], writer.slots[kind][[7, 8, 2, 31]])
+
+
+def test_buffers_that_are_allocated_anew_are_followed_once_they_are_registered(staged):
+    one = staged()
+    one.store.batch_set(**one.batch(3))
+    old = one.slots
+    one.allocate()
+    assert one.store.batch_get(**one.batch(3)) == results(3, 3)
+    assert all(np.array_equal(one.slots[kind][:3], old[kind][:3]) for kind in KINDS)
+
+
+def test_slots_for_float32_scales_are_refused_and_blocks_stored_from_them_miss(staged):
+    doubled = (768, 768, 384, 384)
+    with pytest.raises(kvc.ConfigError, match=r"slots of 384 bytes.* and 192 of scales"):
+        staged(sizes=doubled)
+    with mock.patch.object(BlockShape, "check_slot"):
+        unchecked = staged(sizes=doubled)
+    assert unchecked.store.batch_set(**unchecked.batch(3)) == [0] * 12
+    assert (unchecked.query(3), staged().query(3)) == (3, 0)
+
+
+DENSE = {"num_hidden_layers": 3, "num_attention_heads": 8, "num_key_value_heads": 4, "hidden_size": 64}
+
+
+@pytest.mark.parametrize(
+    ("config", "changes"),
+    [
+        (DENSE, {}),
+        (DENSE | {"hidden_size": 1024, "head_dim": 8}, {}),
+        ({"text_config": DENSE | {"num_hidden_layers": 9}, "num_hidden_layers": 3}, {}),
+        (DENSE | {"num_hidden_layers": 4, "remove_tail_layer": True}, {}),
+        (DENSE | {"hidden_size": 128}, {"mp_num": 8, "shape": "64,1,16,16"}),
+        (DENSE | {"head_dim": 16}, {"cache_dtype": "uint8"}),
+        (DENSE, {"speculative_config": '{"method": "mtp", "num_extra_cache_layer": 1}'}),
+        (DENSE, {"shape": "64,16,2,8", "max_model_len": 64}),
+    ],
+    ids=["implied", "head_dim", "nested", "tail", "replicated", "int4", "draft", "tokens first"],
+)
+def test_the_shapes_of_real_models_are_accepted(staged, model, config, changes):
+    save_model(model, **config)
+    one = staged(**{"cache_dtype": "bfloat16", **changes})
+    assert (one.store.batch_set(**one.batch(2)), one.query(2)) == ([0] * 4, 2)
+
+
+@pytest.mark.parametrize(
+    ("config", "changes", "message"),
+    [
+        (DENSE, {"num_layers": 2}, "has 3 layers"),
+        ({"text_config": DENSE}, {"mp_num": 1}, "4 KV heads of width 8"),
+        (DENSE | {"head_dim": 16}, {}, "2 KV heads of width 16"),
+        (DENSE, {"shape": "64,2,16"}, "FD_KVC_BLOCK_SIZE"),
+        (DENSE, {"sizes": [768, 768]}, "slots of 768 bytes"),
+        (DENSE, {"speculative_config": '{"method": "mtp"}', "sizes": [1536, 1536]}, "a block of 4 layers"),
+    ],
+    ids=["layers", "heads", "width", "axes", "slot", "draft"],
+)
+def test_a_size_that_is_not_the_models_is_refused(staged, model, config, changes, message):
+    save_model(model, **config)
+    with pytest.raises(kvc.ConfigError, match=message):
+        staged(**{"cache_dtype": "bfloat16", **changes})
 
 
 def test_a_corrupt_scale_fails_all_four_objects_of_its_block(staged, store):
@@ -184,6 +251,9 @@ def test_what_the_command_line_lacks_is_asked_for_by_variable(staged, model):
     with pytest.raises(kvc.ConfigError, match=".*".join(f"FD_KVC_{name}" for name in facts)):
         staged(command=[])
     os.environ.update({f"FD_KVC_{name}": str(value) for name, value in facts.items()})
+    with pytest.raises(kvc.ConfigError, match="size of a block_wise_fp8 block's scales"):
+        staged(command=[])
+    save_model(model, num_hidden_layers=3, num_key_value_heads=2, head_dim=8)
     one = staged(command=[])
     one.store.batch_set(**one.batch(3))
     assert one.query(3) == 3

@@ -64,6 +64,14 @@ def test_real_paddle_tensors_are_filled_and_share_blocks_with_bare_pointers(mode
         assert paddle.read(tokens(14), 2) == 10
 
 
+def test_fp8_scales_are_exact_after_a_prompt_was_extended(model):
+    options = {"ranks": 1, "cache_dtype": "block_wise_fp8", "default_dtype": "float16"}
+    with serving(model, "mooncake", "--paddle", **options) as engine:
+        assert [engine.write(tokens(3)), engine.write(tokens(10))] == [3, 7]
+    with serving(model, "mooncake", **options) as engine:
+        assert [engine.read(tokens(10)), engine.read(tokens(10), 3)] == [10, 7]
+
+
 @pytest.mark.parametrize("name", SHAPES)
 def test_transfers_go_on_while_the_engine_holds_its_kv_lock(model, tmp_path, name):
     os.environ["KVC_LOCK_FILE"] = str(tmp_path / "lock")

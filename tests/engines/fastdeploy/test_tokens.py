@@ -16,10 +16,10 @@ LAYERS, BYTES = 2, 256
 
 
 class Layered:
-    def __init__(self, model, **changes):
-        sys.argv[1:] = options(model)
-        given = {"namespace": "model", "layer_num": LAYERS, "block_token_size": BLOCK, **changes}
-        self.store = TokenStore(bytes_per_shard_layer_per_block=BYTES, **given)
+    def __init__(self, model, shape=f"300,1,{BLOCK},8", **changes):
+        sys.argv[1:] = options(model, num_layers=LAYERS, shape=shape)
+        given = {"namespace": "model", "layer_num": LAYERS, "block_token_size": BLOCK}
+        self.store = TokenStore(**given | {"bytes_per_shard_layer_per_block": BYTES} | changes)
         self.allocate()
 
     def allocate(self):
@@ -97,6 +97,47 @@ def test_reallocated_caches_are_followed(layered):
     one.allocate()
     assert one.read(3) == 3
     assert np.array_equal(one.memory[:, :, :3], old[:, :, :3])
+
+
+def test_a_paddle_tensor_is_followed_when_it_moves_and_refused_once_it_is_freed(layered):
+    import paddle
+
+    one = layered()
+    one.write(1)
+    one.caches = [[paddle.zeros([4, 1, BLOCK, 8], "float16") for _ in range(LAYERS)] for _ in "KV"]
+    assert one.read(1) == 1
+    moved = one.caches[1][1]
+    paddle.zeros_like(moved)._share_buffer_to(moved)
+    assert not moved.numpy().any()
+    assert one.read(1) == 1
+    assert moved.numpy()[0].tobytes() == one.memory[1, 1, 0].tobytes()
+    moved._clear_data()
+    with pytest.raises(ValueError, match="freed"):
+        one.write(2)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"layer_num": 3}, "3 layers, but they have 2"),
+        ({"block_token_size": 8, "bytes_per_shard_layer_per_block": 128}, "8 tokens, but they have 16"),
+        ({"bytes_per_shard_layer_per_block": 128}, "128 bytes of K in each layer, but they have 256"),
+        ({"shape": "300,16,1,8", "block_token_size": 1}, "tokens before heads"),
+    ],
+    ids=str,
+)
+def test_sizes_that_are_not_the_models_are_refused(layered, model, changes, message):
+    save_model(model, num_hidden_layers=2, num_key_value_heads=1, head_dim=8)
+    with pytest.raises(kvc.ConfigError, match=message):
+        layered(**changes)
+
+
+def test_bare_pointers_are_taken_to_hold_the_blocks_announced_and_no_more(layered):
+    one = layered(shape=f"4,1,{BLOCK},8")
+    one.caches = [[SimpleNamespace(data_ptr=layer.data_ptr) for layer in half] for half in one.caches]
+    assert one.write(4) == 4
+    with pytest.raises(ValueError, match="block id 4"):
+        one.write(5)
 
 
 def test_a_corrupt_block_shortens_the_read(layered, store):
@@ -223,7 +264,8 @@ def test_the_namespace_and_version_variables_override_the_arguments(layered, var
 
 
 @pytest.mark.parametrize(
-    "variable", ["AS_WRITE_SLICE_BLOCK_NUM=0", "AS_WRITE_TOTAL_TIMEOUT=soon", "FD_AS_ONLY_FLUSH=1"]
+    "variable",
+    ["AS_WRITE_SLICE_BLOCK_NUM=0", "AS_WRITE_TOTAL_TIMEOUT=soon", "FD_AS_ONLY_FLUSH=1", "FD_PD_TRANSFER_VIA_STORAGE=1"],
 )
 def test_a_variable_that_cannot_be_honoured_stops_the_start(layered, variable):
     name, value = variable.split("=")

@@ -1,7 +1,21 @@
-"""A stand-in for FastDeploy. Like it, this runs the plugins that FD_PLUGINS names while it is still being imported."""
+"""A stand-in for FastDeploy.
+
+Like it, this imports Paddle and the engine's cache manager, and then runs the plugins that FD_PLUGINS names while it is
+still being imported. Paddle takes seconds to import, so without --paddle only its default dtype is imitated.
+"""
 
 import os
+import sys
 from importlib.metadata import entry_points
+from types import SimpleNamespace
+
+import fastdeploy.cache_manager.prefix_cache_manager  # noqa: F401
+
+if "--paddle" in sys.argv:
+    import paddle  # noqa: F401
+else:
+    _dtypes = ["float32"]
+    sys.modules["paddle"] = SimpleNamespace(get_default_dtype=lambda: _dtypes[-1], set_default_dtype=_dtypes.append)
 
 for entry in entry_points(group="fastdeploy.reasoning_parser_plugins"):
     if entry.name in os.environ.get("FD_PLUGINS", "").split(","):

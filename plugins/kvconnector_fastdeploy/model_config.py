@@ -1,0 +1,42 @@
+"""Reads a model's config.json as FastDeploy does."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import kvconnector as kvc
+from kvconnector.settings import read_config_file
+
+_MEDIA_WORDS = frozenset({"audio", "im", "image", "img", "mm", "speech", "video", "vision", "visual"})
+_MEDIA_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
+
+
+def text_config(folder: Path) -> dict[str, Any]:
+    """Return the language model's settings. One at the top level beats the same one under `text_config`."""
+    config = _read(folder)
+    nested = config.get("text_config")
+    return nested | config if isinstance(nested, dict) else config
+
+
+def media_sign(folder: Path) -> str | None:
+    """Return a file or a setting that shows the model to be multimodal, if there is one."""
+    signs = [name for name in _MEDIA_FILES if (folder / name).exists()] + _media_fields(_read(folder))
+    return signs[0] if signs else None
+
+
+def _read(folder: Path) -> dict[str, Any]:
+    if not (folder / "config.json").exists():
+        return {}  # FastDeploy refuses such a model itself
+    try:
+        return dict(json.loads(read_config_file(folder / "config.json", "the model folder")))
+    except (json.JSONDecodeError, TypeError) as error:
+        raise kvc.ConfigError(f"the config.json in {str(folder)!r} is not a JSON object: {error}") from None
+
+
+def _media_fields(config: Any) -> list[str]:
+    found = []
+    for name, value in config.items() if isinstance(config, dict) else ():
+        if value is not None and value is not False and _MEDIA_WORDS.intersection(name.lower().split("_")):
+            found.append(name)
+        found += _media_fields(value)
+    return found
