@@ -10,6 +10,7 @@ from sglang.srt.mem_cache.hicache_storage import PoolName, l3_page_span
 from sglang.srt.mem_cache.pool_host.mha import MHATokenToKVPoolHost
 
 import kvconnector as kvc
+from kvconnector_sglang.buffers import Buffers
 
 # Pages of one size can still be cut differently. A pool has only some of these.
 _FORM = (
@@ -30,6 +31,8 @@ _FORM = (
     "temporal_state_shape",
     "v_head_dim",
 )
+# For these, a page is its tokens' KV and nothing else. Other pools add scales or padding, or count by the page.
+_PLAIN_POOLS = ("AsymmetricMHATokenToKVPoolHost", "MHATokenToKVPoolHost", "MLATokenToKVPoolHost", "MambaPoolHost")
 # SGLang keeps the real window, and asks for just the pages in it. The core need only know that there may be gaps.
 _ANY_WINDOW = 1 << 24
 
@@ -40,6 +43,7 @@ class Pool:
 
     cache: kvc.PagedCache
     span: int
+    buffers: Buffers
 
     @classmethod
     def describe(cls, name: str, host: Any, config: Any, page_size: int) -> "Pool":
@@ -47,8 +51,15 @@ class Pool:
         span = l3_page_span(host)
         pages = host.size // span
         form = {field: str(getattr(host, field)) for field in _FORM if hasattr(host, field)}
+        refusal = f"kvconnector cannot store SGLang's {name} pool ({type(host).__name__}, layout {host.layout})"
+        regions = _regions(host, span, pages, refusal)
+        _check_size(host, sum(size for _, _, size in regions), refusal)
+        try:
+            buffers = Buffers(host, [range(at, at + (pages - 1) * stride + size) for at, stride, size in regions])
+        except LookupError:
+            raise kvc.ConfigError(f"{refusal}, whose {pages} pages do not all lie inside its buffers") from None
         cache = kvc.PagedCache.from_addresses(
-            _regions(name, host, span, pages),
+            regions,
             page_size,
             num_blocks=pages,
             # The pool's own dtype is uint8 for every kind of fp8. Only the end of this name tells them apart.
@@ -57,9 +68,9 @@ class Pool:
             group=name,
             shard=_shard(name, host, config),
             window=_ANY_WINDOW if _has_gaps(name) else None,
-            owner=host,
+            owner=buffers,
         )
-        return cls(cache, span)
+        return cls(cache, span, buffers)
 
     def pages(self, slots: torch.Tensor, count: int) -> list[int]:
         """Return the ids of the `count` pages that `slots` make up."""
@@ -69,14 +80,13 @@ class Pool:
         return [first // self.span for first in firsts]
 
 
-def _regions(name: str, host: Any, span: int, pages: int) -> list[tuple[int, int, int]]:
+def _regions(host: Any, span: int, pages: int, refusal: str) -> list[tuple[int, int, int]]:
     """Ask where three pages lie, so that no transfer has to ask for each piece of each page."""
 
     def pieces(page: int) -> list[tuple[int, int]]:
         addresses, sizes = host.get_page_buffer_meta(torch.arange(page * span, (page + 1) * span))
         return [piece for piece in zip(_flat(addresses), _flat(sizes), strict=True) if piece[1]]
 
-    refusal = f"kvconnector cannot store SGLang's {name} pool ({type(host).__name__}, layout {host.layout})"
     try:
         first, second, last = pieces(0), pieces(min(1, pages - 1)), pieces(pages - 1)
     except (AttributeError, NotImplementedError, ValueError) as error:
@@ -85,6 +95,13 @@ def _regions(name: str, host: Any, span: int, pages: int) -> list[tuple[int, int
     if last != [(at + (pages - 1) * stride, size) for at, stride, size in regions]:
         raise kvc.ConfigError(f"{refusal}, whose pages are not evenly spaced")
     return regions
+
+
+def _check_size(host: Any, page_bytes: int, refusal: str) -> None:
+    if type(host).__name__ not in _PLAIN_POOLS or host.layout.endswith("kv_split"):
+        return
+    if page_bytes != (expected := host.get_size_per_token() * host.page_size):
+        raise kvc.ConfigError(f"{refusal}, which reports pages of {page_bytes} bytes where its shape gives {expected}")
 
 
 def _flat(values: list[Any]) -> list[int]:

@@ -16,7 +16,7 @@ from sglang.srt.runtime_context import get_disagg
 
 import kvconnector as kvc
 from kvconnector.backend import printable
-from kvconnector_sglang import hits
+from kvconnector_sglang import guards, hits, model_config
 from kvconnector_sglang.pools import Pool
 from kvconnector_sglang.updates import Weights
 
@@ -37,6 +37,9 @@ class KVConnectorStorage(HiCacheStorage):
             raise kvc.ConfigError('kvconnector needs "interface_v1": 1 in --hicache-storage-backend-extra-config')
         self._config = storage_config
         self._weights = Weights.now()
+        self._model_config = model_config.text_config(self._weights.served.target.config)
+        model_config.check_rope(self._model_config)
+        guards.install()
         self._store: kvc.Connector | None = None
         self._pools: dict[str, Pool] = {}
         self._connectors: dict[str, kvc.Connector] = {}
@@ -45,6 +48,7 @@ class KVConnectorStorage(HiCacheStorage):
             "save": deque(maxlen=_SAMPLES),
         }
         self._said_stale = False
+        self._moved: set[str] = set()
 
     def register_mem_pool_host(self, mem_pool_host: Any) -> None:
         if isinstance(mem_pool_host, PageInterleaveHostPool):
@@ -54,6 +58,7 @@ class KVConnectorStorage(HiCacheStorage):
         self._logical = isinstance(mem_pool_host, LogicalHostPool)
         if not self._logical:
             self._add(_KV, mem_pool_host)
+            model_config.compare_shape(self._model_config, mem_pool_host, self._config.tp_size, self._config.pp_size)
         self._clear_host = mem_pool_host.clear
         mem_pool_host.clear = self._flush
 
@@ -129,16 +134,28 @@ class KVConnectorStorage(HiCacheStorage):
                 dp_id=self._config.dp_rank or None,
                 rank=torch.cuda.current_device() if torch.cuda.is_available() else self._config.tp_rank,
             )
+        self._moved.discard(name)
         self._connectors[name] = self._store.with_cache(pool.cache, model=self._weights.model)
 
     def _connector(self, name: str) -> kvc.Connector | None:
         """Give none after a weight update: until the next flush, a page in the pool may be of either weights."""
+        if not self._is_in_place(name):
+            return None
         if self._weights.are_current():
             return self._connectors.get(name)
         if not self._said_stale:
             self._said_stale = True
             logger.warning("the weights have changed, so the store is left alone until SGLang's cache is flushed")
         return None
+
+    def _is_in_place(self, name: str) -> bool:
+        """A pool whose buffer has moved is not followed: SGLang's own copies may still go to the old addresses."""
+        if name in self._pools and name not in self._moved and self._pools[name].buffers.have_moved():
+            self._moved.add(name)
+            logger.warning(
+                "the buffer of SGLang's %s pool has moved, so the store is left alone until it is attached again", name
+            )
+        return name not in self._moved
 
     def _flush(self) -> None:
         """Empty the host pool for SGLang, which has stopped all transfers, and go on under the weights now in use."""
@@ -183,6 +200,7 @@ class KVConnectorStorage(HiCacheStorage):
         if connector := self._connector(name):
             move = connector.load if verb == "load" else connector.save
             count = move(self._prefix(keys, extra_info), pool.pages(slots, len(keys))).blocks
+            count = count if self._is_in_place(name) else 0
         if count and name == _KV:
             size = count * pool.cache.layout.block_bytes
             self._samples[verb].append((count, size / 2**30 / (time.perf_counter() - began)))

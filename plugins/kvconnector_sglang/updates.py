@@ -9,7 +9,7 @@ from sglang.srt.runtime_context import get_context, get_serving
 
 import kvconnector as kvc
 from kvconnector.settings import Settings
-from kvconnector_sglang.identity import served_model, updated_model
+from kvconnector_sglang.identity import Served
 
 _BUCKETS = ("update_weights_from_distributed", "update_weights_from_tensor")  # parts of one session
 
@@ -66,6 +66,7 @@ class Weights:
     """The weights as they were at one moment."""
 
     model: kvc.ModelIdentity
+    served: Served
     _update: _Update
     _version: str | None
 
@@ -79,8 +80,8 @@ class Weights:
                 "weight_version of its own, and set KVC_WEIGHTS_VERSION to a name that no other training run has"
             )
         name = version if update.in_memory or _overrides("weight_version") else None
-        model = updated_model(earlier.model, name, _overrides("model_path") > 0) if earlier else served_model(name)
-        return cls(model, update, version)
+        served = earlier.served.updated(_overrides("model_path") > 0) if earlier else Served.at_launch()
+        return cls(served.identity(name), served, update, version)
 
     def are_current(self) -> bool:
         """Say whether there has been no update since, and none is under way."""

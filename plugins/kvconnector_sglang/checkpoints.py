@@ -1,0 +1,120 @@
+"""Finds the files from which SGLang has loaded a model, a draft or an adapter, without using the network."""
+
+import hashlib
+import json
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from huggingface_hub import constants
+from sglang.srt.environ import envs
+from sglang.srt.runtime_context import get_exec, get_model
+
+import kvconnector as kvc
+from kvconnector.settings import Settings
+
+_ANY = ("*.safetensors", "*.bin", "*.pt")
+# For each --load-format, the patterns of which SGLang loads the first that matches. With any other format, the files
+# under --model-path need not be the weights in use.
+_PATTERNS = {
+    "auto": _ANY,
+    "bitsandbytes": _ANY,
+    "fastsafetensors": ("*.safetensors", "*.pt"),
+    "instanttensor": ("*.safetensors", "*.pt"),
+    "layered": _ANY,
+    "mistral": ("consolidated*.safetensors", "*.pt"),
+    "npcache": ("*.bin", "*.pt"),
+    "pt": ("*.pt",),
+    "runai_streamer": ("*.safetensors",),
+    "safetensors": ("*.safetensors", "*.pt"),
+    "sharded_state": ("model-rank-{rank}-part-{part}.safetensors",),
+}
+_SUBFOLDERS = ("audio_tokenizer", "transformer", "vision_encoder")  # from which some architectures load their parts
+_TRAINING_FILES = ("optimizer.bin", "optimizer.pt", "scaler.pt", "scheduler.pt", "training_args.bin")
+
+
+class Checkpoint(NamedTuple):
+    """`content` may still be being computed, while the text of the configuration is known at once."""
+
+    content: kvc.ModelIdentity
+    config: str
+
+    @classmethod
+    def loaded_from(cls, path: str, revision: str | None, load_format: Any) -> "Checkpoint":
+        """Raises `ConfigError` if the weights are not in files, unless KVC_WEIGHTS_VERSION names them."""
+        load_format = getattr(load_format, "value", load_format)
+        if load_format in _PATTERNS and "://" not in path and not os.path.isfile(path):
+            copies = _copies(path, revision)
+            folder = next((copy for copy in copies if _main_files(copy, load_format)), copies[0])
+            # SGLang downloads only the weights to --download-dir.
+            described = next((copy for copy in (folder, *copies) if (copy / "config.json").exists()), folder)
+            files = _main_files(folder, load_format) | _side_files(folder)
+            return cls(kvc.ModelIdentity.from_pretrained(folder, files=files or None), _config(described))
+        if (version := Settings.load().weights_version) is None:
+            raise kvc.ConfigError(
+                f"the weights that --load-format {load_format} takes from this model path cannot be fingerprinted: "
+                "set KVC_WEIGHTS_VERSION to a value that changes whenever the weights do"
+            )
+        # The path counts here, since one version may well be set for several models.
+        source = hashlib.sha256(os.fsencode(path)).hexdigest()
+        config = _config(Path(path)) if os.path.isdir(path) else ""
+        return cls(kvc.ModelIdentity(f"{load_format} from {source}, version:{version}"), config)
+
+    @classmethod
+    def of_adapter(cls, path: str) -> "Checkpoint":
+        """SGLang reads an adapter with its default loader, in the server's format."""
+        load_format = getattr(get_model().load_format, "value", get_model().load_format)
+        return cls.loaded_from(path, None, load_format if load_format in ("npcache", "pt") else "auto")
+
+
+def _config(folder: Path) -> str:
+    """With these settings the core neither waits for the weights nor needs any."""
+    return kvc.ModelIdentity.from_pretrained(folder, fingerprint="sampled", weights_version="unused").config
+
+
+def _copies(path: str, revision: str | None) -> list[Path]:
+    """Return the folder, or the local snapshots of a Hub id in SGLang's order. They may be partial."""
+    if (folder := Path(path).expanduser()).is_dir():
+        return [folder.absolute()]
+    download_dir = get_model().download_dir
+    if envs.SGLANG_USE_MODELSCOPE.get():
+        from modelscope.hub.snapshot_download import snapshot_download
+
+        return [Path(snapshot_download(path, revision=revision, cache_dir=download_dir, local_files_only=True))]
+    snapshots = []
+    for cache in filter(None, (download_dir, constants.HF_HUB_CACHE)):
+        repository = Path(cache, "--".join(["models", *path.split("/")])).absolute()
+        branch = repository / "refs" / (revision or "main")
+        snapshots.append(repository / "snapshots" / (branch.read_text().strip() if branch.is_file() else branch.name))
+    if not (snapshots := list(filter(Path.is_dir, snapshots))):
+        raise kvc.ConfigError(f"{path!r} is neither a folder nor a model that SGLang has downloaded")
+    return snapshots
+
+
+def _main_files(folder: Path, load_format: str) -> set[Path]:
+    if load_format == "npcache" and (names := folder / "np" / "weight_names.json").exists():
+        return {names.parent / name for name in json.loads(names.read_bytes())}  # whatever the other files now hold
+    patterns = _PATTERNS[load_format]
+    if load_format == "sharded_state":
+        extra = get_model().model_loader_extra_config or {}
+        pattern = (json.loads(extra) if isinstance(extra, str) else extra).get("pattern", patterns[0])
+        return set(folder.glob(pattern.format(rank="*", part="*")))
+    matches = ({path for path in folder.glob(pattern) if path.name not in _TRAINING_FILES} for pattern in patterns)
+    files = next(filter(None, matches), set())
+    if load_format == "bitsandbytes" or not any(path.suffix == ".safetensors" for path in files):
+        return files
+    index = folder / f"{'consolidated' if load_format == 'mistral' else 'model'}.safetensors.index.json"
+    if index.is_file():
+        return files & {folder / name for name in json.loads(index.read_bytes())["weight_map"].values()}
+    is_twice = {path.name for path in files} == {"consolidated.safetensors", "model.safetensors"}
+    return {folder / "model.safetensors"} if is_twice else files
+
+
+def _side_files(folder: Path) -> set[Path]:
+    """Return the weights that a model's own code may load, such as mtp.safetensors, but no copy of the main ones."""
+    files = {path for path in folder.glob("*.safetensors") if not path.name.startswith(("consolidated", "model"))}
+    has_indexer = getattr(get_exec().kernel, "enable_flashindexer", False)
+    for name in (*_SUBFOLDERS, "flashindexer") if has_indexer else _SUBFOLDERS:
+        files.update(folder.glob(f"{name}/*.safetensors"))
+        files.update(folder.glob(f"{name}/pytorch_model*.bin"))
+    return files

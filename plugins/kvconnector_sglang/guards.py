@@ -1,0 +1,50 @@
+"""Keeps out of the store the requests whose KV is not what SGLang's page keys say.
+
+A storage backend sees only keys and pages, so this has to happen where SGLang still knows the request.
+"""
+
+import functools
+import sys
+from typing import Any
+
+from sglang.srt.runtime_context import get_lora
+
+# These change the embeddings, positions or attention mask of a prompt, and are in no key.
+_UNKEYED = ("decision_layout", "input_embeds", "multi_item_delimiter_indices", "positional_embed_overrides")
+
+
+def install() -> None:
+    """Wrap the classes that this process uses. A scheduler has imported them before it attaches a storage backend."""
+    if requests := sys.modules.get("sglang.srt.managers.req"):
+        _guard_requests(requests.Req)
+    if offload := sys.modules.get("sglang.srt.disaggregation.decode_kvcache_offload_manager"):
+        _guard_offload(offload.DecodeKVCacheOffloadManager)
+
+
+@functools.cache
+def _guard_requests(request_class: Any) -> None:
+    construct = request_class.__init__
+
+    @functools.wraps(construct)
+    def construct_and_mark(request: Any, *arguments: Any, **named: Any) -> None:
+        # SGLang appends an adapter's id to the extra key, so the base model could be given an adapter's keys.
+        if (key := named.get("extra_key")) and named.get("lora_id") is None:
+            adapters = tuple(adapter.lora_id for adapter in get_lora().lora_paths or ())
+            named["extra_key"] = f"{key}|base" if key.endswith(adapters) else key
+        construct(request, *arguments, **named)
+        if any(getattr(request, name, None) is not None for name in _UNKEYED):
+            request.skip_radix_cache_insert = True
+
+    request_class.__init__ = construct_and_mark
+
+
+@functools.cache
+def _guard_offload(manager_class: Any) -> None:
+    """A decode instance's offload writes to the store by itself, even for requests that SGLang's cache leaves out."""
+    offload = manager_class.offload_kv_cache
+
+    @functools.wraps(offload)
+    def offload_if_cacheable(manager: Any, req: Any) -> Any:
+        return not req.skip_radix_cache_insert and offload(manager, req)
+
+    manager_class.offload_kv_cache = offload_if_cacheable

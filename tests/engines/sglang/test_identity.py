@@ -1,0 +1,188 @@
+"""The identity covers the files that SGLang loads, and nothing waits for it."""
+
+import json
+import shutil
+import sys
+import threading
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from safetensors.torch import save_file
+from sglang.srt.configs.load_config import LoadConfig
+from sglang.srt.lora.lora_registry import LoRARef
+from sglang.srt.model_loader.loader import DefaultModelLoader
+from sglang.srt.runtime_context import get_context
+
+from kvconnector import file_digests
+from kvconnector_sglang.identity import Served
+from tests.engines.sglang.harness import save_model, serving, tokens
+from tests.engines.sglang.test_keys import PROMPT, flush, hits, update, write  # noqa: F401
+from tests.support import eventually
+
+SHARD, INDEX = "model-00001-of-00001.safetensors", "model.safetensors.index.json"
+
+
+def save(path, changed=False):
+    """Write 16 KiB of weights. `changed` alters one value, in a place that no sample covers."""
+    weights = torch.zeros(4096)
+    weights[500] = changed
+    path.parent.mkdir(exist_ok=True, parents=True)
+    if path.name == INDEX:
+        path.write_text(json.dumps({"weight_map": {"w": SHARD}}))
+    else:
+        (save_file if path.suffix == ".safetensors" else torch.save)({path.name: weights}, path)
+
+
+def identity(model, **options):
+    """Give the full digests, which decide the keys that pages are written under."""
+    with get_context().override_server_args(device="cpu", model_path=str(model), **options):
+        found = Served.at_launch().identity(None)
+    return found.weights.partition("+sampled")[0], found.config
+
+
+def counted(folder, names, **options):
+    """Return the files in which one changed value changes the identity."""
+    for name in names:
+        save(folder / name)
+    before, found = identity(folder, **options), set()
+    for name in set(names) - {INDEX}:
+        save(folder / name, changed=True)
+        found |= {name} if identity(folder, **options) != before else set()
+        save(folder / name)
+    return found
+
+
+@pytest.mark.parametrize(
+    ("load_format", "names"),
+    [
+        ("auto", ["model.safetensors", "pytorch_model.bin", "model.pt"]),
+        ("auto", ["weights.bin", "model.pt", "training_args.bin"]),
+        ("auto", [SHARD, INDEX, "model.safetensors", "consolidated.safetensors"]),
+        ("auto", ["model.safetensors", "consolidated.safetensors"]),
+        ("pt", ["model.safetensors", "weights.pt", "optimizer.pt"]),
+        ("npcache", ["model.safetensors", "pytorch_model.bin"]),
+        ("mistral", [SHARD, INDEX, "consolidated.safetensors"]),
+        ("safetensors", ["model.safetensors", "pytorch_model.bin"]),
+    ],
+    ids=str,
+)
+def test_the_files_that_count_are_those_that_sglangs_loader_picks(tmp_path, load_format, names):
+    found = counted(tmp_path / "m", names, load_format=load_format)
+    with get_context().override_server_args(device="cpu", model_path=str(tmp_path / "m")):
+        picked = DefaultModelLoader(LoadConfig(load_format))._prepare_weights(str(tmp_path / "m"), None, True)[1]
+    assert found == {Path(path).name for path in picked}
+
+
+@pytest.mark.parametrize(
+    ("options", "loaded", "others"),
+    [
+        ({}, [SHARD, "mtp.safetensors", "vision_encoder/model.safetensors"], [INDEX, "flashindexer/a.safetensors"]),
+        ({"enable_flashindexer": True}, ["model.safetensors", "flashindexer/a.safetensors"], []),
+        ({"load_format": "bitsandbytes"}, [SHARD, "model.safetensors"], [INDEX]),
+        (
+            {
+                "load_format": "sharded_state",
+                "model_loader_extra_config": '{"pattern": "model{rank}-{part}.safetensors"}',
+            },
+            ["model0-0.safetensors", "model1-0.safetensors"],
+            ["model.safetensors"],
+        ),
+    ],
+    ids=["side files", "flashindexer", "bitsandbytes", "sharded_state"],
+)
+def test_files_that_other_loaders_and_a_models_own_code_read_count_too(tmp_path, options, loaded, others):
+    assert counted(tmp_path / "m", loaded + others, **options) == set(loaded)
+
+
+def test_npcache_goes_by_its_arrays_once_it_has_made_them(tmp_path):
+    save(tmp_path / "m/np/w")
+    (tmp_path / "m/np/weight_names.json").write_text('["w"]')
+    assert counted(tmp_path / "m", ["pytorch_model.bin", "np/w"], load_format="npcache") == {"np/w"}
+
+
+def with_part(what, folder):
+    return {
+        "target": {},
+        "adapter": {"lora_paths": [LoRARef(lora_name="name", lora_path=str(folder))]},
+        "draft": {"speculative_draft_model_path": str(folder)},
+    }[what]
+
+
+@pytest.mark.parametrize("what", ["target", "adapter", "draft"])
+def test_pages_stored_under_sampled_digests_hit_and_one_changed_value_misses(model, tmp_path, monkeypatch, what):
+    file = Path(model if what == "target" else tmp_path / what, "model.safetensors")
+    options = with_part(what, file.parent)
+    save(file)
+    with monkeypatch.context() as release:
+        release.setenv("KVC_FINGERPRINT", "sampled")
+        write(model, options=options)
+    assert hits(model, options=options) == 4
+    save(file, changed=True)
+    assert hits(model, options=options) == 0
+
+
+def snapshot(cache):
+    repository, commit = cache / "models--someone--tiny", "a" * 40
+    (repository / "refs").mkdir(parents=True)
+    (repository / "refs" / "main").write_text(commit)
+    (repository / "snapshots" / commit).mkdir(parents=True)
+    return repository / "snapshots" / commit
+
+
+def test_weights_in_the_download_dir_go_with_the_configuration_in_the_hubs_cache(model, tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    options = {"download_dir": str(tmp_path / "downloads")}
+    with pytest.raises(ValueError, match="neither a folder nor a model that SGLang has downloaded"):
+        identity("someone/tiny", **options)
+    shutil.copy(Path(model, "model.safetensors"), snapshot(tmp_path / "downloads"))
+    save_model(snapshot(tmp_path / "hub"), seed=1)
+    assert identity("someone/tiny", **options) == identity(model) != identity("someone/tiny")
+
+
+def test_with_modelscope_an_id_stands_for_modelscopes_copy(model, tmp_path, monkeypatch):
+    def download(name, revision, cache_dir, local_files_only):
+        assert (name, local_files_only) == ("someone/tiny", True)
+        return model
+
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    save_model(snapshot(tmp_path / "hub"), seed=1)
+    monkeypatch.setitem(sys.modules, "modelscope.hub.snapshot_download", SimpleNamespace(snapshot_download=download))
+    monkeypatch.setenv("SGLANG_USE_MODELSCOPE", "1")
+    assert identity(model, **with_part("adapter", "someone/tiny")) == identity(model, **with_part("adapter", model))
+
+
+@pytest.fixture
+def digest_may_finish(monkeypatch):
+    """Has every checkpoint read in the background, as a large one is, and only once the given event is set."""
+    event, run = threading.Event(), file_digests.Task.run
+    monkeypatch.setattr("kvconnector.weight_digest.SMALL_BYTES", 0)
+    monkeypatch.setattr("kvconnector.identity._AWAITED_BYTES", 0)
+    monkeypatch.setattr(file_digests.Task, "run", lambda task: event.wait() and run(task))
+    yield event
+    event.set()
+
+
+def test_the_server_starts_and_misses_until_the_digests_are_known(model, tmp_path, digest_may_finish):
+    other = save_model(tmp_path / "other", seed=1)
+    with serving(model, options=with_part("adapter", other) | with_part("draft", other)) as rank:
+        assert (rank.backup(PROMPT), rank.prefetch(PROMPT)) == (0, 0)
+        digest_may_finish.set()
+        eventually(lambda: rank.backup(PROMPT) == 4)
+        assert rank.prefetch(PROMPT) == 4
+
+
+def test_an_update_waits_neither_for_its_own_digest_nor_for_that_of_the_files_it_replaced(
+    model,
+    update,  # noqa: F811
+    digest_may_finish,
+):
+    with serving(model) as rank:
+        assert update.from_disk(save_model(model, seed=1))
+        flush(rank)
+        assert rank.backup(PROMPT) == 0
+        digest_may_finish.set()
+        eventually(lambda: rank.backup(PROMPT) == 4)
+    with serving(model) as restarted:
+        assert restarted.prefetch(tokens(5)) == 4
