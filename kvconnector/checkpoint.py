@@ -73,7 +73,7 @@ def configuration(folder: Path) -> dict[str, Any]:
 
 def weight_files(folder: Path) -> set[Path]:
     """Return the folder's safetensors files and, unless those are the model, its PyTorch files."""
-    files = {*folder.glob("*.safetensors"), *_indexed_files(folder)}
+    files = {*folder.glob("*.safetensors"), *indexed_files(folder)}
     return files if _has_main_safetensors(folder) else files | torch_files(folder)
 
 
@@ -83,7 +83,7 @@ def torch_files(folder: Path) -> set[Path]:
 
 def index_digests(folder: Path) -> list[bytes]:
     """Digest the index's choice of shards, if it leaves out others that lie in the folder."""
-    chosen = _indexed_files(folder)
+    chosen = indexed_files(folder)
     if not chosen or chosen.issuperset(folder.glob("*.safetensors")):
         return []
     return [encoding.digest("index", files=encoding.canonical_json(sorted(path.name for path in chosen)))]
@@ -113,7 +113,7 @@ def _has_main_safetensors(folder: Path) -> bool:
     return any(any(folder.glob(pattern)) for pattern in _MAIN_FILES)
 
 
-def _indexed_files(folder: Path) -> set[Path]:
+def indexed_files(folder: Path) -> set[Path]:
     """Return the shards that the index lists, so that a missing one is an error and not another model."""
     index = folder / "model.safetensors.index.json"
     if not index.exists() or (folder / "model.safetensors").exists():

@@ -115,7 +115,7 @@ class Tier:
         if gate.remaining and verb != "prefetch":
             if self.is_resting(verb):
                 logger.info("the %s backend is back", self.name)
-            self._breaker.succeeded(verb)
+            self._breaker.succeeded(_circuit(verb))
 
     def adopts(self, scopes: Sequence[Scope], pairs: Sequence[Pair], gate: Gate) -> bool | None:
         """Return the backend's own answer on adoption, if it keeps claims itself."""
@@ -132,7 +132,7 @@ class Tier:
     def blame(self, verb: Verb, reason: Reason, message: str) -> None:
         """Count a failed call against the backend."""
         if verb != "prefetch":
-            self._breaker.failed(verb)
+            self._breaker.failed(_circuit(verb))
         self._count(reason, message)
 
     def clear(self) -> bool:
@@ -246,6 +246,11 @@ def give_up(parts: Sequence[Part], reason: Reason) -> None:
     """Give `reason` to every block that is still pending."""
     for part in parts:
         part.fail(part.pending(), reason)
+
+
+def _circuit(verb: Verb) -> Verb:
+    """Removals are too rare to close a circuit of their own again."""
+    return "save" if verb == "remove" else verb
 
 
 def _corrupt(part: Part) -> int:

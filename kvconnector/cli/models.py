@@ -30,8 +30,8 @@ class Model:
 
     def has_weights_of(self, scope: Scope) -> bool:
         """vLLM lists the digest beside a draft's, or beside the version of an update."""
-        weights = self._weights(scope.weights_version)
-        return bool(weights) and any(read(weights) in scope.model.weights for read in (as_full, as_sampled))
+        digests = (self._weights(files, scope.weights_version) for files in self._choices)
+        return any(read(digest) in scope.model.weights for digest in digests for read in (as_full, as_sampled))
 
     def differences(self, scope: Scope) -> list[Difference]:
         """List what would keep an engine with these settings, and the files as they are now, from a scope."""
@@ -40,17 +40,25 @@ class Model:
             "weights_version": (scope.weights_version, self.settings.weights_version),
         }
         found = [Difference(field, *pair) for field, pair in pairs.items() if pair[0] != pair[1]]
-        if (config := engines.config_from_files(scope)) and (weights := self._weights(scope.weights_version)):
+        if self._choices and (config := engines.config_from_files(scope)):
             if not self.has_weights_of(scope):
-                found.append(Difference("weights", scope.model.weights, as_full(weights)))
+                here = as_full(self._weights(self._choices[0], scope.weights_version))
+                found.append(Difference("weights", scope.model.weights, here))
             found += in_config(config, self._config)
         return found
 
-    def _digest(self, version: str | None) -> str:
-        """Return the digest of the folder's weights under `version`, or nothing where there are none."""
-        if not self.folder or not checkpoint.weight_files(self.folder):
-            return ""
-        return WeightDigest(self.folder, None, self.settings.model_copy(update={"weights_version": version})).result()
+    def _digest(self, files: frozenset[Path] | None, version: str | None) -> str:
+        assert self.folder is not None
+        return WeightDigest(self.folder, files, self.settings.model_copy(update={"weights_version": version})).result()
+
+    @cached_property
+    def _choices(self) -> list[frozenset[Path] | None]:
+        """The sets of files that an engine may have loaded from the folder. None stands for all of them."""
+        if not self.folder or not (usual := frozenset(checkpoint.weight_files(self.folder))):
+            return []
+        mistral = frozenset(path for path in usual if path.name.startswith("consolidated"))
+        indexed = frozenset(checkpoint.indexed_files(self.folder))
+        return [*filter(None, dict.fromkeys([indexed, usual - mistral, mistral])), None]
 
     @cached_property
     def _config(self) -> str:

@@ -15,3 +15,9 @@ bench-vllm: .venv-peers/bench.done
 	cd .venv-peers/lib/python*/site-packages && mkdir -p vllm-0.32.0+cpu.dist-info && \
 		printf 'Metadata-Version: 2.1\nName: vllm\nVersion: 0.32.0+cpu\n' > vllm-0.32.0+cpu.dist-info/METADATA
 	touch $@
+
+.PHONY: soak-audit
+soak: soak-audit
+
+soak-audit: .venv/test.done
+	$(BIN)/python -m tests.benchmarks.audit_noise

@@ -94,6 +94,15 @@ def test_a_model_is_found_by_its_weights_and_a_change_to_its_files_is_named(cli,
     assert "would miss it: other weights" in cli("explain", checkpoint(folder, seed=1)).out
 
 
+@pytest.mark.parametrize("options", [{"fingerprint": "sampled"}, {"files": ["model.safetensors"]}, {}])
+def test_a_model_is_found_whichever_digest_and_files_its_engine_used(cli, reach, tmp_path, options):
+    folder = checkpoint(tmp_path / "model")
+    save_file({"w": np.arange(9000)}, folder / "model.safetensors")
+    (folder / "pytorch_model.bin").write_text("a second format")
+    put(chain(2), kvc.ModelIdentity.from_pretrained(folder, **options))
+    assert reach(range(32), model=shutil.copytree(folder, tmp_path / "copy")) == [("complete", 32)]
+
+
 def test_keys_that_come_from_an_engines_own_hashes_are_said_to_be_out_of_reach(cli):
     put(kvc.Prefix.from_hashes(["a", "b"], 16), engine=Engine(variant=json.dumps({"sglang": "1.0.1"})))
     assert (
