@@ -1,5 +1,6 @@
 """Refuses a configuration in the server's own process, where an error reaches the console and stops the launch."""
 
+import logging
 from pathlib import Path
 
 import kvconnector as kvc
@@ -18,6 +19,8 @@ def check(server: Server) -> None:
     """Raise `ConfigError` if kvconnector cannot serve `server`, as far as that shows before its model is loaded."""
     settings, folder = Settings.load(), Path(server.model).expanduser()
     Facts.load()
+    if settings.audit:
+        logging.getLogger("kvconnector").warning("KVC_AUDIT is ignored: only vLLM and transformers can audit hits")
     if server.replays_routing:
         raise kvc.ConfigError(NO_ROUTING_REPLAY)
     if (server.has_dynamic_weights or server.loader == "dummy") and settings.weights_version is None:

@@ -16,6 +16,7 @@ from sglang.srt.runtime_context import get_disagg
 
 import kvconnector as kvc
 from kvconnector.backend import printable
+from kvconnector.settings import Settings
 from kvconnector_sglang import guards, hits, model_config
 from kvconnector_sglang.pools import Pool
 from kvconnector_sglang.updates import Weights
@@ -35,6 +36,8 @@ class KVConnectorStorage(HiCacheStorage):
     def __init__(self, storage_config: Any, _options: Any = None) -> None:
         if not (storage_config.extra_config or {}).get("interface_v1"):
             raise kvc.ConfigError('kvconnector needs "interface_v1": 1 in --hicache-storage-backend-extra-config')
+        if Settings.load().audit:
+            logger.warning("KVC_AUDIT is ignored: only vLLM and transformers can audit hits")
         self._config = storage_config
         self._weights = Weights.now()
         self._model_config = model_config.text_config(self._weights.served.target.config)

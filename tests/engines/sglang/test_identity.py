@@ -2,10 +2,8 @@
 
 import json
 import shutil
-import sys
 import threading
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -142,13 +140,11 @@ def test_weights_in_the_download_dir_go_with_the_configuration_in_the_hubs_cache
 
 
 def test_with_modelscope_an_id_stands_for_modelscopes_copy(model, tmp_path, monkeypatch):
-    def download(name, revision, cache_dir, local_files_only):
-        assert (name, local_files_only) == ("someone/tiny", True)
-        return model
-
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
     save_model(snapshot(tmp_path / "hub"), seed=1)
-    monkeypatch.setitem(sys.modules, "modelscope.hub.snapshot_download", SimpleNamespace(snapshot_download=download))
+    shutil.copytree(model, tmp_path / "modelscope/models/someone--tiny/snapshots/master")
+    monkeypatch.setenv("MODELSCOPE_CACHE", str(tmp_path / "modelscope"))
+    monkeypatch.setenv("MODELSCOPE_HOME", str(tmp_path / "home"))
     monkeypatch.setenv("SGLANG_USE_MODELSCOPE", "1")
     assert identity(model, **with_part("adapter", "someone/tiny")) == identity(model, **with_part("adapter", model))
 

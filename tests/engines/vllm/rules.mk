@@ -18,7 +18,7 @@ test-vllm-interface: .venv-vllm/test.done
 	.venv-vllm/bin/python $(VLLM_PYTEST) $(VLLM_TESTS)/interface
 
 .venv-vllm/test.done: $(VLLM_BUILD)
-	scripts/venv.sh .venv-vllm $(VLLM_INSTALL) vllm==0.33.0 modelscope
+	scripts/venv.sh .venv-vllm $(VLLM_INSTALL) vllm==0.33.0 modelscope==1.40.2
 	touch $@
 
 # The `vllm` command asks for the version of a distribution named vllm, which this build goes without.
