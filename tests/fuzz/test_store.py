@@ -99,8 +99,22 @@ def harm_rows(chooser, store):
                     return path, statement
 
 
-@pytest.mark.parametrize("harm", [harm_bytes, harm_rows])
+def harm_columns(chooser, store):
+    """One changed row is seldom one that a call reads, so give whole columns a value of another type."""
+    (path,) = files(chooser.choice(list(store.values())), "index.db")
+    with closing(sqlite3.connect(path, timeout=100, isolation_level=None)) as index:
+        listed = "SELECT t.name, c.name FROM sqlite_master t, pragma_table_info(t.name) c WHERE t.type = 'table'"
+        columns, done = index.execute(listed).fetchall(), []
+        while len(done) < 2:
+            (table, column), value = chooser.choice(columns), chooser.choice(("", "{}", 0.5, b"\xff"))
+            with suppress(sqlite3.IntegrityError):
+                if index.execute(f'UPDATE {table} SET "{column}" = ?', (value,)).rowcount:
+                    done.append((table, column, value))
+    return path, done
+
+
+@pytest.mark.parametrize("harm", [harm_bytes, harm_rows, harm_columns])
 def test_any_damage_costs_at_most_a_recompute(store, survives, harm):
     for chooser in rounds(20):
         # Closing a file would drop this process's SQLite locks on it, so bytes are harmed only between runs.
-        survives(harm, chooser, while_open=harm is harm_rows and chooser.random() < 0.5)
+        survives(harm, chooser, while_open=harm is not harm_bytes and chooser.random() < 0.5)

@@ -126,8 +126,8 @@ BUGS = (
         "processes",
         "exception",
         {
-            "except Exception as error: # noqa: BLE001 - the backend boundary if gate.remaining:": (
-                "except ValueError as error:\n    if gate.remaining:"
+            "Exception as error: # noqa: BLE001 - the backend boundary if gate.remaining: # once time is up": (
+                "ValueError as error:\n    if gate.remaining:  # once time is up"
             )
         },
     ),
@@ -174,9 +174,9 @@ BUGS = (
         {"if bad and self.can_remove:": "if False:"},
     ),
     Bug(
-        "An index's row is believed",
+        "The index's values are not checked for their type",
         "test_store.py",
-        "unforeseen error",
+        "TypeError",
         {"if not set(map(type, chain.from_iterable(rows))) <= {int}:": "if False:"},
     ),
     Bug(

@@ -201,7 +201,9 @@ class _Run:
                 if crew.is_idle and self._faults.are_over:
                     break
             self._outcome.log.append(f"round {number}: {kind or 'no fault'} {self._faults.target}")
-            self._outcome.log += sorted(requests := set(self._ledger.read("log")) - seen)
+            # A forked child's requests are left out, as it makes none unless it can connect.
+            requests = {line for line in self._ledger.read("log") if re.match(r"worker \d+ caller", line)} - seen
+            self._outcome.log += sorted(requests)
             seen |= requests
             if self._is_over():
                 return

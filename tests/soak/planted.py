@@ -52,7 +52,7 @@ def hunt(root, finder, seed, bug=None):
         tree = copy(root, Path(folder))
         for path, text in bug.applied_to(sources(tree)).items() if bug else ():
             (tree / path).write_text(text)
-        variables = {"PYTHONPATH": f"{tree}:{tree / 'plugins'}", "FUZZ_SEED": seed, "FUZZ_SCALE": 1}
+        variables = {"PYTHONPATH": f"{tree}:{tree / 'plugins'}", "FUZZ_SEED": seed, "FUZZ_SCALE": 2}
         done = subprocess.run(
             [sys.executable, "-m", *arguments],
             cwd=tree,
