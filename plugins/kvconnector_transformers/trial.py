@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from transformers import GenerationConfig, LogitsProcessorList, cache_utils
+from transformers import GenerationConfig, cache_utils
 
 from kvconnector_transformers import caches, support
 from kvconnector_transformers.caches import KV
@@ -52,6 +52,7 @@ class Subject:
         changed = model.generation_config.to_diff_dict().keys() & standard.keys()
         self._greedy = {name: defaults.get(name) for name in changed if name[0] != "_"}
         self._greedy |= {"max_length": None, "use_cache": True, "pad_token_id": self.pad}
+        self._greedy |= {"output_logits": True, "return_dict_in_generate": True}
         self._greedy.pop("transformers_version", None)
 
     def generate(
@@ -79,29 +80,25 @@ class Subject:
             extra["position_ids"][..., -1] = last_position
         dictated = torch.tensor(answers or [[] for _ in rows], dtype=torch.long)
         steps = dictated.shape[1] + 1
-        logits: list[torch.Tensor] = []
 
-        def dictate(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-            logits.append(scores.detach().float().cpu().clone())
-            if len(logits) > steps:
+        def dictate(row: int, so_far: torch.Tensor) -> list[int]:
+            if (step := len(so_far) - width) >= steps:
                 raise Irregular("its generate does not stop at max_new_tokens")
-            if len(logits) == steps:
-                return scores
-            chosen = dictated[:, len(logits) - 1, None].to(scores.device)
-            return torch.full_like(scores, -math.inf).scatter(1, chosen, 0.0)
+            return [int(dictated[row, step]) if step < steps - 1 else self.pad]
 
-        extra |= {"max_new_tokens": steps, "logits_processor": LogitsProcessorList([dictate])}
+        extra |= {"max_new_tokens": steps, "prefix_allowed_tokens_fn": dictate}
         output = self.model.generate(tokens, **self._greedy | extra)
         sequences = getattr(output, "sequences", output)
         expected = torch.cat([tokens.cpu(), dictated], 1)
         if not isinstance(sequences, torch.Tensor) or not torch.equal(sequences[:, :-1].cpu(), expected):
             raise Irregular("its generate does not return the prompt followed by the new tokens")
+        logits = torch.stack(output.logits, 1).cpu()
         if cache is None:
-            return Run([], [], torch.stack(logits, 1))
+            return Run([], [], logits)
         kv = caches.read(cache)
         if not kv or cache.get_seq_length() != expected.shape[1] or any(tensor.ndim != 4 for tensor in kv):
             raise Irregular(_NOT_PER_TOKEN)
-        return Run(kv, caches.filled_layers(cache), torch.stack(logits, 1))
+        return Run(kv, caches.filled_layers(cache), logits)
 
 
 class Trial:

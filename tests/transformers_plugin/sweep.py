@@ -81,7 +81,7 @@ class Rig:
             if not explained or len(self.warned) > earlier + 1 or len(set(self.warned)) < len(self.warned):
                 raise Wrong(f"a call ran uncached, with the warnings {self.warned}")
         elif hit and not self.uncached:
-            computed, width = widths[-len(output.logits)], arguments["input_ids"].shape[1]
+            computed, width = widths[output.cache], arguments["input_ids"].shape[1]
             if skipped != hit or computed > width - max(hit):
                 raise Wrong(f"it loaded {skipped} tokens instead of {hit}, and computed {computed} of {width}")
         return output.sequences
@@ -122,13 +122,13 @@ class Rig:
 
 @contextmanager
 def computed_widths(model):
-    """Note how many tokens each forward pass gets. A hook would turn the store off."""
-    widths, forward = [], type(model).forward
+    """Note how many tokens the first forward pass with each cache gets. A hook would turn the store off."""
+    widths, forward = {}, type(model).forward
 
     @functools.wraps(forward)
     def noting(self, *args, **kwargs):
         given = [*args, kwargs.get("input_ids"), kwargs.get("inputs_embeds")]
-        widths.append(next(value for value in given if value is not None).shape[1])
+        widths.setdefault(kwargs.get("cache"), next(value for value in given if value is not None).shape[1])
         return forward(self, *args, **kwargs)
 
     with mock.patch.object(type(model), "forward", noting):

@@ -80,7 +80,7 @@ def test_loaded_counts_only_what_the_batch_skipped():
         check(cached, prompt(70))
         with sweep.computed_widths(cached.model) as widths:
             assert check(cached, torch.cat([prompt(70), prompt(70, 1)]))[0] == [0, 0]
-        assert 70 in widths and 6 not in widths
+        assert set(widths.values()) == {70}
         partly = torch.cat([prompt(40, 1), prompt(30, 2)], 1)
         assert check(cached, torch.cat([prompt(70), partly]))[0] == [32, 32]
 

@@ -245,3 +245,9 @@ def test_a_trial_that_a_long_call_starts_judges_the_model_as_it_is_then():
         assert [check(cached, long_prompt(length))[0] for length in (150, 200)] == [[0], [144]]
         cached.model.steering = 0.5
         assert check(cached, long_prompt(300))[0] == []
+
+
+def test_doge_is_cached_only_while_it_attends_to_every_token(caplog):
+    with CachedModel(make("doge", **DECODER, keep_window_size=128)) as cached:
+        assert [check(cached, prompt(length))[0] for length in (40, 100, 150)] == [[0], [32], []]
+    assert ["128 tokens" in message for message in warnings(caplog)] == [True]
