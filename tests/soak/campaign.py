@@ -65,9 +65,9 @@ LONG = (
     Stage("mooncake", Mode.FREE, _REMOTE, _MOONCAKE, 100_000, 50, 1.5),
 )
 SHORT = (
-    Stage("processes", Mode.LOCKSTEP, _FOUR, _PROCESSES | _LOCAL | _STALLS, 20_000, 36, 0.05, slack=0.5),
-    Stage("files", Mode.LOCKSTEP, _FOUR, _FILES, 10_000, 25, 0.04, slack=0.5, harms_files=True),
-    Stage("objects", Mode.LOCKSTEP, _MIXED, _KEY_VALUE, 10_000, 12, 0.03, slack=0.5),
+    Stage("processes", Mode.LOCKSTEP, _FOUR, _PROCESSES | _LOCAL | _STALLS, 10_000, 22, 0.06, slack=0.5),
+    Stage("files", Mode.LOCKSTEP, _FOUR, _FILES, 5_000, 20, 0.06, slack=0.5, harms_files=True),
+    Stage("objects", Mode.LOCKSTEP, _MIXED, _KEY_VALUE, 5_000, 10, 0.05, slack=0.5),
     # A loaded machine can hold any thread up for seconds, so here only a hang counts as late.
     Stage("mooncake", Mode.ROUNDS, _REMOTE, _MOONCAKE, 0, 0, 0, pause=0.6, slack=60.0),
 )
@@ -129,7 +129,7 @@ def _crew(stage, rules, ledger, settings):
     lockstep = stage.mode is Mode.LOCKSTEP
     conditions = Conditions(
         seed=f"{rules.seed} {stage.name}",
-        hurry=0.04 if lockstep else 0.005,  # in lockstep a call also waits for the turns of all the others
+        hurry=0.08 if lockstep else 0.005,  # in lockstep a call also waits for the turns of all the others
         may_find_damage=stage.harms_files or stage.mode is Mode.ROUNDS,
         # Against damage, and against a remote store that reuses its memory, the checksum is the only defence.
         colliding=not stage.harms_files and set(stage.backends) == {"local"},
@@ -187,9 +187,9 @@ class _Run:
             self._tick()
 
     def _play_rounds(self):
-        """Every other round has a fault. A round ends only when all in it is over, so no draw depends on timing."""
+        """Play a round for each fault. A round ends only when all in it is over, so no draw depends on timing."""
         crew, seen = self._crew, set()
-        rounds = [None, *(each for fault in self._untried for each in (fault, None))]
+        rounds = [None, *self._untried, None]
         for number, kind in enumerate(rounds):
             crew.allow(number + 1)
             self._faults.target, injected = "", kind is None
@@ -222,8 +222,10 @@ class _Run:
         self._watch()
         crew.wait(_TICK)
         self._faults.end_those_due(crew.now())
-        for order in self._stage.weights.keys() & ORDERS:  # an order counts once it has been carried out
-            done[order] = int(crew.rows[order].sum())
+        for order in sorted(self._stage.weights.keys() & ORDERS):  # an order counts once it has been carried out
+            if (count := int(crew.rows[order].sum())) > done[order]:
+                self._ledger.log(f"{crew.now():.6f} fault: {order} is carried out")
+            done[order] = count
         if crew.now() > self._end:
             text = f"too slow: {crew.loads} loads and {done.total()} faults in {self._rules.limit:g} s"
             self._ledger.write("findings", text)

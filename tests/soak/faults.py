@@ -208,7 +208,7 @@ class Faults:
         flipped = False
         with path.open("r+b", buffering=0) as file, suppress(OSError):  # a hole in a full file system takes no byte
             size = os.fstat(file.fileno()).st_size
-            for _ in range(self._random.choice((1, 4, 64)) if size else 0):
+            for _ in range(self._random.choice((1, 4, 64, 1024)) if size else 0):
                 offset = self._random.randrange(size)
                 for byte in os.pread(file.fileno(), 1, offset):
                     flipped |= bool(os.pwrite(file.fileno(), bytes([byte ^ 1 << self._random.randrange(8)]), offset))

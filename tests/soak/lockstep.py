@@ -13,7 +13,7 @@ from tests.soak.crew import PROCESSES, Crew
 from tests.soak.worker import HUNG
 
 _MEAN_POINTS = 8  # in a turn
-_LONGEST_AIM = 0.3  # seconds for which a fault waits for a worker to reach the kind of point that was drawn
+_LONGEST_AIM = 0.2  # seconds for which a fault waits for a worker to reach the kind of point that was drawn
 
 
 class Stuck(Exception):

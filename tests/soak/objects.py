@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import time
 
 from kvconnector.backend import Status
 from kvconnector.keyvalue import KeyValueBackend
@@ -12,7 +13,7 @@ def folder_beside(dram_dir):
 
 
 class ObjectFiles(KeyValueBackend):
-    """Each batch makes one call at which a turn can end, however many objects it has."""
+    """Each batch takes one round trip, in which a turn can end and a thread can stall."""
 
     def __init__(self, settings):
         super().__init__(settings)
@@ -47,5 +48,6 @@ class ObjectFiles(KeyValueBackend):
             (self._folder / name).unlink(missing_ok=True)
 
     def _round_trip(self):
+        time.sleep(0.02)
         with open(os.devnull, "rb") as file:
             os.preadv(file.fileno(), [bytearray(1)], 0)

@@ -46,7 +46,7 @@ def hunt(root, finder, seed, bug=None):
     if finder.endswith(".py"):
         arguments = ["pytest", "--exitfirst", "--quiet", "--tb=short", "--timeout=1800", f"tests/fuzz/{finder}"]
     else:
-        arguments = ["tests.soak", "--short", f"--stage={finder}", f"--seed={seed}"]
+        arguments = ["tests.soak", "--short", f"--stage={finder}", f"--seed={seed}", "--scale=1.5"]
         arguments += [f"--until={bug.finding}"] if bug else []
     with tempfile.TemporaryDirectory(prefix="kvconnector-planted-") as folder:
         tree = copy(root, Path(folder))

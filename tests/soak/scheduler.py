@@ -28,7 +28,7 @@ BEFORE_COPY = ("before scatter", "before gather")
 IN_COPY = (*BEFORE_COPY, "after copy")
 POINTS = ("query", "transaction", "commit", "read", "write", "file", *IN_COPY)
 _FILE_CALLS = {"read": ["preadv"], "write": ["pwrite"], "file": ["unlink", "rename", "ftruncate", "posix_fallocate"]}
-_POINT_SECONDS = 0.0002
+_POINT_SECONDS = 0.0004
 _SHORTEST_SLEEP = 0.005  # a sleep may always last longer, and polling for a lock would take most of the real time
 _EPOCH = 1_700_000_000
 
