@@ -117,7 +117,7 @@ BUGS = (
     ),
     Bug(
         "No alarm is set for the deadline",
-        "processes",
+        "objects",
         "late",
         {"alarm.set(visit.gate.deadline,": "alarm.set(visit.gate.deadline + 3600,"},
     ),

@@ -49,10 +49,10 @@ class Stage:
 
 _PROCESSES = {"kill_worker": 8, "pause_worker": 6, "fork": 2, "clear": 1, "reconnect": 1, "clear_command": 1}
 _LOCAL = {"fill_tmpfs": 1, "fill_disk": 1, "verify_command": 2}
-_DATA = {"flip_data": 10, "cut_data": 4, "delete_data": 2, "delete_lock_file": 1}
+_DATA = {"flip_data": 10, "flip_arena": 4, "cut_data": 4, "delete_data": 2, "delete_lock_file": 1}
 _INDEX = {"flip_index": 8, "cut_index": 4, "delete_index": 1, "wipe_folder": 1}
 _SERVERS = {f"{harm}_{role}": 4 for harm in ("kill", "pause") for role in ("master", "holder", "client")}
-_OBJECTS = {f"{harm}_objects": 3 for harm in ("flip", "cut", "delete", "mix_up")}
+_OBJECTS = {f"{harm}_objects": 3 for harm in ("flip", "cut", "delete", "mix_up")} | {"hang_objects": 1}
 _STALLS = {"stall_thread": 10, "overtake_threads": 10}
 _FOUR, _REMOTE = ("local",) * 4, ("mooncake", "local,mooncake", "mooncake")
 _MIXED = ("local,objects", "objects") * 2

@@ -91,6 +91,10 @@ class Faults:
     def flip_data(self):
         return self._harm(_DATA, self._flip)
 
+    def flip_arena(self):
+        """A few flips seldom reach a block that is in use or on its way to the disk, so flip a bit in most pages."""
+        return self._harm(["arena"], lambda path: self._flip(path, path.stat().st_size // 2048), tiers=["dram"])
+
     def cut_data(self):
         return self._harm(_DATA, self._cut)
 
@@ -120,6 +124,13 @@ class Faults:
 
     def delete_objects(self):
         return self._harm_objects(lambda path, _: path.unlink())
+
+    def hang_objects(self):
+        """The store answers nobody until every deadline is well past."""
+        (marker := objects.folder_beside(self._mounts["dram"] / "store").with_name(objects.HUNG)).touch()
+        self._crew.wait(1.8 * TIMEOUT)
+        marker.unlink()
+        return True
 
     def mix_up_objects(self):
         return self._harm_objects(lambda path, other: path.write_bytes(other))
@@ -186,9 +197,9 @@ class Faults:
 
         return self._for_a_while(mount, fill, (mount / "ballast").unlink)
 
-    def _harm(self, patterns, harm):
+    def _harm(self, patterns, harm, tiers=None):
         with suppress(FileNotFoundError):  # the store moves on meanwhile
-            mount = self._random.choice(list(self._mounts.values()))
+            mount = self._mounts[self._random.choice(tiers or list(self._mounts))]
             if files := sorted(path for pattern in patterns for path in mount.glob(f"store/*/v1-*/{pattern}")):
                 path = self._random.choice(files)
                 self.target = f"{mount.name} {path.name}"
@@ -204,11 +215,11 @@ class Faults:
             harm(folder / name, other)
         return bool(names)
 
-    def _flip(self, path):
+    def _flip(self, path, bits=0):
         flipped = False
         with path.open("r+b", buffering=0) as file, suppress(OSError):  # a hole in a full file system takes no byte
             size = os.fstat(file.fileno()).st_size
-            for _ in range(self._random.choice((1, 4, 64, 1024)) if size else 0):
+            for _ in range((bits or self._random.choice((1, 4, 64))) if size else 0):
                 offset = self._random.randrange(size)
                 for byte in os.pread(file.fileno(), 1, offset):
                     flipped |= bool(os.pwrite(file.fileno(), bytes([byte ^ 1 << self._random.randrange(8)]), offset))

@@ -7,6 +7,8 @@ import time
 from kvconnector.backend import Status
 from kvconnector.keyvalue import KeyValueBackend
 
+HUNG = "hung"  # while a file of this name lies beside the folder, no call is answered
+
 
 def folder_beside(dram_dir):
     return dram_dir.parents[1] / "objects"
@@ -49,5 +51,7 @@ class ObjectFiles(KeyValueBackend):
 
     def _round_trip(self):
         time.sleep(0.02)
+        while self._folder.with_name(HUNG).exists():
+            time.sleep(0.1)
         with open(os.devnull, "rb") as file:
             os.preadv(file.fileno(), [bytearray(1)], 0)
