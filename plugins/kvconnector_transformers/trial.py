@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import random
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -296,8 +297,9 @@ def _above(name: str, errors: torch.Tensor, tolerance: float) -> Disagreements:
 
 def _vocabulary(model: Any) -> int:
     sizes = [getattr(model.config.get_text_config(decoder=True), "vocab_size", None)]
-    sizes.append(getattr(support.unwrapped(model).get_input_embeddings(), "num_embeddings", None))
-    sizes.append(getattr(support.unwrapped(model).get_output_embeddings(), "out_features", None))
+    with suppress(NotImplementedError):
+        sizes.append(getattr(support.unwrapped(model).get_input_embeddings(), "num_embeddings", None))
+        sizes.append(getattr(support.unwrapped(model).get_output_embeddings(), "out_features", None))
     return min(size for size in sizes if isinstance(size, int))
 
 
