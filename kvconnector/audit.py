@@ -28,8 +28,8 @@ TOLERANCES = {
     "bfloat16": 0.08,
     "float8_e4m3fn": 0.15,
     "float8_e4m3fnuz": 0.15,
-    "float8_e5m2": 0.25,
-    "float8_e5m2fnuz": 0.25,
+    "float8_e5m2": 0.2,
+    "float8_e5m2fnuz": 0.2,
 }
 _SCRATCH_BYTES = 16 << 20
 
