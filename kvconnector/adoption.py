@@ -84,7 +84,7 @@ def _claim(tier: Tier, namespace: str, pair: Pair, gate: Gate) -> bool | None:
 
     def attempt(verb: Verb, block: int) -> Part:
         part = Part(scope, prefix, np.array([True]), cache, np.array([block], dtype=np.int64))
-        tier.call(verb, [part], gate)
+        tier.call(verb, [part], gate, own=True)
         return part
 
     read = attempt("load", 1)

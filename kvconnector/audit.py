@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,7 @@ from numpy.typing import NDArray
 from kvconnector.cache import PagedCache
 from kvconnector.logs import Warnings
 from kvconnector.part import HOLE, Part
+from kvconnector.scope import Scope
 from kvconnector.transfer.gate import Gate
 from kvconnector.transfer.host import Batch
 from kvconnector.transfer.kernel import Int64s
@@ -119,14 +121,15 @@ class Reporter:
     def __init__(self) -> None:
         self._warnings = Warnings()
 
-    def mismatch(self, comparison: Comparison, cannot_remove: list[str]) -> None:
+    def mismatch(self, comparison: Comparison, adopted: Sequence[Scope], cannot_remove: list[str]) -> None:
         scope = comparison.part.scope
+        identities = " or ".join(dict.fromkeys(each.digest[:6].hex() for each in (scope, *adopted)))
         self._warnings.warn(
             "mismatch",
             f"an audit found wrong KV in the store: {comparison.mismatched} of {comparison.compared} blocks differ "
             f"from freshly computed ones, by up to {comparison.worst:.3g} where {comparison.values.tolerance:g} is "
             f"allowed, for the model {scope.model.name!r} (weights {scope.model.weights}, identity "
-            f"{scope.digest[:6].hex()}, namespace {scope.namespace!r}, {scope.layout!r}); they are being replaced"
+            f"{identities}, namespace {scope.namespace!r}, {scope.layout!r}); they are being replaced"
             + "".join(f", but the {name} backend cannot remove blocks and may keep them" for name in cannot_remove),
         )
 

@@ -47,6 +47,8 @@ class Binding:
                 self._known = self._bind(self.model)
             except (OSError, ValueError) as error:
                 self._warnings.warn("identity", f"the model cannot be identified, so every request misses: {error}")
+        elif self._known is None:
+            self._warnings.warn("digest", "requests miss and are not saved until the weights' digest has been computed")
         return self._known or self._bind(_UNKNOWN)
 
     def _bind(self, model: ModelIdentity) -> Scopes:

@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from kvconnector import encoding, fingerprint
 from kvconnector.errors import ConfigError
@@ -96,6 +96,18 @@ def sampled_digests(files: Collection[Path]) -> list[bytes]:
         return [digest for digests in found for digest in digests]
 
 
+def are_only_tensors(files: Collection[Path]) -> bool:
+    """Say whether safetensors files are just a set of tensors: no name comes twice, and there is no metadata."""
+    names: list[str] = []
+    for path in (path for path in files if path.suffix == ".safetensors"):
+        with reading(path), path.open("rb") as file:
+            header = _header(file)[0]
+        if set(header.pop("__metadata__", None) or ()) - {"format"}:
+            return False
+        names += header
+    return len(set(names)) == len(names)
+
+
 def full_digests(path: Path) -> list[bytes]:
     """Digest every tensor in a safetensors or PyTorch file, whole."""
     return _tensor_digests(path, full=True)
@@ -126,14 +138,18 @@ def indexed_files(folder: Path) -> set[Path]:
     return files if any(map(Path.exists, files)) else set()
 
 
+def _header(file: BinaryIO) -> tuple[Any, int]:
+    size = int.from_bytes(file.read(8), "little")
+    if size > min(_MAX_HEADER_BYTES, os.fstat(file.fileno()).st_size - 8):
+        raise ValueError("it is not a safetensors file")
+    return json.loads(file.read(size)), size
+
+
 def _safetensors_digests(path: Path, full: bool) -> list[bytes]:
     # The safetensors library reads whole elements through a framework; samples are bytes, of any dtype.
     with path.open("rb") as file:
         descriptor, file_size = file.fileno(), os.fstat(file.fileno()).st_size
-        header_size = int.from_bytes(file.read(8), "little")
-        if header_size > min(_MAX_HEADER_BYTES, file_size - 8):
-            raise ValueError("it is not a safetensors file")
-        header = json.loads(file.read(header_size))
+        header, header_size = _header(file)
         header.pop("__metadata__", None)
         if not full:
             os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)

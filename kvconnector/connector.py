@@ -41,7 +41,7 @@ def connect(model: ModelIdentity, cache: Caches, **settings: Any) -> Connector:
     _check_model(model)
     link = Link(Settings.load(**settings), lookup_only=not caches)
     connector = Connector(link, model, caches, layouts, owns_link=True)
-    if (scopes := connector._binding.scopes()).is_identified:
+    if model._is_settled and (scopes := connector._binding.scopes()).is_identified:
         if sampled := scopes.sampled_for(None):
             link.start("lookup", link.plans.adopt(sampled)).result()
         hints.log_near_misses(link.settings, scopes.full, scopes.sampled)

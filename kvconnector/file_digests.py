@@ -49,6 +49,14 @@ class WeightFile:
         if WeightFile.at(self.path) != self:
             raise ConfigError(f"{str(self.path)!r} changed while its digest was computed: start the engine again")
 
+    def is_on_tmpfs(self) -> bool:
+        """There a write through a mapping changes no timestamp."""
+        device = f"{os.major(self.device)}:{os.minor(self.device)}".encode()
+        with suppress(OSError):
+            mounts = Path("/proc/self/mountinfo").read_bytes().splitlines()
+            return any(mount.split()[2] == device and b" - tmpfs " in mount for mount in mounts)
+        return False
+
     def hub_digest(self) -> bytes | None:
         """Return the SHA-256 by which the Hub's cache names this file, unless it was modified after its download."""
         with suppress(OSError):
@@ -109,6 +117,7 @@ class Remembered:
 
     def __init__(self, folders: Sequence[Path]) -> None:
         self._folder = next(filter(_prepare, folders), None)
+        self._asked_at = time.time_ns()
 
     def get(self, task: Task) -> list[bytes] | None:
         """Return a task's result if it is known without reading the file."""
@@ -117,6 +126,9 @@ class Remembered:
         if self._folder is None:
             return None
         with suppress(OSError):
+            # For a file whose changes do not show, only a process that is reading it at the same time can be believed.
+            if (self._folder / task.key).stat().st_mtime_ns < self._asked_at and task.file.is_on_tmpfs():
+                return None
             record = (self._folder / task.key).read_bytes()
             digests, seal = record[:-32], record[-32:]
             if seal == _seal(task, digests):  # else it is being written, or is damaged
@@ -144,7 +156,7 @@ class Remembered:
     def _compute(self, task: Task, patient: bool) -> list[bytes] | None:
         if (known := self.get(task)) is not None:
             return known
-        _outwait_timestamp(task.file)
+        _make_changes_visible(task.file)
         descriptor = self._open(task)
         if descriptor is None:
             return task.run()
@@ -188,7 +200,10 @@ def _prepare(folder: Path) -> bool:
     return is_private and seen.st_uid == owner == os.geteuid() and os.access(folder, os.W_OK)
 
 
-def _outwait_timestamp(file: WeightFile) -> None:
-    """Let the file system's clock move on, since a second write within the same tick would leave ctime as it is."""
+def _make_changes_visible(file: WeightFile) -> None:
+    """See to it that the next write to the file changes its ctime."""
+    with suppress(OSError), file.path.open("rb") as opened:
+        os.fdatasync(opened.fileno())  # a write through a mapping is noticed only on a clean page
+    # Nor is one noticed within the same tick of the file system's clock.
     tick = 0.02 if file.ctime % 10**9 else 2.0
     time.sleep(max(0.0, min(tick, file.ctime / 1e9 + tick - time.time())))

@@ -12,7 +12,6 @@ from typing import Any, SupportsIndex
 
 from kvconnector import checkpoint, fingerprint, paired
 from kvconnector.encoding import canonical_json
-from kvconnector.lazy import cached_property
 from kvconnector.pending import Pending
 from kvconnector.settings import Settings
 from kvconnector.weight_digest import WeightDigest, of_digests
@@ -128,7 +127,8 @@ class ModelIdentity:
             if not wait([pending.future], timeout).done:
                 return False
             known = pending.future.result()
-            vars(self).update(weights=known.weights, config=known.config, _pending=None)
+            vars(self).update(weights=known.weights, config=known.config)
+            vars(self).pop("_digesting", None)
         return True
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
@@ -141,12 +141,12 @@ class ModelIdentity:
     @classmethod
     def _later(cls, compute: Callable[[], ModelIdentity], name: str) -> ModelIdentity:
         identity = object.__new__(cls)
-        vars(identity).update(name=name, _pending=Pending(compute))
+        vars(identity).update(name=name, _digesting=Pending(compute))
         return identity
 
-    @cached_property
+    @property
     def _pending(self) -> Pending[ModelIdentity] | None:
-        return None
+        return vars(self).get("_digesting")
 
     @property
     def _is_settled(self) -> bool:
@@ -154,7 +154,7 @@ class ModelIdentity:
         pending = self._pending
         return pending is None or pending.future.done()
 
-    @cached_property
+    @property
     def _pairs(self) -> tuple[paired.Pair, ...]:
         return paired.pairs_in(self.weights) + paired.pairs_in(self.config)
 

@@ -151,7 +151,8 @@ class Plans:
         self.metrics.mismatched.inc(sum(comparison.mismatched for comparison in comparisons))
         if not (wrong := [comparison for comparison in comparisons if comparison.mismatched]):
             return
-        self._reporter.mismatch(wrong[0], [tier.name for tier in self.tiers if not tier.can_remove])
+        adopted = span.sampled.scopes[span.parts.index(wrong[0].part) :][:1] if span.sampled else ()
+        self._reporter.mismatch(wrong[0], adopted, [tier.name for tier in self.tiers if not tier.can_remove])
         for tier in (tier for tier in self.tiers if tier.can_remove):
             # A window group's holes too: what is stored there belongs to the same wrong chain.
             parts = [part.only(np.arange(len(part.wanted)) >= part.start) for part in span.parts]

@@ -44,7 +44,7 @@ class Request:
         unbroken = len(places) and places[-1] - places[0] == len(places) - 1
         self.wanted: Sequence[int] = range(places[0], places[-1] + 1) if unbroken else places.tolist()
         self.transient = transient
-        """The block is the warm-up's and is removed at once: evict nothing for it."""
+        """The block is the core's own, such as the warm-up's, and not an engine's: evict nothing for it."""
         self._part, self._gate, self._mover, self._tier = part, gate, mover, tier
         self._verb = verb
         self._verified = np.zeros_like(part.wanted)

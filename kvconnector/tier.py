@@ -95,14 +95,15 @@ class Tier:
                 self._opening = in_background("open", self.open)
             return self._backend is not None
 
-    def call(self, verb: Verb, parts: Sequence[Part], gate: Gate) -> None:
-        """Have the backend work on what is pending of `parts`. Never raises."""
+    def call(self, verb: Verb, parts: Sequence[Part], gate: Gate, *, own: bool = False) -> None:
+        """Have the backend work on what is pending of `parts`, which may be the core's `own` blocks. Never raises."""
+        transient = own and self._lookup_only  # or the backend would take it that the engine moves blocks after all
         backend, corrupt_before = self._backend, sum(_corrupt(part) for part in parts)
         if backend is None:  # closed meanwhile
             return
         try:
             for part in parts:
-                _retried(partial(self._attempt, backend, verb, part, gate), gate)
+                _retried(partial(self._attempt, backend, verb, part, gate, transient), gate)
         except Exception as error:  # noqa: BLE001 - the backend boundary
             if gate.remaining:  # once time is up, whoever keeps the deadline has the word
                 reason: Reason = "timeout" if isinstance(error, TimeoutError) else "unavailable"

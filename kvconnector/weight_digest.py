@@ -36,8 +36,10 @@ class WeightDigest:
         if settings.fingerprint == "sampled":
             files = [file for file in files if file.path not in usual]
         is_small = sum(file.size for file in files) <= SMALL_BYTES
-        by_tensor = usual if is_small or settings.fingerprint == "full" else ()
-        self._tasks = [Task(f, checkpoint.full_digests if f.path in by_tensor else file_digests.sha256) for f in files]
+        by_tensor = settings.fingerprint == "full" or (is_small and checkpoint.are_only_tensors(covered & usual))
+        self._tasks = [
+            Task(f, checkpoint.full_digests if by_tensor and f.path in usual else file_digests.sha256) for f in files
+        ]
         self._remembered = None if is_small else Remembered(_folders(settings))
         unread = [task for task in self._tasks if self._remembered and self._remembered.get(task) is None]
         self.unread_bytes = sum(task.file.size for task in unread)
@@ -79,7 +81,7 @@ def of_digests(digests: Sequence[bytes], version: str | None, source: str) -> st
 def _covered(folder: Path, usual: set[Path], loaded: Collection[Path] | None, mode: str) -> set[Path]:
     if mode != "auto":  # these keep their keys wherever the usual files include all that is loaded
         return usual.union(loaded or ())
-    return usual | checkpoint.torch_files(folder) if loaded is None else set(loaded)
+    return usual.union(filter(Path.is_file, checkpoint.torch_files(folder))) if loaded is None else set(loaded)
 
 
 def _folders(settings: Settings) -> list[Path]:

@@ -152,8 +152,8 @@ class LocalBackend(Backend):
         seen = [found for found in (self._dram.attempt(look, remaining), self._disk.attempt(look, remaining)) if found]
         if len(seen) < self._dram.enabled + self._disk.enabled:
             return False  # the tier that is down may hold another digest's claim
-        folders = [folder for folder, _ in seen]
-        return any(holds for _, holds in seen) and claims.claim(folders, self.settings.namespace, pairs)
+        # The claim is made even in an empty store, which an older engine may be about to fill.
+        return claims.claim([folder for folder, _ in seen], self.settings.namespace, pairs) and any(h for _, h in seen)
 
     def _write_dram(self, request: Request, use: Use, places: Sequence[int]) -> int:
         """Store leading `places`, first writing to the disk any block in the way. Returns how many were stored."""

@@ -1,6 +1,7 @@
 """Reads the arguments of one `generate` call, to see whether its KV depends on the prompt's tokens alone."""
 
 import copy
+import functools
 import inspect
 from dataclasses import dataclass
 from typing import Any
@@ -24,6 +25,7 @@ _HARMLESS = frozenset(
 )
 _TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")  # processors return these, all zero, for text alone
 _UNSUPPORTED_OPTIONS = ("output_attentions", "output_hidden_states", "token_healing")
+_KNOWN_PATCHERS = ("accelerate", "peft", "torch", "transformers")
 _MODES = ("greedy_search", "sample", "beam_search", "beam_sample")
 
 
@@ -88,7 +90,7 @@ def read(model: Any, input_ids: Any, arguments: dict[str, Any]) -> Call:
     if model.training or _under_autocast(model):
         raise Uncacheable("it runs in training mode or under autocast")
     if has_hooks(model):
-        raise Uncacheable("the model has forward hooks, which may change its KV")
+        raise Uncacheable("the model has forward hooks or a replaced forward, which may change its KV")
     if not isinstance(input_ids, torch.Tensor) or input_ids.ndim != 2 or not input_ids.numel():
         raise Uncacheable("it has no batch of token ids")
     mask = arguments.get("attention_mask")
@@ -112,13 +114,26 @@ def _under_autocast(model: Any) -> bool:
 
 
 def has_hooks(model: Any) -> bool:
-    """Say whether anybody but transformers itself has hooked into the forward pass."""
+    """Say whether anybody but transformers itself has hooked into the forward pass, or has replaced a layer's."""
+    if any(_is_patch(vars(module).get(name)) for module in model.modules() for name in ("forward", "_old_forward")):
+        return True
     tables = [torch.nn.modules.module._global_forward_hooks, torch.nn.modules.module._global_forward_pre_hooks]
     tables += [table for module in model.modules() for table in (module._forward_hooks, module._forward_pre_hooks)]
     origins = (
         str(getattr(getattr(hook, "func", hook), "__module__", "")) for table in tables for hook in table.values()
     )
     return not all(origin.startswith("transformers.") for origin in origins)
+
+
+def _is_patch(function: Any) -> bool:
+    """Say whether a `forward` on an instance is code that no key describes, such as a steering vector's."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    plain, owner = getattr(function, "__func__", function), getattr(function, "__self__", None)
+    if function is None or (isinstance(owner, torch.nn.Module) and plain is type(owner).forward):
+        return False
+    # `functools.wraps` copies `__module__`, but not the globals.
+    return str(getattr(plain, "__globals__", {}).get("__name__")).partition(".")[0] not in _KNOWN_PATCHERS
 
 
 def _implied_mask(input_ids: torch.Tensor, config: Any) -> torch.Tensor:

@@ -144,15 +144,15 @@ class CachedModel:
         self._weights, self._probe, self._pages, self._connected_form = weights, probe, pages, form
 
     def _form(self) -> list[Any]:
-        """Return what the probe's findings depend on, besides the model's code."""
+        """Return what the probe's findings depend on. The model is last, as `model` can be assigned."""
         model = self.model
         kernel = str(model.config.get_text_config(decoder=True)._attn_implementation)
         adapters = {type(config) for config in (getattr(model, "peft_config", None) or {}).values()}
         config = model.config.to_json_string(use_diff=False)
-        return [kernel, model.device.type, str(model.dtype), adapters, call.has_hooks(model), config]
+        return [kernel, model.device.type, str(model.dtype), adapters, call.has_hooks(model), config, model]
 
     def _admit(self, asked: call.Call) -> None:
-        """Follow a model that was trained, cast, moved or reconfigured, and check that this call's KV is shareable."""
+        """Follow a model that was replaced or changed, and check that this call's KV is shareable."""
         if self._form() != self._connected_form:
             stale = self._connector
             self._connect()

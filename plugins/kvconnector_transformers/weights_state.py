@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from kvconnector_transformers import weights_attributes
+from kvconnector_transformers.weights_edits import Edits
 
 logger = logging.getLogger("kvconnector")
 
@@ -47,6 +48,7 @@ class State:
         self._scratch: set[str] = set()
         self._grown: dict[str, _Growth] = {}
         self._ordinary = False
+        self._edits = Edits(model)
         if weights_attributes.find(model).custom_code:
             self._settle()
 
@@ -69,7 +71,7 @@ class State:
             dict(self._model.named_parameters())
             | counted(buffers)
             | counted(found.tensors)
-            | _folded(counted(found.options))
+            | _folded(self._edits.read() | counted(found.options))
         )
 
     @contextmanager

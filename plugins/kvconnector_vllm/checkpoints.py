@@ -25,11 +25,16 @@ class Checkpoint:
     is_download: bool
 
     def changed_since(self, start: int) -> bool:
-        """Say whether a file was written after `start`, in nanoseconds, so that vLLM may have loaded other bytes."""
+        """Say whether a file or the way to it changed after `start`, in nanoseconds: vLLM may have loaded others."""
         if self.is_download:  # vLLM itself may have fetched it since
             return False
         files = self.folder.glob("*.safetensors") if self.files is None else map(Path, self.files)
-        return any(start < file.stat().st_ctime_ns <= time.time_ns() for file in files)
+        paths, folder = list(files), self.folder.absolute()
+        links = (path.lstat() for path in (*paths, folder, *folder.parents) if path.is_symlink())
+        times = [seen.st_ctime_ns for seen in (*map(Path.stat, paths), *links)]
+        if (seen := folder.stat()).st_ctime_ns != seen.st_mtime_ns:  # it was renamed, and did not just gain a file
+            times.append(seen.st_ctime_ns)
+        return any(start < changed <= time.time_ns() for changed in times)
 
 
 def loaded_by(model_config: Any, load_config: Any, model: Any) -> list[Checkpoint]:

@@ -92,7 +92,7 @@ def _identity(
 def _of_checkpoint(source: checkpoints.Checkpoint, instance_id: str, overrides: Mapping[str, Any]) -> kvc.ModelIdentity:
     identity = kvc.ModelIdentity.from_pretrained(source.folder, files=source.files, **overrides)
     # vLLM names an instance by the time at which it was configured, which is before it loads any weights.
-    if re.fullmatch(r"[0-9]{19}", instance_id) and source.changed_since(int(instance_id)):
+    if (started := re.match(r"[0-9]{19}", instance_id)) and source.changed_since(int(started[0])):
         logger.warning(
             "The files in %r changed while vLLM was starting, so this engine shares KV with no other.",
             str(source.folder),

@@ -9,6 +9,7 @@ import torch
 
 import kvconnector as kvc
 from kvconnector import adoption
+from kvconnector.keyvalue import KeyValueBackend
 from kvconnector.local.backend import LocalBackend
 from tests.format.cases import key_value_store
 from tests.support import MODEL, Engine, chain, metric
@@ -73,6 +74,25 @@ def test_connecting_is_enough_to_claim(backend):
     save(SAMPLED())
     Engine().connect(model(1)).close()
     assert [hit(model(2)), hit(model(1))] == [0, 8]
+
+
+def test_the_claim_is_made_before_there_is_anything_to_adopt(backend):
+    Engine().connect(model(1)).close()
+    save(SAMPLED())
+    assert [hit(model(2)), hit(model(1))] == [0, 8]
+
+
+def test_a_connector_that_only_looks_up_does_not_seem_to_move_an_engines_blocks(monkeypatch):
+    """Mooncake would then give the pool a segment of the scheduler's memory."""
+    seen, load = [], KeyValueBackend.load
+    monkeypatch.setattr(
+        KeyValueBackend, "load", lambda store, asked: seen.append(asked.transient) or load(store, asked)
+    )
+    with key_value_store({}):
+        save(SAMPLED(), backend="dictionary")
+        with kvc.connect(model(1), Engine().cache.layout, backend="dictionary") as connector:
+            assert connector.lookup(PREFIX) == 8
+    assert len(seen) > 2 and all(seen)
 
 
 def test_a_pair_is_found_wherever_a_plugin_embeds_it():

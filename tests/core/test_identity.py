@@ -93,6 +93,30 @@ def test_naming_some_of_the_usual_files_keeps_the_keys_of_the_other_fingerprints
     assert identify(tmp_path, files=["model.safetensors"], fingerprint=mode) == identify(tmp_path, fingerprint=mode)
 
 
+def test_it_matters_which_file_holds_a_tensor_that_two_have(tmp_path):
+    found = set()
+    for names in (["adapter_model", "previous"], ["previous", "adapter_model"]):
+        for value, name in enumerate(names):
+            save_file({"w": torch.full((2,), value)}, write(tmp_path, {}) / f"{name}.safetensors")
+        found.add(identify(tmp_path))
+    assert len(found) == 2
+
+
+def test_a_files_metadata_counts(tmp_path):
+    found = set()
+    for scale in "12":
+        save_file(weights(), write(tmp_path, {}) / "model.safetensors", {"scale": scale})
+        found.add(identify(tmp_path))
+    assert len(found) == 2
+
+
+def test_a_dangling_link_to_a_second_format_is_passed_over(tmp_path):
+    before = identify(write(tmp_path, weights()))
+    (tmp_path / "pytorch_model.bin").symlink_to("gone")
+    assert identify(tmp_path) == before
+    assert kvc.ModelIdentity(**vars(before)) == before
+
+
 def test_loaded_files_may_have_any_format(tmp_path):
     found = []
     for content in (b"one", b"two", b"one"):

@@ -68,6 +68,16 @@ def test_only_a_file_that_changed_is_read_again(folder, reads, mode):
     assert reads.paths[3:] == [folder / "model-1.safetensors"]
 
 
+@pytest.mark.parametrize("on_tmpfs", [False, True])
+def test_a_write_through_an_open_mapping_is_noticed(folder, reads, store, on_tmpfs):
+    folder = shutil.copytree(folder, store["dram"] / "model") if on_tmpfs else folder
+    mapped, found = np.memmap(folder / "model-1.safetensors", mode="r+"), set()
+    for _ in range(3):
+        mapped[-5000] += 1
+        found.add(identify(folder))
+    assert len(found) == 3
+
+
 def test_the_full_fingerprint_is_the_same_at_any_size(folder, monkeypatch):
     small = identify(folder, fingerprint="full")
     Reads(monkeypatch)

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -99,6 +100,22 @@ def test_a_checkpoint_replaced_after_vllm_loaded_it_shares_nothing(start, llama,
 
     start().run(TEXT)
     assert [start(model=folder, adjust=replace).run(TEXT), start(model=folder).run(TEXT)] == [0, 192]
+
+
+@pytest.mark.parametrize("how", ["link", "rename"])
+def test_a_folder_that_is_swapped_after_vllm_loaded_it_shares_nothing(start, llama, tmp_path, how):
+    current, new = tmp_path / "current", shutil.copytree(llama, tmp_path / "new")
+    models.checkpoint(current, seed=1)
+
+    def swap(config):
+        config.instance_id += "_dp0"
+        while time.time_ns() < int(config.instance_id[:19]) + 20_000_000:  # a tick of the file system's clock
+            time.sleep(0.005)
+        current.rename(tmp_path / "old")
+        current.symlink_to(new) if how == "link" else new.rename(current)
+
+    start().run(TEXT)
+    assert [start(model=current, adjust=swap).run(TEXT), start(model=current).run(TEXT)] == [0, 192]
 
 
 def test_only_the_format_that_vllm_loads_counts(start, llama, tmp_path):
