@@ -196,5 +196,5 @@ def test_a_path_that_is_no_folder_is_named(tmp_path):
 def test_a_hub_id_and_its_folder_are_the_same_model():
     from huggingface_hub import snapshot_download
 
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    name = "distilbert/distilgpt2"
     assert identify(name) == identify(snapshot_download(name, allow_patterns=["config.json"]))

@@ -1,4 +1,4 @@
-"""SmolLM2-135M: another process hits on every backend, and answers as an engine without a cache does."""
+"""DistilGPT2, by its Hub id: another process hits on every backend, and answers as an engine without a cache does."""
 
 import json
 import os
@@ -16,8 +16,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.engines.vllm.engine.process import OURS, PATIENCE, Engine, assert_same, cached
 from tests.support import ROOT, eventually
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TEXT = " ".join(f"Locker {number} holds {3 * number + 1} coins." for number in range(28)) + " Locker 7 holds"
+MODEL = "distilbert/distilgpt2"
+TEXT = " ".join(f"Locker {number} holds {3 * number + 1} coins." for number in range(40)) + " Locker 7 holds"
 
 
 @pytest.fixture(scope="module")
@@ -79,12 +79,12 @@ def test_vllm_serve_hits_what_another_process_left_in_the_embedded_store(expecte
     samples = {sample.name: sample for family in families for sample in family.samples}
     for name in ("asked", "matched", "loaded"):
         assert samples[f"vllm:kvconnector_tokens_{name}_total"].value == 256
-    assert samples["vllm:kvconnector_bytes_total"].value == 256 * 30 * 3 * 2 * 64 * 4
+    assert samples["vllm:kvconnector_bytes_total"].value == 256 * 6 * 12 * 2 * 64 * 4
     assert samples["vllm:kvconnector_breaker_open"].value == 0
 
 
 def test_example_hands_a_prompt_from_prefill_to_decode_over_mooncake():
-    example = [sys.executable, ROOT / "examples/prefill_decode.py"]
+    example = [sys.executable, ROOT / "examples/prefill_decode.py", "--model", MODEL]
     printed = subprocess.run(example, stdout=subprocess.PIPE, text=True, timeout=PATIENCE, check=True).stdout
     assert "decode loaded 256 of" in printed
     assert "the same token as prefill: True" in printed

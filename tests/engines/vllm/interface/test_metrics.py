@@ -65,4 +65,6 @@ def test_the_released_names_and_labels_are_kept(start):
         "backend_faults": ("backend", "kind"),
         "call_seconds": ("operation",),
         "breaker_open": ("backend",),
+        "audit_blocks": (),
+        "audit_mismatches": (),
     }
