@@ -5,7 +5,7 @@ unexport PYTHONDONTWRITEBYTECODE
 export HF_HUB_DISABLE_TELEMETRY := 1
 
 BIN := .venv/bin
-BUILD := pyproject.toml scripts/venv.sh $(wildcard kvconnector/transfer/*.[ch])
+BUILD := pyproject.toml scripts/venv.sh $(wildcard kvconnector/memory/*.[ch])
 
 demo: .venv/demo.done
 	$(BIN)/python examples/quickstart.py $(ARGS)
@@ -22,8 +22,8 @@ lint: .venv/test.done
 
 # The oldest and the newest Python in the classifiers, with quick tests that need no torch.
 PYTHONS := $(shell sed -n 's/.*Python :: \(3\.[0-9]*\)".*/\1/p' pyproject.toml)
-PORTABLE_TESTS := $(addprefix tests/core/test_,connector.py faults.py groups.py settings.py) \
-	tests/conformance/test_local.py::TestBothTiers tests/local/test_damage.py tests/transfer/test_kernel.py \
+PORTABLE_TESTS := $(addprefix tests/,test_connector.py test_settings.py dispatch/test_faults.py dispatch/test_cuts.py) \
+	tests/testing/test_local.py::TestBothTiers tests/local/test_damage.py tests/memory/test_kernel.py \
 	-k 'not (harmed or flipped_bytes or random_histories or bad_block_table or each_kernel)'
 
 test-pythons: test-python-$(firstword $(PYTHONS)) test-python-$(lastword $(PYTHONS))
@@ -44,7 +44,7 @@ environments: .venv/test.done
 	touch $@ .venv/demo.done
 
 # Each engine has an environment of its own, and adds to `test-engines` and `environments`.
-include $(wildcard tests/*/rules.mk tests/engines/*/rules.mk)
+include $(wildcard tests/*/rules.mk tests/plugins/*/rules.mk)
 
 clean:
-	rm -rf .venv .venv-* build dist *.egg-info kvconnector/transfer/*.so
+	rm -rf .venv .venv-* build dist *.egg-info kvconnector/memory/*.so

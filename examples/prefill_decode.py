@@ -12,7 +12,7 @@ from contextlib import ExitStack
 
 from kvconnector_mooncake import throwaway_cluster
 
-PROMPT = " ".join(f"Locker {number} holds {3 * number + 1} coins." for number in range(28)) + " Locker 7 holds"
+PROMPT = " ".join(f"Locker {number} holds {3 * number + 1} coins." for number in range(40)) + " Locker 7 holds"
 
 llm = None
 

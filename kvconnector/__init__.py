@@ -1,13 +1,13 @@
 """Saves an LLM engine's paged KV cache and loads it back, verified."""
 
-from kvconnector.cache import PagedCache
+from kvconnector.backend.result import Transfer
+from kvconnector.base.errors import BackendUnavailable, ConfigError
 from kvconnector.connector import Connector, Prefetch, connect
-from kvconnector.errors import BackendUnavailable, ConfigError
-from kvconnector.identity import ModelIdentity
-from kvconnector.layout import Layout
-from kvconnector.media import Media
-from kvconnector.prefix import Prefix
-from kvconnector.result import Transfer
+from kvconnector.keys.identity import ModelIdentity
+from kvconnector.keys.layout import Layout
+from kvconnector.keys.media import Media
+from kvconnector.keys.prefix import Prefix
+from kvconnector.memory.cache import PagedCache
 
 __all__ = [
     "BackendUnavailable",

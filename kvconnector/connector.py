@@ -12,18 +12,19 @@ from typing import Any
 import numpy as np
 from prometheus_client import CollectorRegistry
 
-from kvconnector import groups, hints
-from kvconnector.binding import Binding
-from kvconnector.cache import PagedCache
-from kvconnector.calls import Call
-from kvconnector.errors import whole_number
-from kvconnector.identity import ModelIdentity
-from kvconnector.layout import Layout
-from kvconnector.link import Link
-from kvconnector.part import HOLE, Hint, Part
-from kvconnector.plans import Span
-from kvconnector.prefix import Prefix
-from kvconnector.result import Transfer
+from kvconnector.backend.group_job import HOLE, GroupJob, Hint
+from kvconnector.backend.result import Transfer
+from kvconnector.base.errors import whole_number
+from kvconnector.diagnose import near_miss
+from kvconnector.dispatch import cuts
+from kvconnector.dispatch.model_scopes import ModelScopes
+from kvconnector.dispatch.operations import Span
+from kvconnector.dispatch.runner import Call
+from kvconnector.dispatch.session import Session
+from kvconnector.keys.identity import ModelIdentity
+from kvconnector.keys.layout import Layout
+from kvconnector.keys.prefix import Prefix
+from kvconnector.memory.cache import PagedCache
 from kvconnector.settings import Settings
 
 Caches = PagedCache | Layout | Sequence[PagedCache | Layout]
@@ -39,12 +40,12 @@ def connect(model: ModelIdentity, cache: Caches, **settings: Any) -> Connector:
     """
     caches, layouts = _split(cache)
     _check_model(model)
-    link = Link(Settings.load(**settings), lookup_only=not caches)
-    connector = Connector(link, model, caches, layouts, owns_link=True)
-    if model._is_settled and (scopes := connector._binding.scopes()).is_identified:
+    session = Session(Settings.load(**settings), lookup_only=not caches)
+    connector = Connector(session, model, caches, layouts, owns_session=True)
+    if model._is_settled and (scopes := connector._model_scopes.scopes()).is_identified:
         if sampled := scopes.sampled_for(None):
-            link.start("lookup", link.plans.adopt(sampled)).result()
-        hints.log_near_misses(link.settings, scopes.full, scopes.sampled)
+            session.start("lookup", session.operations.adopt(sampled)).result()
+        near_miss.log_near_misses(session.settings, scopes.full, scopes.sampled)
     return connector
 
 
@@ -88,32 +89,38 @@ class Connector:
     """
 
     def __init__(
-        self, link: Link, model: ModelIdentity, caches: list[PagedCache], layouts: list[Layout], *, owns_link: bool
+        self,
+        session: Session,
+        model: ModelIdentity,
+        caches: list[PagedCache],
+        layouts: list[Layout],
+        *,
+        owns_session: bool,
     ) -> None:
-        self._link, self._caches, self._layouts, self._owns_link = link, caches, layouts, owns_link
+        self._session, self._caches, self._layouts, self._owns_session = session, caches, layouts, owns_session
         self.switch_model(model)
 
     @property
     def settings(self) -> Settings:
         """The settings in force."""
-        return self._link.settings
+        return self._session.settings
 
     @property
     def metrics(self) -> CollectorRegistry:
         """This connector's Prometheus metrics. Serve the registry, or register it in another."""
-        return self._link.metrics.registry
+        return self._session.metrics.registry
 
     def switch_model(self, model: ModelIdentity) -> None:
         """Use new weights for every later call. Calls in flight stay with the old ones."""
         _check_model(model)
-        self._binding = Binding(model, self._layouts, self._link.settings, self._link.warnings)
+        self._model_scopes = ModelScopes(model, self._layouts, self._session.settings, self._session.warnings)
 
     def with_cache(self, cache: Caches, model: ModelIdentity | None = None) -> Connector:
         """Return a connector for other memory, or another model, over this one's backends, threads and metrics.
 
         Nothing is opened, so this is cheap. The new connector ends with this one; closing it does nothing.
         """
-        return Connector(self._link, model or self._binding.model, *_split(cache), owns_link=False)
+        return Connector(self._session, model or self._model_scopes.model, *_split(cache), owns_session=False)
 
     def lookup(self, prefix: Prefix, *, start: int = 0, limit: int | None = None, timeout: float | None = None) -> int:
         """Return how many blocks from `start` on every group on every shard can restore. The load decides, though.
@@ -132,8 +139,8 @@ class Connector:
     def stored(self, prefix: Prefix, *, timeout: float | None = None) -> list[bool]:
         """Say for each block whether every shard has it. Only a group with a window is searched past a gap."""
         span = self._span(prefix, 0, None, aligned=True)
-        self._link.start("lookup", self._link.plans.lookup(span, counted=False), timeout).result()
-        found = np.all([np.repeat(part.done(), part.ratio) for part in span.parts], axis=0).tolist()
+        self._session.start("lookup", self._session.operations.lookup(span, counted=False), timeout).result()
+        found = np.all([np.repeat(job.done(), job.ratio) for job in span.jobs], axis=0).tolist()
         return [*found, *[False] * (len(prefix.keys) - len(found))]
 
     def load(self, prefix: Prefix, block_ids: Any, start: int = 0, *, timeout: float | None = None) -> Transfer:
@@ -168,10 +175,10 @@ class Connector:
         The hint ends when the request is loaded, when it is withdrawn, or after KVC_PREFETCH_TIMEOUT.
         """
         span = self._span(prefix, 0, None, aligned=False)
-        hint = Hint(span.parts[0].scope, sum(part.token_bytes for part in span.parts if not part.window_blocks))
-        for part in span.parts:
-            part.hint = hint
-        call = self._link.start("prefetch", self._link.plans.prefetch(span))
+        hint = Hint(span.jobs[0].scope, sum(job.token_bytes for job in span.jobs if not job.window_blocks))
+        for job in span.jobs:
+            job.hint = hint
+        call = self._session.start("prefetch", self._session.operations.prefetch(span))
 
         def withdraw() -> None:
             call.abandon()
@@ -188,7 +195,7 @@ class Connector:
         found: int | None = None
         while True:
             span = self._span(prefix, 0, None, aligned=False)
-            call = self._link.start("lookup", self._link.plans.lookup(span, counted=False))
+            call = self._session.start("lookup", self._session.operations.lookup(span, counted=False))
             if found is not None and not call.finishes_by(deadline):
                 call.abandon()
                 return found
@@ -200,12 +207,12 @@ class Connector:
 
     def clear(self) -> bool:
         """Remove all that is stored in this namespace, for every model. Says whether every tier could."""
-        return self._link.clear()
+        return self._session.clear()
 
     def close(self) -> None:
         """Finish the calls in flight, write out what waits for the disk, and release the backend."""
-        if self._owns_link:
-            self._link.close()
+        if self._owns_session:
+            self._session.close()
 
     def __enter__(self) -> Connector:
         return self
@@ -215,21 +222,21 @@ class Connector:
 
     def _lookup(self, prefix: Prefix, start: int, limit: int | None, timeout: float | None) -> Call[int]:
         span = self._span(prefix, start, limit, aligned=True)
-        return self._link.start("lookup", self._link.plans.lookup(span), timeout)
+        return self._session.start("lookup", self._session.operations.lookup(span), timeout)
 
     def _load(self, prefix: Prefix, block_ids: Any, start: int, timeout: float | None) -> Call[Transfer]:
         span = self._span(prefix, start, None, aligned=True, tables=self._tables(block_ids))
-        return self._link.start("load", self._link.plans.load(span), timeout)
+        return self._session.start("load", self._session.operations.load(span), timeout)
 
     def _save(
         self, prefix: Prefix, block_ids: Any, start: int, timeout: float | None, audit: bool = False
     ) -> Call[Transfer]:
-        if isinstance(prefix, Prefix) and not self._link.settings.cache_output:
+        if isinstance(prefix, Prefix) and not self._session.settings.cache_output:
             prefix = prefix._without_output()
         span = self._span(prefix, start, None, aligned=False, tables=self._tables(block_ids))
         # Comparing gets half of the time, so that the rest is left for replacing.
         seconds = (timeout if isinstance(timeout, int | float) else self.settings.timeout) / 2 if audit else 0
-        return self._link.start("save", self._link.plans.save(span, seconds), timeout)
+        return self._session.start("save", self._session.operations.save(span, seconds), timeout)
 
     def _tables(self, block_ids: Any) -> Sequence[Any]:
         if not self._caches:
@@ -245,23 +252,23 @@ class Connector:
         self, prefix: Prefix, start: int, limit: int | None, *, aligned: bool, tables: Sequence[Any] = ()
     ) -> Span:
         """Check a call's arguments, and make a part for each shard or, given `tables`, for each cache held here."""
-        step = groups.alignment(self._layouts, prefix)
+        step = cuts.alignment(self._layouts, prefix)
         start = whole_number("start", start)
         if aligned and start % step:
             raise ValueError(f"start must fall between two blocks of every group: a multiple of {step}, not {start}")
         start = min(start, -(-len(prefix.keys) // step) * step)
         last = len(prefix.keys) if limit is None else min(len(prefix.keys), whole_number("limit", limit))
         last = last // step * step if aligned else last
-        parts, scopes = [], self._binding.scopes()
+        jobs, scopes = [], self._model_scopes.scopes()
         for number, scope in enumerate(scopes.full[: len(tables) or None]):
             ratio = scope.layout.block_size // prefix.block_size
-            part = Part(scope, prefix, np.arange(last // ratio) >= start // ratio, start=start // ratio)
+            job = GroupJob(scope, prefix, np.arange(last // ratio) >= start // ratio, start=start // ratio)
             if tables:
-                part.cache = self._caches[number] = self._caches[number]._followed()
-                part.table = groups.block_table(tables[number], part.cache, start // ratio, last // ratio)
-                part.wanted &= part.table != HOLE
-                part.ready = part.cache._device.runtime.mark() if part.cache._device else None
-            parts.append(part)
+                job.cache = self._caches[number] = self._caches[number]._followed()
+                job.table = cuts.block_table(tables[number], job.cache, start // ratio, last // ratio)
+                job.wanted &= job.table != HOLE
+                job.ready = job.cache._device.runtime.mark() if job.cache._device else None
+            jobs.append(job)
         return Span(
-            parts, start, max(start, last // step * step), step, scopes.sampled_for(prefix), scopes.is_identified
+            jobs, start, max(start, last // step * step), step, scopes.sampled_for(prefix), scopes.is_identified
         )

@@ -17,8 +17,8 @@ from pydantic import AliasChoices, BeforeValidator, Field, ValidationError, fiel
 from pydantic_core import PydanticUseDefault
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
-from kvconnector.errors import ConfigError
-from kvconnector.logs import logger, printable
+from kvconnector.base.errors import ConfigError
+from kvconnector.telemetry.logs import logger, printable
 
 __all__ = ["EnvSettings", "Flag", "Seconds", "Settings", "Size", "parse_size", "read_config_file"]
 

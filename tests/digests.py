@@ -2,7 +2,8 @@
 
 import threading
 
-from kvconnector import file_digests, identity, weight_digest
+from kvconnector.keys import identity
+from kvconnector.keys.weights import file_digests, weight_digest
 
 
 class Reads:

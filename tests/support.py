@@ -93,10 +93,14 @@ def eventually(condition, seconds=120):
 
 def raise_time_floors(patch=setattr):
     """Let a short KVC_TIMEOUT make an outage brief, without also hurrying the start or cutting a lookup to a tenth."""
-    from kvconnector import tier
+    from kvconnector.dispatch import guarded_backend
     from kvconnector_mooncake import backend
 
-    for module, name in ((tier, "_LEAST_TO_SET_UP"), (tier, "_SHORTEST_LOOKUP"), (backend, "_LEAST_TO_JOIN")):
+    for module, name in (
+        (guarded_backend, "_LEAST_TO_SET_UP"),
+        (guarded_backend, "_SHORTEST_LOOKUP"),
+        (backend, "_LEAST_TO_JOIN"),
+    ):
         assert hasattr(module, name)
         patch(module, name, 60.0)
 

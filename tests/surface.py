@@ -11,8 +11,8 @@ import typer.main
 from pydantic import AliasChoices
 
 from kvconnector.cli import app
-from kvconnector.metrics import Metrics
 from kvconnector.settings import EnvSettings
+from kvconnector.telemetry.metrics import Metrics
 from kvconnector_mooncake.throwaway import Cluster
 
 MODULES = (

@@ -3,8 +3,8 @@ import re
 import pytest
 
 from kvconnector.settings import Settings
-from tests.conformance.entry_points import register
 from tests.support import ROOT, run
+from tests.testing.entry_points import register
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

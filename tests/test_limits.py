@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import kvconnector as kvc
-from kvconnector import calls
+from kvconnector.dispatch import runner
 from kvconnector.local import writeback
 from tests.support import ROOT, Engine, chain, run
 
@@ -78,7 +78,7 @@ def test_tensors_beyond_a_limit_are_refused_under_a_memory_cap():
 
 def test_the_page_of_limits_gives_the_queues_as_they_are():
     page = (ROOT / "docs/limits.md").read_text()
-    for verb, (threads, waiting) in calls._LANES.items():
+    for verb, (threads, waiting) in runner._POOLS.items():
         assert f"| {verb.title()} | {threads} | {waiting:,} |" in page
 
 

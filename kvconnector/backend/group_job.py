@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from kvconnector.cache import PagedCache
-from kvconnector.lazy import cached_property
-from kvconnector.prefix import Prefix
-from kvconnector.result import Reason
-from kvconnector.scope import Scope
-from kvconnector.transfer.kernel import Int64s, Mask
+from kvconnector.backend.result import Reason
+from kvconnector.base.lazy import cached_property
+from kvconnector.keys.prefix import Prefix
+from kvconnector.keys.scope import Scope
+from kvconnector.memory.cache import PagedCache
+from kvconnector.memory.kernel import Int64s, Mask
 
 if TYPE_CHECKING:
-    from kvconnector.transfer.device import Event
+    from kvconnector.memory.gpu.device import Event
 
 HOLE = -1
 
@@ -34,7 +34,7 @@ class Hint:
 
 
 @dataclass(eq=False)
-class Part:
+class GroupJob:
     """Places count this group's own blocks, each of which spans `ratio` blocks of the prefix."""
 
     scope: Scope
@@ -96,9 +96,9 @@ class Part:
         """Return the first fault met at `place`, which says more than a miss in another tier."""
         return next((reason for reason, places in list(self.failures.items()) if places[place]), None)
 
-    def only(self, wanted: Mask) -> Part:
+    def only(self, wanted: Mask) -> GroupJob:
         """Return a part over the same blocks with nothing recorded yet."""
-        other = Part(self.scope, self.prefix, wanted, self.cache, self.table, self.ready, self.start)
+        other = GroupJob(self.scope, self.prefix, wanted, self.cache, self.table, self.ready, self.start)
         if "keys" in self.__dict__:
             other.keys = self.keys
         return other

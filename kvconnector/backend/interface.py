@@ -3,13 +3,11 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
-from kvconnector.logs import Warnings, printable
-from kvconnector.paired import Pair
-from kvconnector.request import Request, Status
-from kvconnector.scope import Scope
+from kvconnector.backend.request import Request
+from kvconnector.keys.digest_pairs import Pair
+from kvconnector.keys.scope import Scope
 from kvconnector.settings import Settings
-
-__all__ = ["Backend", "Request", "Status", "printable"]
+from kvconnector.telemetry.logs import Warnings
 
 
 class Backend(ABC):

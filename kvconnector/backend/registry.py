@@ -3,7 +3,7 @@
 from importlib.metadata import entry_points
 
 from kvconnector.backend import Backend
-from kvconnector.errors import ConfigError
+from kvconnector.base.errors import ConfigError
 
 GROUP = "kvconnector.backends"
 

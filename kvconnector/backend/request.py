@@ -9,15 +9,15 @@ from typing import Literal
 
 import numpy as np
 
-from kvconnector.cache import PagedCache
-from kvconnector.layout import Layout
-from kvconnector.lazy import cached_property
-from kvconnector.part import Part
-from kvconnector.transfer import kernel
-from kvconnector.transfer.gate import Expired, Gate
-from kvconnector.transfer.host import Batch
-from kvconnector.transfer.kernel import Int64s
-from kvconnector.transfer.mover import Mover
+from kvconnector.backend.group_job import GroupJob
+from kvconnector.base.lazy import cached_property
+from kvconnector.keys.layout import Layout
+from kvconnector.memory import kernel
+from kvconnector.memory.cache import PagedCache
+from kvconnector.memory.gate import DeadlineExceeded, Gate
+from kvconnector.memory.host import Batch
+from kvconnector.memory.kernel import Int64s
+from kvconnector.memory.mover import Mover
 
 Verb = Literal["lookup", "load", "save", "remove", "prefetch"]
 
@@ -38,56 +38,56 @@ class Request:
     `layout.window` is None a block is of no use without those before it, so the work may stop at the first failure.
     """
 
-    def __init__(self, verb: Verb, part: Part, gate: Gate, mover: Mover, tier: str, transient: bool = False) -> None:
-        self._allowed = part.pending()
+    def __init__(self, verb: Verb, job: GroupJob, gate: Gate, mover: Mover, tier: str, transient: bool = False) -> None:
+        self._allowed = job.pending()
         places = np.flatnonzero(self._allowed)
         unbroken = len(places) and places[-1] - places[0] == len(places) - 1
         self.wanted: Sequence[int] = range(places[0], places[-1] + 1) if unbroken else places.tolist()
         self.transient = transient
         """The block is the core's own, such as the warm-up's, and not an engine's: evict nothing for it."""
-        self._part, self._gate, self._mover, self._tier = part, gate, mover, tier
+        self._job, self._gate, self._mover, self._tier = job, gate, mover, tier
         self._verb = verb
-        self._verified = np.zeros_like(part.wanted)
+        self._verified = np.zeros_like(job.wanted)
 
     @property
     def keys(self) -> Sequence[bytes]:
         """The chain of 32-byte stored keys, each bound to the namespace, model, layout and all earlier tokens."""
-        return self._part.keys
+        return self._job.keys
 
     @property
     def layout(self) -> Layout:
-        return self._part.scope.layout
+        return self._job.scope.layout
 
     @property
     def namespace(self) -> str:
-        return self._part.scope.namespace
+        return self._job.scope.namespace
 
     @property
     def scope(self) -> bytes:
         """A digest of the namespace, model and layout."""
-        return self._part.scope.digest
+        return self._job.scope.digest
 
     @property
     def description(self) -> str:
         """The namespace, model and layout as JSON, for tools to show."""
-        return self._part.scope.description
+        return self._job.scope.description
 
     @property
     def first_block(self) -> int:
         """How many blocks of the chain come before `keys[0]`."""
-        return self._part.prefix._first_block // self._part.ratio
+        return self._job.prefix._first_block // self._job.ratio
 
     @cached_property
     def parent(self) -> bytes | None:
         """The key before `keys[0]`, if there is one and it is known."""
-        parent = self._part.prefix._parent
-        return None if parent is None else self._part.scope.stored_keys([parent])[0]
+        parent = self._job.prefix._parent
+        return None if parent is None else self._job.scope.stored_keys([parent])[0]
 
     @property
     def token_ids(self) -> Sequence[int] | None:
         """The tokens of `keys`, or None where they are unknown or a salt, an adapter or media also matter."""
-        prefix = self._part.prefix
-        return prefix.token_ids[: len(self._part.wanted) * self.layout.block_size] if prefix._plain else None
+        prefix = self._job.prefix
+        return prefix.token_ids[: len(self._job.wanted) * self.layout.block_size] if prefix._plain else None
 
     @property
     def remaining(self) -> float:
@@ -98,7 +98,7 @@ class Request:
         """Copy the engine's blocks to `layout.block_bytes` bytes at each address, and return their checksums."""
         cache, blocks, objects = self._arguments("save", places, addresses)
         crcs = kernel.seeds(self.keys[place] for place in places)
-        if not self._mover.move(self._gate, cache, self._part.ready, blocks, Batch(objects, crcs)).all():
+        if not self._mover.move(self._gate, cache, self._job.ready, blocks, Batch(objects, crcs)).all():
             raise OSError("a mapped file was cut while a block was being written to it")
         return list(crcs.tolist())
 
@@ -110,12 +110,12 @@ class Request:
         cache, blocks, objects = self._arguments("load", places, addresses)
         if len(checksums) != len(places):
             raise ValueError(f"{len(checksums)} checksums were given for {len(places)} blocks")
-        if self._part.done()[list(places)].any():
+        if self._job.done()[list(places)].any():
             raise ValueError("a block that was reported as loaded may not be overwritten")
         self._verified[list(places)] = False
         crcs = kernel.seeds(self.keys[place] for place in places)
         batch = Batch(objects, crcs, np.array(checksums, dtype=np.uint32))
-        good = self._mover.move(self._gate, cache, self._part.ready, blocks, batch)
+        good = self._mover.move(self._gate, cache, self._job.ready, blocks, batch)
         self._verified[list(places)] = good
         return list(good.tolist())
 
@@ -127,18 +127,18 @@ class Request:
         if not (places := list(places)):
             return
         self._check_wanted(places)
-        with suppress(Expired), self._gate.passage():
+        with suppress(DeadlineExceeded), self._gate.passage():
             if status is not Status.OK:
-                self._part.fail(places, status.value)
+                self._job.fail(places, status.value)
             elif self._verb == "load" and not self._verified[places].all():
                 raise ValueError("a block was reported as loaded that `scatter` did not verify")
             else:
-                self._part.succeed(places, tier or self._tier)
+                self._job.succeed(places, tier or self._tier)
 
     def on_withdrawal(self, callback: Callable[[], None]) -> None:
         """In a prefetch, have `callback` run once the hint is withdrawn, however late. It must not block."""
-        if self._part.hint:
-            self._part.hint.withdrawn.add_done_callback(lambda _: callback())
+        if self._job.hint:
+            self._job.hint.withdrawn.add_done_callback(lambda _: callback())
 
     def _check_wanted(self, places: Sequence[int]) -> None:
         if places and not (min(places) >= 0 and max(places) < len(self._allowed) and self._allowed[list(places)].all()):
@@ -147,7 +147,7 @@ class Request:
     def _arguments(
         self, verb: Verb, places: Sequence[int], addresses: Sequence[int]
     ) -> tuple[PagedCache, Int64s, Int64s]:
-        cache, table = self._part.cache, self._part.table
+        cache, table = self._job.cache, self._job.table
         if cache is None or table is None or verb != self._verb:
             raise ValueError("only a save may gather, and only a load may scatter")
         if len(addresses) != len(places):

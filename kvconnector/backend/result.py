@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
-from kvconnector.errors import whole_number
+from kvconnector.base.errors import whole_number
 
 Reason = Literal["miss", "corrupt", "timeout", "full", "unavailable"]
 Run = tuple[tuple[str, ...], int]  # some tiers, and how many consecutive blocks lie in them

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Generic, TypeVar
 
-from kvconnector.workers import in_background
+from kvconnector.base.threads import in_background
 
 _T = TypeVar("_T")
 

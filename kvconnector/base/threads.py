@@ -16,7 +16,7 @@ _MAX_STAND_INS = 12
 # All threads are daemons, unlike those of concurrent.futures: a backend that hangs must not keep a process alive.
 
 
-class Lane:
+class ThreadPool:
     """Runs tasks in order of arrival on `threads` threads, with at most `capacity` waiting."""
 
     def __init__(self, name: str, threads: int, capacity: int) -> None:

@@ -6,8 +6,10 @@ from typing import Annotated
 
 import typer
 
-from kvconnector.cli import bench, clear, doctor, explain, replay, stats, verify
-from kvconnector.logs import printable
+from kvconnector.cli import clear, doctor, explain, stats, verify
+from kvconnector.cli.bench.command import bench
+from kvconnector.cli.replay.command import replay
+from kvconnector.telemetry.logs import printable
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command()(doctor.doctor)
@@ -15,8 +17,8 @@ app.command()(stats.stats)
 app.command()(explain.explain)
 app.command()(verify.verify)
 app.command()(clear.clear)
-app.command()(bench.bench)
-app.command()(replay.replay)
+app.command()(bench)
+app.command()(replay)
 
 
 def _show_version(asked: bool) -> None:

@@ -6,14 +6,15 @@ from typing import Annotated
 
 import typer
 
-from kvconnector.cli import stores, terminal
-from kvconnector.errors import BackendUnavailable, ConfigError
+from kvconnector.base.errors import BackendUnavailable, ConfigError
+from kvconnector.cli import terminal
+from kvconnector.diagnose import stores
+from kvconnector.keys.scope import Scope
 from kvconnector.local import inventory
 from kvconnector.local.inventory import Inventory
-from kvconnector.local.upkeep import Upkeep
-from kvconnector.logs import printable
-from kvconnector.scope import Scope
+from kvconnector.local.maintenance import Upkeep
 from kvconnector.settings import Settings
+from kvconnector.telemetry.logs import printable
 
 _PASSES = 2  # a load may promote a block from the disk after DRAM has had its turn
 

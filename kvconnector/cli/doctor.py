@@ -9,15 +9,17 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from kvconnector import registry
-from kvconnector.cli import engines, origins, stores, terminal
-from kvconnector.cli.room import Room
-from kvconnector.errors import BackendUnavailable, ConfigError
-from kvconnector.local import capacity, inventory
+from kvconnector.backend import registry
+from kvconnector.base import defaults
+from kvconnector.base.errors import BackendUnavailable, ConfigError
+from kvconnector.cli import terminal
+from kvconnector.diagnose import engines, setting_origins, stores
+from kvconnector.local import inventory
 from kvconnector.local.folder import Folder
-from kvconnector.logs import logger, printable
+from kvconnector.local.health import Room
+from kvconnector.memory import engine_lock, kernel
 from kvconnector.settings import Settings, not_a_setting
-from kvconnector.transfer import engine_lock, kernel
+from kvconnector.telemetry.logs import logger, printable
 
 _SCRATCH_BYTES = 64 << 20
 
@@ -30,7 +32,7 @@ class _Report:
     kernel: str
     backends: list[dict[str, Any]]
     engines: list[dict[str, Any]]
-    settings: list[origins.Origin] = field(default_factory=list)
+    settings: list[setting_origins.Origin] = field(default_factory=list)
     tiers: list[dict[str, Any]] = field(default_factory=list)
     round_trips: list[dict[str, Any]] = field(default_factory=list)
     problems: list[dict[str, str]] = field(default_factory=list)
@@ -89,7 +91,7 @@ def _without_log() -> Iterator[None]:
 
 def _read_settings(report: _Report) -> tuple[Settings | None, list[str]]:
     """Return the core's settings if they are valid, and the chosen backends whose own are."""
-    given, settings = origins.Origins(), None
+    given, settings = setting_origins.Origins(), None
     with report.checking():
         settings = Settings.load()
     report.settings += given.of(Settings, settings)
@@ -102,7 +104,7 @@ def _read_settings(report: _Report) -> tuple[Settings | None, list[str]]:
     for name in (settings.backend if settings else given.text("KVC_BACKEND") or "local").lower().split(","):
         with report.checking():
             failures = []
-            for kind in origins.settings_classes(registry.backend_class(name.strip())):
+            for kind in setting_origins.settings_classes(registry.backend_class(name.strip())):
                 values = None
                 try:
                     values = kind.read(settings or Settings.model_construct(env_file=given.env_file))
@@ -156,7 +158,7 @@ def _round_trip(report: _Report, backend: str, tier: str, settings: Settings, fo
         for folder in folders:
             with suppress(*(() if backend == "local" else (OSError,))):
                 made = tempfile.TemporaryDirectory(
-                    prefix="kvconnector-doctor-", dir=capacity.nearest_existing(folder.root)
+                    prefix="kvconnector-doctor-", dir=defaults.nearest_existing(folder.root)
                 )
                 scratch |= {
                     f"{folder.tier}_dir": Path(stack.enter_context(made)),
@@ -206,7 +208,7 @@ def _show(report: _Report, tried: bool) -> None:
         terminal.say("No problem found.")
 
 
-def _setting_row(origin: origins.Origin) -> list[str]:
+def _setting_row(origin: setting_origins.Origin) -> list[str]:
     value = origin.value
     if isinstance(value, bool):
         value = "on" if value else "off"

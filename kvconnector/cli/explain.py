@@ -7,14 +7,14 @@ from typing import Annotated, Any
 
 import typer
 
-from kvconnector import differences
-from kvconnector.cli import engines, prompts, reach, stores, terminal
-from kvconnector.cli.models import Model
-from kvconnector.errors import BackendUnavailable, ConfigError
+from kvconnector.base.errors import BackendUnavailable, ConfigError
+from kvconnector.cli import terminal
+from kvconnector.diagnose import differences, engines, prompts, reach, stores
+from kvconnector.diagnose.models import Model
+from kvconnector.keys.scope import Scope
 from kvconnector.local.inventory import Inventory
-from kvconnector.logs import logger, printable
-from kvconnector.scope import Scope
 from kvconnector.settings import Settings
+from kvconnector.telemetry.logs import logger, printable
 
 _MOST_NAMES = 10
 

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
 
-from kvconnector.cli import stores, terminal
+from kvconnector.cli import terminal
+from kvconnector.diagnose import stores
+from kvconnector.keys.scope import Scope
 from kvconnector.local import inventory
-from kvconnector.scope import Scope
 from kvconnector.settings import Settings
 
 _Counts = dict[str, dict[Scope, int]]  # blocks, by tier and scope

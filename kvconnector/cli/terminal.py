@@ -13,7 +13,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 from rich.table import Column, Table
 from rich.text import Text
 
-from kvconnector.logs import printable
+from kvconnector.telemetry.logs import printable
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 

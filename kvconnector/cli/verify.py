@@ -4,9 +4,10 @@ from typing import Annotated, Any
 
 import typer
 
-from kvconnector.cli import stores, terminal
+from kvconnector.cli import terminal
+from kvconnector.diagnose import stores
 from kvconnector.local import inventory
-from kvconnector.local.upkeep import Upkeep
+from kvconnector.local.maintenance import Upkeep
 from kvconnector.settings import Settings
 
 

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kvconnector.layout import Layout
-from kvconnector.logs import printable
-from kvconnector.scope import Scope
+from kvconnector.keys.layout import Layout
+from kvconnector.keys.scope import Scope
+from kvconnector.telemetry.logs import printable
 
 _SPOKEN = 3  # differences in a sentence
 _LONGEST_VALUE = 60

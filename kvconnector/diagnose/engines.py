@@ -6,7 +6,7 @@ from contextlib import suppress
 from importlib import metadata, util
 from typing import Any
 
-from kvconnector.scope import Scope
+from kvconnector.keys.scope import Scope
 
 # Each engine's module, and the distributions that it may come from.
 _ENGINES = {

@@ -6,14 +6,14 @@ from contextlib import suppress
 from functools import cache, cached_property
 from pathlib import Path
 
-from kvconnector import checkpoint
-from kvconnector.cli import engines, stores
-from kvconnector.differences import Difference, in_config
-from kvconnector.identity import ModelIdentity
-from kvconnector.paired import as_full, as_sampled
-from kvconnector.scope import Scope
+from kvconnector.diagnose import engines, stores
+from kvconnector.diagnose.differences import Difference, in_config
+from kvconnector.keys.digest_pairs import as_full, as_sampled
+from kvconnector.keys.identity import ModelIdentity
+from kvconnector.keys.scope import Scope
+from kvconnector.keys.weights import checkpoint
+from kvconnector.keys.weights.weight_digest import WeightDigest
 from kvconnector.settings import Settings
-from kvconnector.weight_digest import WeightDigest
 
 
 class Model:

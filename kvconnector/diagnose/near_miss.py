@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from concurrent.futures import wait
 from dataclasses import replace
 
-from kvconnector import differences
-from kvconnector.logs import logger, printable
-from kvconnector.scope import Scope
+from kvconnector.base.threads import in_background
+from kvconnector.diagnose import differences
+from kvconnector.keys.scope import Scope
 from kvconnector.settings import Settings
-from kvconnector.workers import in_background
+from kvconnector.telemetry.logs import logger, printable
 
 _LONGEST_WAIT = 0.25
 _MOST_SCOPES = 256  # read from one tier

@@ -8,7 +8,7 @@ from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
-from kvconnector.prefix import MAX_TOKENS
+from kvconnector.keys.prefix import MAX_TOKENS
 
 _MOST_BYTES = 128 << 20
 

@@ -12,12 +12,12 @@ from dotenv import dotenv_values
 from pydantic import AliasChoices
 
 from kvconnector.backend import Backend
-from kvconnector.errors import ConfigError
-from kvconnector.local import capacity
-from kvconnector.logs import printable
+from kvconnector.base import defaults
+from kvconnector.base.errors import ConfigError
 from kvconnector.settings import EnvSettings, Settings, read_config_file
+from kvconnector.telemetry.logs import printable
 
-_DEFAULTS = {"KVC_DRAM_DIR": capacity.default_dram_dir, "KVC_DISK_DIR": capacity.default_disk_dir}
+_DEFAULTS = {"KVC_DRAM_DIR": defaults.default_dram_dir, "KVC_DISK_DIR": defaults.default_disk_dir}
 
 
 @dataclass(frozen=True)

@@ -5,15 +5,15 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from typing import Any
 
-from kvconnector import differences
-from kvconnector.cli import engines, terminal
+from kvconnector.cli import terminal
+from kvconnector.diagnose import differences, engines
+from kvconnector.dispatch.guarded_backend import GuardedBackend
+from kvconnector.keys.scope import Scope
 from kvconnector.local import inventory
 from kvconnector.local.inventory import Inventory
-from kvconnector.metrics import Metrics
-from kvconnector.scope import Scope
+from kvconnector.memory.mover import Mover
 from kvconnector.settings import Settings
-from kvconnector.tier import Tier
-from kvconnector.transfer.mover import Mover
+from kvconnector.telemetry.metrics import Metrics
 
 
 def remote_names(settings: Settings) -> list[str]:
@@ -42,9 +42,12 @@ def _cannot_list(settings: Settings) -> str:
 
 
 @contextmanager
-def opened(name: str, settings: Settings) -> Iterator[Tier]:
+def opened(name: str, settings: Settings) -> Iterator[GuardedBackend]:
     """Open one backend as a scheduler would, giving it no memory. Raises `ConfigError` or `BackendUnavailable`."""
-    with closing(Mover(1, None)) as mover, closing(Tier(name, settings, mover, Metrics(), lookup_only=True)) as tier:
+    with (
+        closing(Mover(1, None)) as mover,
+        closing(GuardedBackend(name, settings, mover, Metrics(), lookup_only=True)) as tier,
+    ):
         tier.open()
         yield tier
 

@@ -10,16 +10,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kvconnector.cache import PagedCache
-from kvconnector.calls import Plan, Step
-from kvconnector.identity import ModelIdentity
-from kvconnector.paired import Pair
-from kvconnector.part import Part
-from kvconnector.prefix import Prefix
-from kvconnector.request import Verb
-from kvconnector.scope import Scope
-from kvconnector.tier import Tier
-from kvconnector.transfer.gate import Gate
+from kvconnector.backend.group_job import GroupJob
+from kvconnector.backend.request import Verb
+from kvconnector.dispatch.guarded_backend import GuardedBackend
+from kvconnector.dispatch.runner import Operation, Step
+from kvconnector.keys.digest_pairs import Pair
+from kvconnector.keys.identity import ModelIdentity
+from kvconnector.keys.prefix import Prefix
+from kvconnector.keys.scope import Scope
+from kvconnector.memory.cache import PagedCache
+from kvconnector.memory.gate import Gate
 
 # Reading a claim again keeps it from being evicted, and notices when the last of the older blocks has been.
 _TRUSTED_SECONDS = 60.0
@@ -36,10 +36,10 @@ class Sampled:
     pairs: tuple[Pair, ...]
     scopes: tuple[Scope, ...]
 
-    def view(self, number: int, part: Part) -> Part:
+    def view(self, number: int, job: GroupJob) -> GroupJob:
         """Return the call's part `number` under these keys. What is recorded in either shows in both."""
-        view = Part(self.scopes[number], part.prefix._sampled or part.prefix, part.wanted, part.cache, part.table)
-        view.ready, view.start, view.tiers, view.failures = part.ready, part.start, part.tiers, part.failures
+        view = GroupJob(self.scopes[number], job.prefix._sampled or job.prefix, job.wanted, job.cache, job.table)
+        view.ready, view.start, view.tiers, view.failures = job.ready, job.start, job.tiers, job.failures
         return view
 
 
@@ -47,9 +47,9 @@ class Adoptions:
     """Remembers each tier's answers for one connector."""
 
     def __init__(self) -> None:
-        self._answers: dict[tuple[Tier, tuple[Pair, ...], bytes], tuple[float, bool]] = {}
+        self._answers: dict[tuple[GuardedBackend, tuple[Pair, ...], bytes], tuple[float, bool]] = {}
 
-    def allows(self, tier: Tier, sampled: Sampled, has_fallback: bool) -> Plan[bool]:
+    def allows(self, tier: GuardedBackend, sampled: Sampled, has_fallback: bool) -> Operation[bool]:
         """Say whether this tier's blocks under `sampled` may be read. A tier that gives no answer does not allow it."""
         key = tier, sampled.pairs, sampled.scopes[0].digest
 
@@ -67,14 +67,14 @@ class Adoptions:
         return self._answers.get(key, (0.0, False))[1]
 
 
-def _claim_all(tier: Tier, namespace: str, pairs: Sequence[Pair], gate: Gate) -> bool | None:
+def _claim_all(tier: GuardedBackend, namespace: str, pairs: Sequence[Pair], gate: Gate) -> bool | None:
     for pair in pairs:
         if not (answer := _claim(tier, namespace, pair, gate)):
             return answer
     return True
 
 
-def _claim(tier: Tier, namespace: str, pair: Pair, gate: Gate) -> bool | None:
+def _claim(tier: GuardedBackend, namespace: str, pair: Pair, gate: Gate) -> bool | None:
     """Keep the claim as a block whose key comes from the sampled digest, and whose bytes are the full digest."""
     memory = np.frombuffer(bytearray(2 * pair.full, "ascii"), dtype=np.uint8).reshape(2, _CLAIM_BYTES)
     regions = [(memory.ctypes.data, _CLAIM_BYTES, _CLAIM_BYTES)]
@@ -82,10 +82,10 @@ def _claim(tier: Tier, namespace: str, pair: Pair, gate: Gate) -> bool | None:
     scope = Scope(namespace, _CLAIMS, None, cache.layout)
     prefix = Prefix.from_tokens(range(_BLOCK_SIZE), _BLOCK_SIZE, salt=pair.sampled)
 
-    def attempt(verb: Verb, block: int) -> Part:
-        part = Part(scope, prefix, np.array([True]), cache, np.array([block], dtype=np.int64))
-        tier.call(verb, [part], gate, own=True)
-        return part
+    def attempt(verb: Verb, block: int) -> GroupJob:
+        job = GroupJob(scope, prefix, np.array([True]), cache, np.array([block], dtype=np.int64))
+        tier.call(verb, [job], gate, own=True)
+        return job
 
     read = attempt("load", 1)
     if read.lacking()[0] and gate.remaining:

@@ -12,14 +12,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kvconnector.cache import PagedCache
-from kvconnector.logs import Warnings
-from kvconnector.part import HOLE, Part
-from kvconnector.scope import Scope
-from kvconnector.transfer.gate import Gate
-from kvconnector.transfer.host import Batch
-from kvconnector.transfer.kernel import Int64s
-from kvconnector.transfer.mover import Mover
+from kvconnector.backend.group_job import HOLE, GroupJob
+from kvconnector.keys.scope import Scope
+from kvconnector.memory.cache import PagedCache
+from kvconnector.memory.gate import Gate
+from kvconnector.memory.host import Batch
+from kvconnector.memory.kernel import Int64s
+from kvconnector.memory.mover import Mover
+from kvconnector.telemetry.logs import Warnings
 
 # The largest `distance` that still counts as the same KV. The same tokens give other last bits in a batch of another
 # shape; docs/audit.md has the measurements behind these values.
@@ -62,8 +62,8 @@ class Values:
         """Return for each row, which is a block, the relative L2 difference of its tensors, averaged over them."""
         total = np.zeros(len(fresh))
         with np.errstate(all="ignore"):
-            for dtype, part in self.pieces:
-                one, other = _numbers(fresh[:, part], dtype), _numbers(stored[:, part], dtype)
+            for dtype, job in self.pieces:
+                one, other = _numbers(fresh[:, job], dtype), _numbers(stored[:, job], dtype)
                 if not (finite := np.isfinite(one) & np.isfinite(other)).all():
                     # An infinity or a NaN matches only the same on the other side.
                     alike = finite | (one == other) | (np.isnan(one) & np.isnan(other))
@@ -77,11 +77,11 @@ class Values:
 class Comparison:
     """The audit of one part, a few blocks at a time, in two buffers of at most 16 MiB or one block."""
 
-    def __init__(self, part: Part, values: Values) -> None:
-        self.part, self.values = part, values
+    def __init__(self, job: GroupJob, values: Values) -> None:
+        self.job, self.values = job, values
         self.compared = self.mismatched = 0
         self.worst = 0.0
-        layout, places = part.scope.layout, np.flatnonzero(part.wanted)
+        layout, places = job.scope.layout, np.flatnonzero(job.wanted)
         count = max(1, min(len(places), _SCRATCH_BYTES // layout.block_bytes))
         self.rounds = [places[first : first + count] for first in range(0, len(places), count)]
         self._fresh, self._stored = np.empty((2, count, layout.block_bytes), dtype=np.uint8)
@@ -89,26 +89,26 @@ class Comparison:
         self._scratch = PagedCache(layout, count, regions, self._stored)
 
     @classmethod
-    def of(cls, part: Part) -> Comparison | None:
+    def of(cls, job: GroupJob) -> Comparison | None:
         """Return None for a cache whose bytes cannot be read as numbers."""
-        values = part.cache and Values.of(part.cache)
-        return cls(part, values) if values else None
+        values = job.cache and Values.of(job.cache)
+        return cls(job, values) if values else None
 
-    def scratch_part(self, places: Int64s) -> Part:
+    def scratch_job(self, places: Int64s) -> GroupJob:
         """Return a part that loads the stored blocks at `places` into the buffer, and not into the engine's memory."""
-        scratch = self.part.only(np.zeros_like(self.part.wanted))
-        scratch.keys = self.part.keys
+        scratch = self.job.only(np.zeros_like(self.job.wanted))
+        scratch.keys = self.job.keys
         scratch.cache, scratch.ready, scratch.table = self._scratch, None, np.full(len(scratch.wanted), HOLE)
         scratch.wanted[places], scratch.table[places] = True, np.arange(len(places))
         return scratch
 
-    def compare(self, loaded: Part, mover: Mover, gate: Gate) -> None:
+    def compare(self, loaded: GroupJob, mover: Mover, gate: Gate) -> None:
         """Compare what a `scratch_part` has loaded with the engine's blocks."""
-        part, places = self.part, np.flatnonzero(loaded.done())
-        assert part.cache is not None and part.table is not None and loaded.table is not None
+        job, places = self.job, np.flatnonzero(loaded.done())
+        assert job.cache is not None and job.table is not None and loaded.table is not None
         fresh = self._fresh[: len(places)]
         objects = fresh.ctypes.data + np.arange(len(places), dtype=np.int64) * fresh.shape[1]
-        mover.move(gate, part.cache, part.ready, part.table[places], Batch(objects, np.zeros(len(places), np.uint32)))
+        mover.move(gate, job.cache, job.ready, job.table[places], Batch(objects, np.zeros(len(places), np.uint32)))
         distances = self.values.distance(fresh, self._stored[loaded.table[places]])
         self.compared += len(places)
         self.mismatched += int((~(distances <= self.values.tolerance)).sum())
@@ -122,7 +122,7 @@ class Reporter:
         self._warnings = Warnings()
 
     def mismatch(self, comparison: Comparison, adopted: Sequence[Scope], cannot_remove: list[str]) -> None:
-        scope = comparison.part.scope
+        scope = comparison.job.scope
         identities = " or ".join(dict.fromkeys(each.digest[:6].hex() for each in (scope, *adopted)))
         self._warnings.warn(
             "mismatch",
@@ -133,8 +133,8 @@ class Reporter:
             + "".join(f", but the {name} backend cannot remove blocks and may keep them" for name in cannot_remove),
         )
 
-    def cannot_compare(self, part: Part) -> None:
-        message = f"an audit passed over {part.scope.layout!r}, which is not all floating-point numbers"
+    def cannot_compare(self, job: GroupJob) -> None:
+        message = f"an audit passed over {job.scope.layout!r}, which is not all floating-point numbers"
         self._warnings.warn("dtype", message)
 
 

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from kvconnector.cache import PagedCache
-from kvconnector.layout import Layout
-from kvconnector.part import HOLE, Part
-from kvconnector.prefix import Prefix
-from kvconnector.result import Reason, Transfer
-from kvconnector.transfer.kernel import Int64s, Mask
+from kvconnector.backend.group_job import HOLE, GroupJob
+from kvconnector.backend.result import Reason, Transfer
+from kvconnector.keys.layout import Layout
+from kvconnector.keys.prefix import Prefix
+from kvconnector.memory.cache import PagedCache
+from kvconnector.memory.kernel import Int64s, Mask
 
 _IDS_AT_ONCE = 8192
 
@@ -62,60 +62,60 @@ def _is_integer(value: object) -> bool:
     return type(value) is int or isinstance(value, np.integer)
 
 
-def restorable(parts: Sequence[Part], start: int, end: int, step: int) -> int:
+def restorable(jobs: Sequence[GroupJob], start: int, end: int, step: int) -> int:
     """Return the furthest cut up to `end` at which every part has what it needs, given the blocks before `start`."""
-    for part in parts:
-        if part.window_blocks is None and (missing := ~part.done()[start // part.ratio :]).any():
-            end = min(end, start + int(missing.argmax()) * part.ratio)
-    windowed = [part for part in parts if part.window_blocks]
+    for job in jobs:
+        if job.window_blocks is None and (missing := ~job.done()[start // job.ratio :]).any():
+            end = min(end, start + int(missing.argmax()) * job.ratio)
+    windowed = [job for job in jobs if job.window_blocks]
     if not windowed:
         return start + (end - start) // step * step
     cuts = np.arange(start + step, end + 1, step, dtype=np.int32)
-    for part in windowed:
-        missing_before = np.cumsum(np.append(False, ~part.done()), dtype=np.int32)
-        ends = cuts // part.ratio
-        begins = np.maximum(start // part.ratio, ends - min(part.window_blocks or end, end))
+    for job in windowed:
+        missing_before = np.cumsum(np.append(False, ~job.done()), dtype=np.int32)
+        ends = cuts // job.ratio
+        begins = np.maximum(start // job.ratio, ends - min(job.window_blocks or end, end))
         cuts = cuts[missing_before[ends] == missing_before[begins]]
     return int(cuts[-1]) if len(cuts) else start
 
 
-def needed_at(part: Part, cut: int) -> Mask:
+def needed_at(job: GroupJob, cut: int) -> Mask:
     """Say which of the wanted places an engine needs in order to go on from `cut`."""
-    places, end = np.arange(len(part.wanted)), cut // part.ratio
-    return part.wanted & (places < end) & (places >= end - (part.window_blocks or end))
+    places, end = np.arange(len(job.wanted)), cut // job.ratio
+    return job.wanted & (places < end) & (places >= end - (job.window_blocks or end))
 
 
-def stored(parts: Sequence[Part], start: int, end: int, step: int) -> int:
+def stored(jobs: Sequence[GroupJob], start: int, end: int, step: int) -> int:
     """Return where the run of saved blocks ends. Holes do not end it."""
-    for part in parts:
-        if (pending := part.pending()).any():
-            end = min(end, int(pending.argmax()) * part.ratio)
+    for job in jobs:
+        if (pending := job.pending()).any():
+            end = min(end, int(pending.argmax()) * job.ratio)
     return max(start, end // step * step)
 
 
-def first_failure(parts: Sequence[Part], cut: int, otherwise: Reason) -> Reason:
+def first_failure(jobs: Sequence[GroupJob], cut: int, otherwise: Reason) -> Reason:
     """Return why a run stopped at `cut`: the reason of the first block past it that did not make it."""
     failures = []
-    for part in parts:
-        pending = np.flatnonzero(part.pending()[cut // part.ratio :]) + cut // part.ratio
+    for job in jobs:
+        pending = np.flatnonzero(job.pending()[cut // job.ratio :]) + cut // job.ratio
         if len(pending):
-            reason = part.fault(int(pending[0])) or otherwise
-            failures.append(((int(pending[0]) + 1) * part.ratio, reason == "miss", reason))
+            reason = job.fault(int(pending[0])) or otherwise
+            failures.append(((int(pending[0]) + 1) * job.ratio, reason == "miss", reason))
     return min(failures)[2] if failures else otherwise
 
 
-def transfer(parts: Sequence[Part], start: int, cut: int, reason: Reason | None) -> Transfer:
+def transfer(jobs: Sequence[GroupJob], start: int, cut: int, reason: Reason | None) -> Transfer:
     """Describe the run from `start` to `cut`, each block in the tiers of the first group that moved it."""
-    names = list(dict.fromkeys(name for part in parts for name in part.tiers))
+    names = list(dict.fromkeys(name for job in jobs for name in job.tiers))
     codes = np.zeros(cut - start, dtype=np.min_scalar_type(1 << len(names)))  # a bit for each tier
-    for part in sorted(parts, key=lambda part: part.window_blocks is not None):
+    for job in sorted(jobs, key=lambda job: job.window_blocks is not None):
         unnamed = codes == 0
-        for name, mask in part.tiers.items():
-            codes[unnamed & np.repeat(mask, part.ratio)[start:cut]] |= 1 << names.index(name)
+        for name, mask in job.tiers.items():
+            codes[unnamed & np.repeat(mask, job.ratio)[start:cut]] |= 1 << names.index(name)
     firsts = np.flatnonzero(np.diff(codes, prepend=codes[:1] + 1)).tolist()
     runs: list[tuple[tuple[str, ...], int]] = []
     for first, end in reversed(list(itertools.pairwise([*firsts, len(codes)]))):
         tiers = tuple(name for bit, name in enumerate(names) if int(codes[first]) >> bit & 1)
         # Blocks that no group needs were skipped thanks to the ones after them.
         runs.append((tiers or (runs[-1][0] if runs else ()), end - first))
-    return Transfer._of(reversed(runs), parts[0].prefix.block_size, reason)
+    return Transfer._of(reversed(runs), jobs[0].prefix.block_size, reason)

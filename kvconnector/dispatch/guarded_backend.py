@@ -11,22 +11,22 @@ from functools import partial
 
 import tenacity
 
-from kvconnector import warmup
 from kvconnector.backend import Backend
-from kvconnector.breaker import Breaker
-from kvconnector.errors import BackendUnavailable, ConfigError
-from kvconnector.logs import Warnings, logger, printable
-from kvconnector.metrics import Metrics
-from kvconnector.paired import Pair
-from kvconnector.part import Part
-from kvconnector.registry import backend_class
-from kvconnector.request import Request, Verb
-from kvconnector.result import Reason
-from kvconnector.scope import Scope
+from kvconnector.backend.group_job import GroupJob
+from kvconnector.backend.registry import backend_class
+from kvconnector.backend.request import Request, Verb
+from kvconnector.backend.result import Reason
+from kvconnector.base.errors import BackendUnavailable, ConfigError
+from kvconnector.base.threads import in_background
+from kvconnector.dispatch import warmup
+from kvconnector.dispatch.breaker import Breaker
+from kvconnector.keys.digest_pairs import Pair
+from kvconnector.keys.scope import Scope
+from kvconnector.memory.gate import Gate
+from kvconnector.memory.mover import Mover
 from kvconnector.settings import Settings
-from kvconnector.transfer.gate import Gate
-from kvconnector.transfer.mover import Mover
-from kvconnector.workers import in_background
+from kvconnector.telemetry.logs import Warnings, logger, printable
+from kvconnector.telemetry.metrics import Metrics
 
 _TRANSIENT = (ConnectionError, InterruptedError, BlockingIOError)
 _ATTEMPTS = 3
@@ -36,7 +36,7 @@ _TO_CLEAR = 300.0
 _LEAST_TO_SET_UP = 5.0  # warming up and closing get this long, however short KVC_TIMEOUT is
 
 
-class Tier:
+class GuardedBackend:
     """Adds retries, a circuit breaker and opening on demand to a backend."""
 
     def __init__(self, name: str, settings: Settings, mover: Mover, metrics: Metrics, lookup_only: bool) -> None:
@@ -95,23 +95,23 @@ class Tier:
                 self._opening = in_background("open", self.open)
             return self._backend is not None
 
-    def call(self, verb: Verb, parts: Sequence[Part], gate: Gate, *, own: bool = False) -> None:
+    def call(self, verb: Verb, jobs: Sequence[GroupJob], gate: Gate, *, own: bool = False) -> None:
         """Have the backend work on what is pending of `parts`, which may be the core's `own` blocks. Never raises."""
         transient = own and self._lookup_only  # or the backend would take it that the engine moves blocks after all
-        backend, corrupt_before = self._backend, sum(_corrupt(part) for part in parts)
+        backend, corrupt_before = self._backend, sum(_corrupt(job) for job in jobs)
         if backend is None:  # closed meanwhile
             return
         try:
-            for part in parts:
-                _retried(partial(self._attempt, backend, verb, part, gate, transient), gate)
+            for job in jobs:
+                _retried(partial(self._attempt, backend, verb, job, gate, transient), gate)
         except Exception as error:  # noqa: BLE001 - the backend boundary
             if gate.remaining:  # once time is up, whoever keeps the deadline has the word
                 reason: Reason = "timeout" if isinstance(error, TimeoutError) else "unavailable"
-                give_up(parts, reason)
+                give_up(jobs, reason)
                 self.blame(verb, reason, f"a {verb} failed: {_explain(error)}")
             traceback.clear_frames(error.__traceback__)  # tenacity's cycle would keep the engine's tensors alive
             return
-        if sum(_corrupt(part) for part in parts) > corrupt_before:
+        if sum(_corrupt(job) for job in jobs) > corrupt_before:
             self._count("corrupt", "a stored block was damaged, and will be recomputed")
         if gate.remaining and verb != "prefetch":
             if self.is_resting(verb):
@@ -187,9 +187,9 @@ class Tier:
         gate = Gate(time.monotonic() + limit)
         seconds: dict[Verb, float] = {}
 
-        def ask(verb: Verb, part: Part) -> None:
+        def ask(verb: Verb, job: GroupJob) -> None:
             began = time.perf_counter()
-            _retried(partial(self._attempt, backend, verb, part, gate, True), gate)
+            _retried(partial(self._attempt, backend, verb, job, gate, True), gate)
             seconds[verb] = time.perf_counter() - began
 
         try:
@@ -201,8 +201,8 @@ class Tier:
             gate.shut()
         return seconds
 
-    def _attempt(self, backend: Backend, verb: Verb, part: Part, gate: Gate, transient: bool = False) -> None:
-        request = Request(verb, part, gate, self._mover, self.name, transient)
+    def _attempt(self, backend: Backend, verb: Verb, job: GroupJob, gate: Gate, transient: bool = False) -> None:
+        request = Request(verb, job, gate, self._mover, self.name, transient)
         if request.wanted:
             gate.check()
             getattr(backend, verb)(request)
@@ -224,9 +224,9 @@ def _retried(attempt: Callable[[], None], gate: Gate) -> None:
     )(attempt)
 
 
-def open_tiers(settings: Settings, mover: Mover, metrics: Metrics, lookup_only: bool) -> list[Tier]:
+def open_tiers(settings: Settings, mover: Mover, metrics: Metrics, lookup_only: bool) -> list[GuardedBackend]:
     """Open the backends that KVC_BACKEND names. One that is up will do; the others are tried again later."""
-    tiers = [Tier(name, settings, mover, metrics, lookup_only) for name in settings.backend.split(",")]
+    tiers = [GuardedBackend(name, settings, mover, metrics, lookup_only) for name in settings.backend.split(",")]
     down = []
     with ExitStack() as undo:
         for tier in tiers:
@@ -243,10 +243,10 @@ def open_tiers(settings: Settings, mover: Mover, metrics: Metrics, lookup_only: 
     return tiers
 
 
-def give_up(parts: Sequence[Part], reason: Reason) -> None:
+def give_up(jobs: Sequence[GroupJob], reason: Reason) -> None:
     """Give `reason` to every block that is still pending."""
-    for part in parts:
-        part.fail(part.pending(), reason)
+    for job in jobs:
+        job.fail(job.pending(), reason)
 
 
 def _circuit(verb: Verb) -> Verb:
@@ -254,8 +254,8 @@ def _circuit(verb: Verb) -> Verb:
     return "save" if verb == "remove" else verb
 
 
-def _corrupt(part: Part) -> int:
-    return int(part.failures["corrupt"].sum()) if "corrupt" in part.failures else 0
+def _corrupt(job: GroupJob) -> int:
+    return int(job.failures["corrupt"].sum()) if "corrupt" in job.failures else 0
 
 
 def _explain(error: BaseException) -> str:

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from kvconnector import paired
-from kvconnector.adoption import Sampled
-from kvconnector.identity import ModelIdentity
-from kvconnector.layout import Layout
-from kvconnector.logs import Warnings
-from kvconnector.prefix import Prefix
-from kvconnector.scope import Scope
+from kvconnector.dispatch.adoption import Sampled
+from kvconnector.keys import digest_pairs
+from kvconnector.keys.identity import ModelIdentity
+from kvconnector.keys.layout import Layout
+from kvconnector.keys.prefix import Prefix
+from kvconnector.keys.scope import Scope
 from kvconnector.settings import Settings
+from kvconnector.telemetry.logs import Warnings
 
 _UNKNOWN = ModelIdentity("not known yet")  # lets a call check its arguments; it never reaches a backend
 
@@ -21,7 +21,7 @@ class Scopes:
 
     full: tuple[Scope, ...]
     sampled: tuple[Scope, ...]
-    pairs: tuple[paired.Pair, ...]
+    pairs: tuple[digest_pairs.Pair, ...]
 
     @property
     def is_identified(self) -> bool:
@@ -33,7 +33,7 @@ class Scopes:
         return Sampled(pairs, self.sampled) if pairs else None
 
 
-class Binding:
+class ModelScopes:
     """Never waits for the model's digest."""
 
     def __init__(self, model: ModelIdentity, layouts: Sequence[Layout], settings: Settings, warnings: Warnings) -> None:
@@ -55,6 +55,6 @@ class Binding:
         namespace, version = self._settings.namespace, self._settings.weights_version
         full, sampled = (
             tuple(Scope(namespace, identity, version, layout) for layout in self._layouts)
-            for identity in (model._read_as(paired.as_full), model._read_as(paired.as_sampled))
+            for identity in (model._read_as(digest_pairs.as_full), model._read_as(digest_pairs.as_sampled))
         )
         return Scopes(full, sampled, model._pairs)

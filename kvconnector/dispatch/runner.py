@@ -10,12 +10,12 @@ from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from kvconnector.part import Part
-from kvconnector.request import Verb
-from kvconnector.result import Reason
-from kvconnector.tier import Tier, give_up
-from kvconnector.transfer.gate import Gate
-from kvconnector.workers import Alarm, Lane, Task
+from kvconnector.backend.group_job import GroupJob
+from kvconnector.backend.request import Verb
+from kvconnector.backend.result import Reason
+from kvconnector.base.threads import Alarm, Task, ThreadPool
+from kvconnector.dispatch.guarded_backend import GuardedBackend, give_up
+from kvconnector.memory.gate import Gate
 
 _T = TypeVar("_T")
 _GRACE = 0.25
@@ -23,40 +23,40 @@ _AMPLE = 1.0  # seconds in which a working backend makes some progress
 
 # Threads and queue length. Each tier and verb has a lane of its own, so that a tier which hangs holds up no other,
 # and no load waits behind a save.
-_LANES: dict[Verb, tuple[int, int]] = {"lookup": (4, 4096), "load": (4, 4096), "save": (2, 256), "prefetch": (1, 1024)}
+_POOLS: dict[Verb, tuple[int, int]] = {"lookup": (4, 4096), "load": (4, 4096), "save": (2, 256), "prefetch": (1, 1024)}
 
 
 @dataclass(frozen=True)
 class Step:
     """One visit to one tier."""
 
-    tier: Tier
+    tier: GuardedBackend
     verb: Verb
-    parts: Sequence[Part]
+    jobs: Sequence[GroupJob]
     has_fallback: bool = False  # a later tier could do the work, so this one may not hang for the whole deadline
     errand: Callable[[Gate], None] | None = None  # runs in the backend's place, on the same threads and deadline
 
     @property
     def has_work(self) -> bool:
-        return self.errand is not None or any(part.pending().any() for part in self.parts)
+        return self.errand is not None or any(job.pending().any() for job in self.jobs)
 
 
-Plan = Generator[Step, None, _T]
+Operation = Generator[Step, None, _T]
 """Yields the visits to make, reading each one's outcome from its parts, and returns the call's result."""
 
 
-class Calls:
+class Runner:
     """Runs the plans of one connector."""
 
-    def __init__(self, tiers: Sequence[Tier], on_drop: Callable[[Verb], None]) -> None:
+    def __init__(self, tiers: Sequence[GuardedBackend], on_drop: Callable[[Verb], None]) -> None:
         self.on_drop = on_drop
         self.alarm = Alarm()
-        self.lanes = {(tier, verb): Lane(verb, *size) for tier in tiers for verb, size in _LANES.items()}
+        self.pools = {(tier, verb): ThreadPool(verb, *size) for tier in tiers for verb, size in _POOLS.items()}
         self.live: set[Call[Any]] = set()
 
-    def start(self, plan: Plan[_T], seconds: float, timeout: float | None) -> Call[_T]:
+    def start(self, operation: Operation[_T], seconds: float, timeout: float | None) -> Call[_T]:
         """Give `plan` `seconds` in all, and each of its steps `timeout` or else its tier's own limit."""
-        call = Call(self, plan, time.monotonic() + seconds, timeout)
+        call = Call(self, operation, time.monotonic() + seconds, timeout)
         self.live.add(call)
         call.advance()
         return call
@@ -68,8 +68,8 @@ class Calls:
                 call.abandon()
         for call in list(self.live):
             call.settle()
-        for lane in self.lanes.values():
-            lane.close()
+        for pool in self.pools.values():
+            pool.close()
         self.alarm.close()
 
 
@@ -77,14 +77,14 @@ class Calls:
 class _Visit:
     step: Step
     gate: Gate
-    lane: Lane
+    pool: ThreadPool
     is_trial: bool
     ticket: int = -1
     seconds: float | None = None  # what was left when the backend got it
     pending: int = 0
 
     def count_pending(self) -> int:
-        return sum(int(part.pending().sum()) for part in self.step.parts)
+        return sum(int(job.pending().sum()) for job in self.step.jobs)
 
     def stalled(self) -> bool:
         """Say whether running out of time was the backend's fault, and not a queue's, a lock's or the job's size."""
@@ -95,9 +95,9 @@ class _Visit:
 class Call(Generic[_T]):
     """A plan under way. Its future is set only once the gate of its last step is shut."""
 
-    def __init__(self, calls: Calls, plan: Plan[_T], deadline: float, timeout: float | None) -> None:
+    def __init__(self, runner: Runner, operation: Operation[_T], deadline: float, timeout: float | None) -> None:
         self.future: Future[_T] = Future()
-        self._calls, self._plan, self._deadline, self._timeout = calls, plan, deadline, timeout
+        self._runner, self._operation, self._deadline, self._timeout = runner, operation, deadline, timeout
         self._lock = threading.Lock()
         self._visit: _Visit | None = None
         self._task: Task = _nothing
@@ -134,14 +134,14 @@ class Call(Generic[_T]):
                 return
             try:
                 while not self._visit:
-                    step = next(self._plan)
+                    step = next(self._operation)
                     if step.has_work and (refusal := self._queue(step)):
-                        give_up(step.parts, refusal)
+                        give_up(step.jobs, refusal)
                 return
             except StopIteration as end:
                 result, self._over, self._task = end.value, True, _nothing
                 self._begin()
-        self._calls.live.discard(self)
+        self._runner.live.discard(self)
         if not self.future.cancelled():
             self.future.set_result(result)
 
@@ -158,21 +158,21 @@ class Call(Generic[_T]):
             return "timeout"
         if not (step.errand or step.tier.admits(step.verb, gate)):
             return "unavailable"
-        visit = _Visit(step, gate, self._calls.lanes[step.tier, step.verb], step.tier.is_resting(step.verb))
+        visit = _Visit(step, gate, self._runner.pools[step.tier, step.verb], step.tier.is_resting(step.verb))
         self._task = functools.partial(self._run, visit)
-        if not visit.lane.submit(self._task):
-            self._calls.on_drop(step.verb)
+        if not visit.pool.submit(self._task):
+            self._runner.on_drop(step.verb)
             return "full"
         self._visit = visit
         halfway = (time.monotonic() + self._deadline) / 2
         if step.has_fallback and halfway < gate.deadline:
-            visit.ticket = self._calls.alarm.set(halfway, lambda: self._end_unless_moving(visit))
+            visit.ticket = self._runner.alarm.set(halfway, lambda: self._end_unless_moving(visit))
         else:
             self._end_at_deadline(visit)
         return None
 
     def _end_at_deadline(self, visit: _Visit) -> None:
-        visit.ticket = self._calls.alarm.set(visit.gate.deadline, lambda: self._end(visit, "timeout"))
+        visit.ticket = self._runner.alarm.set(visit.gate.deadline, lambda: self._end(visit, "timeout"))
 
     def _end_unless_moving(self, visit: _Visit) -> None:
         with self._lock:
@@ -193,7 +193,7 @@ class Call(Generic[_T]):
         if step.errand and not pointless:
             step.tier.attend(step.errand, visit.gate)
         elif not pointless:
-            step.tier.call(step.verb, step.parts, visit.gate)
+            step.tier.call(step.verb, step.jobs, visit.gate)
         self._end(visit, "unavailable" if pointless else None if visit.gate.remaining else "timeout")
 
     def _end(self, visit: _Visit, reason: Reason | None) -> None:
@@ -203,10 +203,10 @@ class Call(Generic[_T]):
             if self._visit is not visit:
                 return
             self._visit = None
-            self._calls.alarm.cancel(visit.ticket)
+            self._runner.alarm.cancel(visit.ticket)
             if reason:
-                visit.lane.write_off(self._task)
-                give_up(step.parts, reason)
+                visit.pool.write_off(self._task)
+                give_up(step.jobs, reason)
             if reason == "timeout" and not (self._abandoned or self.is_hint or step.errand) and visit.stalled():
                 step.tier.blame(step.verb, reason, f"a {step.verb} had no answer in time")
         self.advance()

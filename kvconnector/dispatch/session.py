@@ -5,21 +5,21 @@ import os
 import threading
 from typing import TypeVar
 
-from kvconnector import exporter
-from kvconnector.calls import Call, Calls, Plan
-from kvconnector.logs import Warnings
-from kvconnector.metrics import Metrics
-from kvconnector.plans import Plans
-from kvconnector.request import Verb
+from kvconnector.backend.request import Verb
+from kvconnector.dispatch.guarded_backend import open_tiers
+from kvconnector.dispatch.operations import Operations
+from kvconnector.dispatch.runner import Call, Operation, Runner
+from kvconnector.memory import engine_lock
+from kvconnector.memory.mover import Mover
 from kvconnector.settings import Settings
-from kvconnector.tier import open_tiers
-from kvconnector.transfer import engine_lock
-from kvconnector.transfer.mover import Mover
+from kvconnector.telemetry import exporter
+from kvconnector.telemetry.logs import Warnings
+from kvconnector.telemetry.metrics import Metrics
 
 _T = TypeVar("_T")
 
 
-class Link:
+class Session:
     """Shared by a connector and those derived from it. It knows no model and no cache."""
 
     def __init__(self, settings: Settings, lookup_only: bool) -> None:
@@ -31,13 +31,13 @@ class Link:
         self.warnings = Warnings()
         self._mover = Mover(settings.threads, settings.lock_file)
         self._tiers = open_tiers(settings, self._mover, self.metrics, lookup_only)
-        self._calls = Calls(self._tiers, self._on_drop)
-        self.plans = Plans(self._tiers, self.metrics, self._mover)
+        self._runner = Runner(self._tiers, self._on_drop)
+        self.operations = Operations(self._tiers, self.metrics, self._mover)
         if settings.metrics_address:
             exporter.serve(self.metrics.registry, settings.metrics_address)
         atexit.register(self.close)
 
-    def start(self, verb: Verb, plan: Plan[_T], timeout: float | None = None) -> Call[_T]:
+    def start(self, verb: Verb, operation: Operation[_T], timeout: float | None = None) -> Call[_T]:
         """Start a call, which gets `timeout` seconds or else as long as the most patient tier allows."""
         if timeout is not None and not (isinstance(timeout, int | float) and 0 < timeout <= 86400):
             raise ValueError(f"timeout must be more than 0 and at most 86400 seconds, not {timeout!r}")
@@ -45,7 +45,7 @@ class Link:
         self._check_usable()  # before the lock, which a fork may have copied while it was held
         with self._lock:
             self._check_usable()
-            return self._calls.start(plan, seconds, timeout)
+            return self._runner.start(operation, seconds, timeout)
 
     def clear(self) -> bool:
         self._check_usable()
@@ -60,7 +60,7 @@ class Link:
             self._closed = True
         atexit.unregister(self.close)
         try:
-            self._calls.close()
+            self._runner.close()
         finally:
             for tier in self._tiers:
                 tier.close()

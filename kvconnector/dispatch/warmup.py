@@ -5,19 +5,19 @@ from collections.abc import Callable
 
 import numpy as np
 
-from kvconnector.cache import PagedCache
-from kvconnector.identity import ModelIdentity
-from kvconnector.part import Part
-from kvconnector.prefix import Prefix
-from kvconnector.request import Verb
-from kvconnector.scope import Scope
+from kvconnector.backend.group_job import GroupJob
+from kvconnector.backend.request import Verb
+from kvconnector.keys.identity import ModelIdentity
+from kvconnector.keys.prefix import Prefix
+from kvconnector.keys.scope import Scope
+from kvconnector.memory.cache import PagedCache
 
 _BYTES = 1 << 20
 _BLOCK_SIZE = 16
 _TRIES = 3  # a busy store may evict the block before it is read
 
 
-def run(ask: Callable[[Verb, Part], None], namespace: str, can_remove: bool) -> None:
+def run(ask: Callable[[Verb, GroupJob], None], namespace: str, can_remove: bool) -> None:
     """Raise unless the store gives back what it was given. One that says it is full has answered, which will do."""
     salt = secrets.token_hex(16) if can_remove else None
     prefix = Prefix.from_tokens(range(_BLOCK_SIZE), _BLOCK_SIZE, salt=salt)
@@ -28,9 +28,9 @@ def run(ask: Callable[[Verb, Part], None], namespace: str, can_remove: bool) -> 
     scope = Scope(namespace, ModelIdentity("warm-up"), None, cache.layout)
 
     def attempt(verb: Verb, block: int) -> str | None:
-        part = Part(scope, prefix, np.array([True]), cache, np.array([block], dtype=np.int64))
-        ask(verb, part)
-        return None if part.done()[0] else part.fault(0) or "miss"
+        job = GroupJob(scope, prefix, np.array([True]), cache, np.array([block], dtype=np.int64))
+        ask(verb, job)
+        return None if job.done()[0] else job.fault(0) or "miss"
 
     try:
         for _ in range(_TRIES):

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from kvconnector.local.history import History
+from kvconnector.eviction.history import History
 
 _Ints = NDArray[np.int64]
 _Floats = NDArray[np.float64]

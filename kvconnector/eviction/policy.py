@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple, Protocol
 
-from kvconnector.local.history import History, Mark, short
-from kvconnector.local.reuse import Reuse, Traits, is_shared
+from kvconnector.eviction.history import History, Mark, short
+from kvconnector.eviction.lifetimes import Reuse, Traits, is_shared
 
 ANY_RANK = (1 << 63) - 1
 _DEPTHS = 1 << 24

@@ -8,7 +8,7 @@ stored format.
 import re
 from typing import NamedTuple
 
-from kvconnector import encoding
+from kvconnector.keys import encoding
 
 _JOINT = "+sampled:"
 _PAIR = re.compile(rf"([0-9a-f]{{64}}){re.escape(_JOINT)}([0-9a-f]{{64}})")

@@ -10,11 +10,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, SupportsIndex
 
-from kvconnector import checkpoint, fingerprint, paired
-from kvconnector.encoding import canonical_json
-from kvconnector.pending import Pending
+from kvconnector.base.pending import Pending
+from kvconnector.keys import digest_pairs
+from kvconnector.keys.encoding import canonical_json
+from kvconnector.keys.weights import checkpoint, fingerprint
+from kvconnector.keys.weights.weight_digest import WeightDigest, of_digests
 from kvconnector.settings import Settings
-from kvconnector.weight_digest import WeightDigest, of_digests
 
 # Only what is known to leave KV alone is dropped: an unknown key may cost a miss, but never a wrong hit.
 _IRRELEVANT = frozenset(
@@ -103,7 +104,7 @@ class ModelIdentity:
             return of_digests(fingerprint.of_tensors(tensors, full), chosen.weights_version, "the given tensors")
 
         if chosen.fingerprint == "auto":
-            weights = paired.join(digest(True), digest(False))
+            weights = digest_pairs.join(digest(True), digest(False))
         else:
             weights = digest(chosen.fingerprint == "full")
         return cls(weights, _relevant(config or {}), name)
@@ -155,8 +156,8 @@ class ModelIdentity:
         return pending is None or pending.future.done()
 
     @property
-    def _pairs(self) -> tuple[paired.Pair, ...]:
-        return paired.pairs_in(self.weights) + paired.pairs_in(self.config)
+    def _pairs(self) -> tuple[digest_pairs.Pair, ...]:
+        return digest_pairs.pairs_in(self.weights) + digest_pairs.pairs_in(self.config)
 
     def _read_as(self, reading: Callable[[str], str]) -> ModelIdentity:
         return ModelIdentity(reading(self.weights), reading(self.config), self.name) if self._pairs else self

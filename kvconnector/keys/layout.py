@@ -7,9 +7,9 @@ import math
 from dataclasses import asdict, dataclass
 from typing import NamedTuple
 
-from kvconnector.encoding import canonical_json
-from kvconnector.errors import whole_number
-from kvconnector.lazy import cached_property
+from kvconnector.base.errors import whole_number
+from kvconnector.base.lazy import cached_property
+from kvconnector.keys.encoding import canonical_json
 
 MAX_BLOCK_BYTES = 1 << 30
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from kvconnector.errors import whole_number
-from kvconnector.tensors import dtype_name, is_tensor, tensor_bytes
+from kvconnector.base.errors import whole_number
+from kvconnector.base.tensors import dtype_name, is_tensor, tensor_bytes
 
 
 @dataclass(frozen=True)

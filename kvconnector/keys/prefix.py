@@ -11,10 +11,10 @@ from typing import Any, TypeGuard
 import numpy as np
 from numpy.typing import NDArray
 
-from kvconnector import encoding, paired
-from kvconnector.errors import whole_number
-from kvconnector.media import Media
-from kvconnector.tensors import is_tensor
+from kvconnector.base.errors import whole_number
+from kvconnector.base.tensors import is_tensor
+from kvconnector.keys import digest_pairs, encoding
+from kvconnector.keys.media import Media
 
 MAX_TOKENS = 1 << 24
 _TOKENS_AT_ONCE = 1 << 16
@@ -38,7 +38,7 @@ class Prefix:
     _first_block: int = field(default=0, compare=False)
     _parent: bytes | None = field(default=None, compare=False)
     _prompt_key: bytes = field(default=b"", compare=False)  # of the prompt's last full block, which `head` may cut off
-    _pairs: tuple[paired.Pair, ...] = field(default=(), compare=False)  # in the name of its adapter
+    _pairs: tuple[digest_pairs.Pair, ...] = field(default=(), compare=False)  # in the name of its adapter
     _sampled: Prefix | None = field(default=None, compare=False)  # the same chain under their sampled digests
 
     def __post_init__(self) -> None:
@@ -164,12 +164,12 @@ class Prefix:
 
 
 def _is_paired(adapter: object) -> TypeGuard[str]:
-    return isinstance(adapter, str) and bool(paired.pairs_in(adapter))
+    return isinstance(adapter, str) and bool(digest_pairs.pairs_in(adapter))
 
 
 def _under_both(adapter: str, chain: Callable[[str], Prefix]) -> Prefix:
-    sampled = replace(chain(paired.as_sampled(adapter)), token_ids=())
-    return replace(chain(paired.as_full(adapter)), _pairs=paired.pairs_in(adapter), _sampled=sampled)
+    sampled = replace(chain(digest_pairs.as_sampled(adapter)), token_ids=())
+    return replace(chain(digest_pairs.as_full(adapter)), _pairs=digest_pairs.pairs_in(adapter), _sampled=sampled)
 
 
 def _optional(name: str, value: int | None) -> int | None:

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from kvconnector import encoding
-from kvconnector.identity import ModelIdentity
-from kvconnector.layout import Layout
-from kvconnector.lazy import cached_property
+from kvconnector.base.lazy import cached_property
+from kvconnector.keys import encoding
+from kvconnector.keys.identity import ModelIdentity
+from kvconnector.keys.layout import Layout
 
 _MOST_KEPT = 1 << 16
 

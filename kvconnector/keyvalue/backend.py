@@ -10,11 +10,11 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from kvconnector.backend import Backend
+from kvconnector.backend.request import Request, Status
+from kvconnector.base.threads import in_background
 from kvconnector.keyvalue import objects
 from kvconnector.keyvalue.staging import Batch, Staging
-from kvconnector.request import Request, Status
 from kvconnector.settings import Settings
-from kvconnector.workers import in_background
 
 _LOAD_BUFFERS, _LOAD_BATCH = 8, 32 << 20
 _SAVE_BUFFERS, _SAVE_BATCH = 4, 16 << 20

@@ -2,7 +2,7 @@
 
 import struct
 
-from kvconnector import encoding
+from kvconnector.keys import encoding
 
 # The version is in every name, so releases with different formats share a store without meeting.
 _VERSION = 1

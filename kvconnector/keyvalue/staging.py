@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from kvconnector.backend.request import Request, Status
 from kvconnector.keyvalue.objects import TRAILER_BYTES
-from kvconnector.request import Request, Status
 
 # Each call to a store has a cost of its own, while only a job of several batches overlaps copy and transfer.
 _SMALL_BATCH, _FEWEST_BATCHES = 8 << 20, 3

@@ -4,21 +4,23 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from kvconnector.backend import Backend, Request, Status
-from kvconnector.errors import ConfigError
-from kvconnector.local import capacity, claims, index, staging
+from kvconnector.base import defaults
+from kvconnector.base.errors import ConfigError
+from kvconnector.keys.digest_pairs import Pair
+from kvconnector.keys.scope import Scope
+from kvconnector.local import claims, staging
 from kvconnector.local.blocks import Blocks, Clock, clock_of, within
-from kvconnector.local.disk import Disk
-from kvconnector.local.dram import Dram, Written
-from kvconnector.local.eviction import Evict
+from kvconnector.local.disk.store import Disk
+from kvconnector.local.dram.allocation import Evict
+from kvconnector.local.dram.ranking import Use
+from kvconnector.local.dram.store import Dram, Written
 from kvconnector.local.folder import Folder
-from kvconnector.local.handle import Handle, raise_if_all_down
+from kvconnector.local.index import tables
 from kvconnector.local.inventory import scope_id
 from kvconnector.local.prefetch import Prefetcher
 from kvconnector.local.reader import Reader
-from kvconnector.local.uses import Use
+from kvconnector.local.recovery import Handle, raise_if_all_down
 from kvconnector.local.writeback import BRIEF, Writeback
-from kvconnector.paired import Pair
-from kvconnector.scope import Scope
 from kvconnector.settings import Settings
 
 _WRITE_BYTES = 128 << 20
@@ -35,8 +37,8 @@ class LocalBackend(Backend):
         super().__init__(settings)
         if settings.dram_size == 0 and settings.disk_size == 0:
             raise ConfigError("KVC_DRAM_SIZE and KVC_DISK_SIZE are both 0, which leaves the local backend no tier")
-        dram = Folder(settings.dram_dir or capacity.default_dram_dir(), "dram", "KVC_DRAM_DIR")
-        disk = Folder(settings.disk_dir or capacity.default_disk_dir(), "disk", "KVC_DISK_DIR")
+        dram = Folder(settings.dram_dir or defaults.default_dram_dir(), "dram", "KVC_DRAM_DIR")
+        disk = Folder(settings.disk_dir or defaults.default_disk_dir(), "disk", "KVC_DISK_DIR")
         mark = 0 if settings.disk_size == 0 else disk.mark
         self._dram = Handle(Dram, dram, settings.dram_size, self.count_fault, disk=mark, eviction=settings.eviction)
         self._disk = Handle(Disk, disk, settings.disk_size, self.count_fault)
@@ -120,9 +122,9 @@ class LocalBackend(Backend):
 
         def clear(store: Dram | Disk) -> bool:
             while remaining():  # in batches, so that running engines get their turn at the lock
-                with store.database.writing(remaining) as session:
-                    index.prune_scopes(session)
-                    entries = index.in_namespace(session, self.settings.namespace)
+                with store.database.writing(remaining) as txn:
+                    tables.prune_scopes(txn)
+                    entries = tables.in_namespace(txn, self.settings.namespace)
                 store.condemn(entries)
                 store.settle(remaining)
                 if not entries:
@@ -146,8 +148,8 @@ class LocalBackend(Backend):
 
     def _adopts(self, scopes: Sequence[Scope], pairs: Sequence[Pair], remaining: Clock) -> bool:
         def look(store: Dram | Disk) -> tuple[Path, bool]:
-            with store.database.reading(remaining) as session:
-                return store.store.parent, any(index.holds(session, scope_id(scope)) for scope in scopes)
+            with store.database.reading(remaining) as txn:
+                return store.store.parent, any(tables.holds(txn, scope_id(scope)) for scope in scopes)
 
         seen = [found for found in (self._dram.attempt(look, remaining), self._disk.attempt(look, remaining)) if found]
         if len(seen) < self._dram.enabled + self._disk.enabled:

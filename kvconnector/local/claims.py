@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from kvconnector import encoding
-from kvconnector.paired import Pair
+from kvconnector.keys import encoding
+from kvconnector.keys.digest_pairs import Pair
 
 
 def claim(folders: Sequence[Path], namespace: str, pairs: Sequence[Pair]) -> bool:

@@ -13,9 +13,9 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from kvconnector.errors import ConfigError
+from kvconnector.base.errors import ConfigError
+from kvconnector.base.file_lock import try_lock
 from kvconnector.local.blocks import Clock
-from kvconnector.transfer.engine_lock import try_lock
 
 FORMAT = 1
 _STORE = re.compile(r"v([0-9]+)-[0-9a-f]+")

@@ -8,8 +8,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from kvconnector.base import defaults
 from kvconnector.cli.terminal import size
-from kvconnector.local import capacity, inventory
+from kvconnector.local import inventory
 from kvconnector.local.folder import Folder
 from kvconnector.local.inventory import Inventory
 
@@ -35,7 +36,7 @@ class Room:
     @classmethod
     def of(cls, folder: Folder, wanted: int | None) -> "Room":
         """Raises a `ConfigError` or an `OSError`, with the remedy, if the tier cannot be used."""
-        store, place = Inventory.of(folder), capacity.nearest_existing(folder.path)
+        store, place = Inventory.of(folder), defaults.nearest_existing(folder.path)
         if not os.access(place, os.W_OK | os.X_OK):
             raise OSError(f"{str(place)!r} cannot be written to: set {folder.variable} to another path")
         stored, used, allocated = None, 0, 0
@@ -46,7 +47,7 @@ class Room:
             for path in store.store.iterdir():
                 with suppress(FileNotFoundError):  # evicted meanwhile
                     allocated += path.stat().st_size
-        default = capacity.default_dram_size if folder.tier == "dram" else capacity.default_disk_size
+        default = defaults.default_dram_size if folder.tier == "dram" else defaults.default_disk_size
         usage = shutil.disk_usage(place)
         free = usage.free if usage.total else None
         return cls(
@@ -71,7 +72,7 @@ class Room:
             )
         elif not self.chosen and self.capacity < _TOO_SMALL:
             yield f"{where} takes only {size(self.capacity)} of its file system: {enlarge}, and set {size_variable}"
-        if in_dram and self.capacity > (memory := capacity.memory_bytes()) * 0.9:
+        if in_dram and self.capacity > (memory := defaults.memory_bytes()) * 0.9:
             yield f"{where} may take {size(self.capacity)} of {size(memory)} of memory: lower {size_variable}"
         if self.stored_capacity and self.capacity < self.stored_capacity:
             yield (

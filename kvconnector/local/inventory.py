@@ -10,14 +10,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from kvconnector.errors import ConfigError
-from kvconnector.identity import ModelIdentity
-from kvconnector.layout import Layout
-from kvconnector.local import capacity, index
+from kvconnector.base import defaults
+from kvconnector.base.errors import ConfigError
+from kvconnector.keys.identity import ModelIdentity
+from kvconnector.keys.layout import Layout
+from kvconnector.keys.scope import Scope
 from kvconnector.local.blocks import PAGE, Clock, within
-from kvconnector.local.database import Damaged, Database, Session
 from kvconnector.local.folder import Folder
-from kvconnector.scope import Scope
+from kvconnector.local.index import tables
+from kvconnector.local.index.database import Damaged, Database, Transaction
 from kvconnector.settings import Settings
 
 PATIENCE = 10.0
@@ -39,8 +40,8 @@ def slot_bytes(scope: Scope) -> int:
 
 def folders(settings: Settings) -> list[Folder]:
     """Return the folder of each tier that is on, DRAM first."""
-    dram = Folder(settings.dram_dir or capacity.default_dram_dir(), "dram", "KVC_DRAM_DIR")
-    disk = Folder(settings.disk_dir or capacity.default_disk_dir(), "disk", "KVC_DISK_DIR")
+    dram = Folder(settings.dram_dir or defaults.default_dram_dir(), "dram", "KVC_DRAM_DIR")
+    disk = Folder(settings.disk_dir or defaults.default_disk_dir(), "disk", "KVC_DISK_DIR")
     return [folder for folder, size in ((dram, settings.dram_size), (disk, settings.disk_size)) if size != 0]
 
 
@@ -82,10 +83,10 @@ class Inventory:
         return self.folder.tier
 
     @contextmanager
-    def reading(self) -> Iterator[Session]:
-        with self.explaining() as remaining, self.database.reading(remaining) as session:
-            session.run("BEGIN")  # one snapshot, or a scope that was pruned between two queries would pass for damage
-            yield session
+    def reading(self) -> Iterator[Transaction]:
+        with self.explaining() as remaining, self.database.reading(remaining) as txn:
+            txn.run("BEGIN")  # one snapshot, or a scope that was pruned between two queries would pass for damage
+            yield txn
 
     @contextmanager
     def explaining(self) -> Iterator[Clock]:
@@ -93,12 +94,12 @@ class Inventory:
         with _with_remedy(self.folder):
             yield within(PATIENCE)
 
-    def locked(self, work: Callable[[Session], _T]) -> _T:
+    def locked(self, work: Callable[[Transaction], _T]) -> _T:
         """Do `work` inside the index's write transaction."""
 
         def attempt(remaining: Clock) -> _T:
-            with self.database.writing(remaining) as session:
-                return work(session)
+            with self.database.writing(remaining) as txn:
+                return work(txn)
 
         return self.patiently(attempt)
 
@@ -113,42 +114,42 @@ class Inventory:
                         raise
 
     def capacity(self) -> int:
-        with self.reading() as session:
-            return index.counter(session, "capacity")
+        with self.reading() as txn:
+            return tables.counter(txn, "capacity")
 
     def holds(self, scope: Scope) -> bool:
-        with self.reading() as session:
-            return index.holds(session, scope_id(scope))
+        with self.reading() as txn:
+            return tables.holds(txn, scope_id(scope))
 
     def scopes(self, most: int = -1) -> list[Scope]:
         """Return the scopes that have blocks here, or `most` of them."""
-        with self.reading() as session:
-            return [_scope(*row) for row in session.rows("id, description", f"{_IN_USE} LIMIT :most", most=most)]
+        with self.reading() as txn:
+            return [_scope(*row) for row in txn.rows("id, description", f"{_IN_USE} LIMIT :most", most=most)]
 
     def counts(self) -> dict[Scope, int]:
         """Return how many blocks each scope has here."""
         counted = "SELECT scope, count(*) AS blocks FROM blocks GROUP BY scope"
         query = f"SELECT scope, description, blocks FROM ({counted}) LEFT JOIN scopes ON id = scope"
-        with self.reading() as session:
-            rows = session.rows("scope, description, blocks", query)
+        with self.reading() as txn:
+            rows = txn.rows("scope, description, blocks", query)
             return {_scope(number, description): blocks for number, description, blocks in rows}
 
     def continuations(self, scope: Scope, depth: int, parent: bytes | None) -> int:
         """Count the blocks that follow `parent`, which lies just before `depth`, or else those that begin a chain."""
         query = "SELECT count(*) FROM blocks WHERE scope = :id AND depth = :depth AND parent IS :parent"
-        with self.reading() as session:
-            return int(session.run(query, id=scope_id(scope), depth=depth, parent=parent))
+        with self.reading() as txn:
+            return int(txn.run(query, id=scope_id(scope), depth=depth, parent=parent))
 
     def present(self, keys: Sequence[bytes]) -> list[int]:
         """Return the places of those of `keys` that the index lists."""
         query = (
-            f"SELECT item.value AS place FROM json_each(:places) AS item CROSS JOIN blocks ON blocks.key = {index.KEY}"
+            f"SELECT item.value AS place FROM json_each(:places) AS item CROSS JOIN blocks ON blocks.key = {tables.KEY}"
         )
         found: list[int] = []
         for first in range(0, len(keys), 2048):
             some = keys[first : first + 2048]
-            with self.reading() as session:
-                rows = session.numbers("place", query, places=list(range(len(some))), keys=b"".join(some))
+            with self.reading() as txn:
+                rows = txn.numbers("place", query, places=list(range(len(some))), keys=b"".join(some))
             found += (first + place for (place,) in rows)
         return found
 

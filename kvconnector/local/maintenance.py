@@ -8,15 +8,16 @@ from typing import cast
 
 import google_crc32c
 
-from kvconnector.lazy import cached_property
-from kvconnector.local import index, staging
+from kvconnector.base.lazy import cached_property
+from kvconnector.keys.scope import Scope
+from kvconnector.local import staging
 from kvconnector.local.blocks import Blocks, Entry
-from kvconnector.local.database import Damaged
-from kvconnector.local.disk import Disk
-from kvconnector.local.dram import Dram
+from kvconnector.local.disk.store import Disk
+from kvconnector.local.dram.store import Dram
+from kvconnector.local.index import tables
+from kvconnector.local.index.database import Damaged
 from kvconnector.local.inventory import Inventory, scope_id, slot_bytes
-from kvconnector.scope import Scope
-from kvconnector.transfer import kernel
+from kvconnector.memory import kernel
 
 _MOST_BLOCKS = 2048  # in one batch
 _NEXT = (
@@ -45,11 +46,11 @@ class Upkeep:
 
     def check_keys(self, scope: Scope, keys: Sequence[bytes]) -> Iterator[Checked]:
         """Check those of `keys` that are stored."""
-        query = f"SELECT blocks.* FROM json_each(:places) AS item CROSS JOIN blocks ON blocks.key = {index.KEY}"
+        query = f"SELECT blocks.* FROM json_each(:places) AS item CROSS JOIN blocks ON blocks.key = {tables.KEY}"
         for first in range(0, len(keys), count := _batch_size(scope)):
             some = keys[first : first + count]
-            with self._inventory.reading() as session:
-                found = index.describe(session, query, places=list(range(len(some))), keys=b"".join(some))
+            with self._inventory.reading() as txn:
+                found = tables.describe(txn, query, places=list(range(len(some))), keys=b"".join(some))
             if found:
                 yield self._check(*found)
 
@@ -69,7 +70,7 @@ class Upkeep:
             self.drop(list(entries.values()))
             yield len(entries)
         # The description names the model and the namespace, which somebody may have meant to be rid of.
-        self._inventory.locked(index.prune_scopes)
+        self._inventory.locked(tables.prune_scopes)
 
     @cached_property
     def _store(self) -> Dram | Disk:
@@ -82,11 +83,11 @@ class Upkeep:
 
     def _batches(self, scope: Scope, count: int) -> Iterator[tuple[Blocks, dict[int, Entry]]]:
         """Walk the store once, as far as it reached at the start: an engine may go on adding for ever."""
-        with self._inventory.reading() as session:
-            after, last = -1, session.run("SELECT max(position) FROM blocks")
+        with self._inventory.reading() as txn:
+            after, last = -1, txn.run("SELECT max(position) FROM blocks")
         while True:
-            with self._inventory.reading() as session:
-                found = index.describe(session, _NEXT, id=scope_id(scope), after=after, last=last, count=count)
+            with self._inventory.reading() as txn:
+                found = tables.describe(txn, _NEXT, id=scope_id(scope), after=after, last=last, count=count)
             if not found:
                 return
             yield found
@@ -99,7 +100,7 @@ class Upkeep:
             if not self._inventory.database.intact():
                 raise OSError(f"the {self._inventory.tier} tier was deleted or replaced meanwhile: try again")
             # Eviction deletes a file before it commits, so only the write lock shows that a block was not evicted.
-            kept = self._inventory.locked(lambda session: index.still_there(session, list(suspects.values())))
+            kept = self._inventory.locked(lambda txn: tables.still_there(txn, list(suspects.values())))
             with self._inventory.explaining():
                 first = cast(Disk, self._store).first_position() if self._inventory.tier == "disk" else 0
             suspects = {

@@ -6,12 +6,12 @@ from collections import deque
 from functools import partial
 
 from kvconnector.backend import Request
-from kvconnector.local import pins
 from kvconnector.local.blocks import Blocks, clock_of
-from kvconnector.local.dram import Dram
-from kvconnector.local.handle import Handle
+from kvconnector.local.dram import leases
+from kvconnector.local.dram.ranking import Use
+from kvconnector.local.dram.store import Dram
 from kvconnector.local.reader import Reader
-from kvconnector.local.uses import Use
+from kvconnector.local.recovery import Handle
 from kvconnector.local.writeback import Writeback
 
 _TURN_SECONDS = 0.05  # between two looks at whether a prefetch's turn has come
@@ -29,14 +29,14 @@ class Prefetcher:
         self._loads.append((use.name, time.monotonic()))
 
     def prefetch(self, request: Request) -> None:
-        hint, use = request._part.hint, Use.of(request)
+        hint, use = request._job.hint, Use.of(request)
         assert hint is not None
 
         def remaining() -> float:
             overtaken = any(name == use.name and ended > hint.given for name, ended in self._loads.copy())
             return 0.0 if overtaken else request.remaining
 
-        pin = pins.Pin(secrets.randbits(62), use.name, pins.now() + int(1000 * request.remaining))
+        pin = leases.Pin(secrets.randbits(62), use.name, leases.now() + int(1000 * request.remaining))
         try:
             turn = None
             while self._dram.enabled and remaining() and (turn := self._turn(request, use.blocks)) is None:
@@ -54,7 +54,7 @@ class Prefetcher:
 
     def _turn(self, request: Request, blocks: Blocks) -> list[int] | None:
         """Return the places to pin, or None while the pins of earlier requests leave too little room."""
-        remaining, part = clock_of(request), request._part
+        remaining, part = clock_of(request), request._job
         assert part.hint is not None
         located = list(self._reader.locate(request, blocks))
         places = sorted(place for batch in located for tier in batch for place in tier)[-(part.window_blocks or 0) :]
@@ -69,7 +69,7 @@ class Prefetcher:
             return None
         return places[: min(count, room.free // blocks.slot)]
 
-    def _unpin(self, pin: pins.Pin) -> None:
+    def _unpin(self, pin: leases.Pin) -> None:
         if dram := self._dram.opened:
             dram.unpin(pin)
             self._writeback.wake()

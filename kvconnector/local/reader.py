@@ -4,12 +4,12 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 from kvconnector.backend import Request, Status
-from kvconnector.local import readahead
 from kvconnector.local.blocks import Blocks, Entry, Sink, clock_of, within
-from kvconnector.local.disk import Disk
-from kvconnector.local.dram import Dram
-from kvconnector.local.handle import Handle, raise_if_all_down
-from kvconnector.local.uses import Use
+from kvconnector.local.disk import readahead
+from kvconnector.local.disk.store import Disk
+from kvconnector.local.dram.ranking import Use
+from kvconnector.local.dram.store import Dram
+from kvconnector.local.recovery import Handle, raise_if_all_down
 from kvconnector.local.writeback import BRIEF, Writeback
 
 _READ_BYTES = 256 << 20  # between two reports

@@ -7,13 +7,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from kvconnector.errors import ConfigError
+from kvconnector.base.errors import ConfigError
 from kvconnector.local.blocks import Blocks, Clock, Entry
-from kvconnector.local.database import Damaged
-from kvconnector.local.disk import Disk
-from kvconnector.local.dram import Dram
+from kvconnector.local.disk.store import Disk
+from kvconnector.local.dram.store import Dram
 from kvconnector.local.folder import Folder
-from kvconnector.transfer.gate import Expired
+from kvconnector.local.index.database import Damaged
+from kvconnector.memory.gate import DeadlineExceeded
 
 _S = TypeVar("_S", Dram, Disk)
 _T = TypeVar("_T")
@@ -65,7 +65,7 @@ class Handle(Generic[_S]):
                 result = self._run(work, remaining)
             except Damaged:
                 result = self._run(work, remaining)  # on the empty store that takes its place
-        except Expired as error:
+        except DeadlineExceeded as error:
             # Retries keep the error in a cycle. Its frames would hold the store, and a deleted arena's memory with it.
             traceback.clear_frames(error.__traceback__)
             raise

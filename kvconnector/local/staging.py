@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 import numpy as np
 
 from kvconnector.local.blocks import Blocks
-from kvconnector.transfer import kernel
+from kvconnector.memory import kernel
 
 BATCH_BYTES = 8 << 20
 _KEPT = 6

@@ -5,15 +5,15 @@ import time
 from collections import deque
 from collections.abc import Sequence
 
+from kvconnector.base.threads import start_thread
 from kvconnector.local import staging
 from kvconnector.local.blocks import Blocks, Clock, Entry, within
-from kvconnector.local.disk import Disk
-from kvconnector.local.dram import Dram
-from kvconnector.local.eviction import Evict
-from kvconnector.local.handle import Handle
+from kvconnector.local.disk.store import Disk
+from kvconnector.local.dram.allocation import Evict
+from kvconnector.local.dram.ranking import Use, drained, remember
+from kvconnector.local.dram.store import Dram
+from kvconnector.local.recovery import Handle
 from kvconnector.local.staging import Staged
-from kvconnector.local.uses import Use, drained, remember
-from kvconnector.workers import start_thread
 
 BRIEF = 0.5
 """Seconds to wait for a lock, for work that a call can do without."""

@@ -1,1 +1,1 @@
-"""Moves blocks between engine memory and contiguous objects, checksumming them in the same pass."""
+"""Copies blocks to and from an engine's KV cache, and computes their checksums in the same pass."""

@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kvconnector.errors import whole_number
-from kvconnector.layout import Layout, Piece
-from kvconnector.tensors import dtype_name, is_tensor
+from kvconnector.base.errors import whole_number
+from kvconnector.base.tensors import dtype_name, is_tensor
+from kvconnector.keys.layout import Layout, Piece
 
 if TYPE_CHECKING:
-    from kvconnector.transfer.device import DeviceMemory
+    from kvconnector.memory.gpu.device import DeviceMemory
 
 MAX_REGIONS = 1 << 20
 
@@ -78,7 +78,7 @@ class PagedCache:
         owner = [tensor.detach() for tensor in listed]
         device = None
         if devices != {"cpu"}:
-            from kvconnector.transfer import cuda
+            from kvconnector.memory.gpu import cuda
 
             device = cuda.of_tensors(owner, regions, counts[0])
         return cls(layout, counts[0], regions, owner, device, tuple(listed), _placement(listed), value_dtype)
@@ -124,7 +124,7 @@ class PagedCache:
         table = np.array(rows, dtype=np.int64)
         if device == "cpu":
             return cls(layout, num_blocks, table, owner)
-        from kvconnector.transfer import cuda
+        from kvconnector.memory.gpu import cuda
 
         return cls(layout, num_blocks, table, owner, cuda.of_addresses(device, table, num_blocks))
 

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from kvconnector.errors import ConfigError
-from kvconnector.transfer.gate import Gate
+from kvconnector.base.errors import ConfigError
+from kvconnector.base.file_lock import try_lock
+from kvconnector.memory.gate import Gate
 
 _POLL_SECONDS = 0.0005
 
@@ -42,12 +43,3 @@ def held(path: Path | None, gate: Gate) -> Iterator[None]:
     finally:
         fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing is not enough once a fork has copied the descriptor
         os.close(descriptor)
-
-
-def try_lock(descriptor: int) -> bool:
-    """Take an exclusive `flock` if it is free."""
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 
-class Expired(TimeoutError):
+class DeadlineExceeded(TimeoutError):
     """The call that this work belongs to is over."""
 
 
@@ -28,7 +28,7 @@ class Gate:
     def check(self) -> None:
         """Raise `Expired` when no time is left."""
         if not self.remaining:
-            raise Expired("the deadline has passed")
+            raise DeadlineExceeded("the deadline has passed")
 
     @contextmanager
     def passage(self) -> Iterator[None]:

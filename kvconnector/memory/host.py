@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kvconnector.transfer import kernel
-from kvconnector.transfer.gate import Gate
-from kvconnector.transfer.kernel import Checksums, Int64s, Mask
+from kvconnector.memory import kernel
+from kvconnector.memory.gate import Gate
+from kvconnector.memory.kernel import Checksums, Int64s, Mask
 
 _STEP_BYTES = 32 << 20  # one thread's work between two looks at the deadline
 _SHARE_BYTES = 1 << 20  # less than this is not worth waking a thread for

@@ -9,7 +9,7 @@ import google_crc32c
 import numpy as np
 from numpy.typing import NDArray
 
-from kvconnector.logs import logger
+from kvconnector.telemetry.logs import logger
 
 Int64s = NDArray[np.int64]
 Checksums = NDArray[np.uint32]
@@ -63,7 +63,7 @@ PORTABLE = Kernel("portable", False, _move_portably)
 def native_kernels() -> list[Kernel]:
     """Return each method of the C kernel that this CPU can run, fastest first: none where it was not compiled."""
     try:
-        from kvconnector.transfer import _kernel
+        from kvconnector.memory import _kernel
     except ImportError:
         return []
 

@@ -8,15 +8,15 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from kvconnector.cache import PagedCache
-from kvconnector.transfer import engine_lock
-from kvconnector.transfer.gate import Gate
-from kvconnector.transfer.host import Batch, HostCopy
-from kvconnector.transfer.kernel import Int64s, Mask
+from kvconnector.memory import engine_lock
+from kvconnector.memory.cache import PagedCache
+from kvconnector.memory.gate import Gate
+from kvconnector.memory.host import Batch, HostCopy
+from kvconnector.memory.kernel import Int64s, Mask
 
 if TYPE_CHECKING:
-    from kvconnector.transfer.device import Event, Runtime
-    from kvconnector.transfer.pipeline import Pipeline
+    from kvconnector.memory.gpu.device import Event, Runtime
+    from kvconnector.memory.gpu.pipeline import Pipeline
 
 _POLL_SECONDS = 0.0002
 
@@ -60,7 +60,7 @@ class Mover:
         self._pipelines.clear()
 
     def _pipeline(self, runtime: Runtime, loading: bool) -> Pipeline:
-        from kvconnector.transfer.pipeline import Pipeline
+        from kvconnector.memory.gpu.pipeline import Pipeline
 
         with self._lock:
             if (runtime, loading) not in self._pipelines:

@@ -10,8 +10,8 @@ from typing import Any
 
 from prometheus_client import CollectorRegistry, Metric, MetricsHandler
 
-from kvconnector.logs import logger, printable
-from kvconnector.workers import start_thread
+from kvconnector.base.threads import start_thread
+from kvconnector.telemetry.logs import logger, printable
 
 _PORTS = 64  # tried in turn, as each process of a node needs its own
 

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 import kvconnector as kvc
 from kvconnector.backend import Backend
-from kvconnector.part import Part
-from kvconnector.transfer.gate import Gate
+from kvconnector.backend.group_job import GroupJob
+from kvconnector.memory.gate import Gate
 
 BLOCK = 16
 PATIENCE = 60.0
@@ -49,7 +49,7 @@ class Client:
 
     @property
     def backend(self) -> Backend:
-        backend = self.connector._link._tiers[0]._backend
+        backend = self.connector._session._tiers[0]._backend
         assert backend is not None, "the backend is not open"
         return backend
 
@@ -95,8 +95,10 @@ class Client:
         assert not wrong, "blocks that were reported as loaded hold other bytes"
 
     def remove(self, prefix: kvc.Prefix, places: Sequence[int]) -> None:
-        part = Part(self.connector._binding.scopes().full[0], prefix, np.isin(np.arange(len(prefix.keys)), places))
-        self.connector._link._tiers[0].call("remove", [part], Gate(time.monotonic() + PATIENCE))
+        job = GroupJob(
+            self.connector._model_scopes.scopes().full[0], prefix, np.isin(np.arange(len(prefix.keys)), places)
+        )
+        self.connector._session._tiers[0].call("remove", [job], Gate(time.monotonic() + PATIENCE))
 
     def _kv(self, prefix: kvc.Prefix, place: int) -> NDArray[np.uint8]:
         scope = self.model.weights + self.engine.cache.layout.to_json()

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from typing import Any, Literal
 
 from kvconnector.backend import Backend, Request
+from kvconnector.memory.kernel import bytes_at
 from kvconnector.testing.client import PATIENCE
-from kvconnector.transfer.kernel import bytes_at
 
 Copy = Callable[[], Any]
 Fault = Callable[[Copy, Sequence[int], Sequence[int]], Any]

@@ -16,7 +16,7 @@ import torch
 import transformers
 
 import kvconnector as kvc
-from kvconnector import audit
+from kvconnector.dispatch import audit
 from kvconnector_transformers import CachedModel
 from tests.support import metric
 

@@ -1,7 +1,7 @@
 .PHONY: bench bench-vllm
 bench: bench-vllm bench-sglang
 
-VLLM_REQUIREMENTS := tests/engines/vllm/requirements
+VLLM_REQUIREMENTS := tests/plugins/vllm/requirements
 
 bench-vllm: .venv-peers/bench.done
 	scripts/system-packages.sh

@@ -22,7 +22,7 @@ from unittest import mock
 import torch
 
 import kvconnector_mooncake
-from tests.engines.sglang.harness import kv_pools, read_page, save_model, serving, tokens
+from tests.plugins.sglang.harness import kv_pools, read_page, save_model, serving, tokens
 
 CLONE_NEWNET = 0x40000000
 RATIOS = [

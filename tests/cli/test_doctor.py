@@ -5,14 +5,14 @@ from pydantic import SecretStr
 from pydantic_settings import SettingsConfigDict
 
 from kvconnector.backend import Backend
-from kvconnector.cli import room
+from kvconnector.local import health
+from kvconnector.memory import kernel
 from kvconnector.settings import EnvSettings, Settings
-from kvconnector.transfer import kernel
-from tests.attentionstore.fixtures import sdk
 from tests.cli import put
-from tests.conformance.entry_points import register
 from tests.local import SLOT
+from tests.plugins.attentionstore.fixtures import sdk
 from tests.support import chain
+from tests.testing.entry_points import register
 
 __all__ = ["sdk"]
 
@@ -134,7 +134,7 @@ def test_doctor_warns_of_what_costs_hits_or_speed(cli, store, monkeypatch):
     assert outcome.status == 0
     for words in ("will not survive a reboot", "--shm-size", "of memory: lower KVC_DRAM_SIZE", "install a C compiler"):
         assert words in problems(outcome, "warning")
-    monkeypatch.setattr(room, "_kind", lambda _: "nfs4")
+    monkeypatch.setattr(health, "_kind", lambda _: "nfs4")
     assert "on nfs4, where its index is not safe" in cli("doctor").out
 
 

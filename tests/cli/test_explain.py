@@ -8,8 +8,8 @@ import pytest
 from safetensors.numpy import save_file
 
 import kvconnector as kvc
-from tests.attentionstore.fixtures import sdk
 from tests.cli import LLAMA, QWEN, damage, put
+from tests.plugins.attentionstore.fixtures import sdk
 from tests.support import Engine, chain
 
 __all__ = ["sdk"]

@@ -7,7 +7,7 @@ import pytest
 from typer.testing import CliRunner
 
 from kvconnector.cli import app
-from tests.replay.workloads import as_lines, chat
+from tests.eviction.workloads import as_lines, chat
 
 TRACE = [[1, 2, 3], [4], [1, 2, 5], [4, 6]]  # LRU hits 1 of 9 blocks in a cache of 2, and 3 in a cache of 5
 PLAIN = as_lines(TRACE)

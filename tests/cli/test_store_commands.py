@@ -12,11 +12,11 @@ import pytest
 
 import kvconnector as kvc
 from kvconnector.local import inventory, staging
-from kvconnector.local.disk import Disk
-from kvconnector.local.upkeep import Upkeep
-from tests.attentionstore.fixtures import sdk
+from kvconnector.local.disk.store import Disk
+from kvconnector.local.maintenance import Upkeep
 from tests.cli import LLAMA, NASTY, QWEN, damage, held, put
 from tests.local import SLOT, check_arena, files, query
+from tests.plugins.attentionstore.fixtures import sdk
 from tests.support import Engine, chain, eventually, run
 
 __all__ = ["sdk"]

@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kvconnector as kvc
-from kvconnector import differences, hints
+from kvconnector.diagnose import differences, near_miss
+from kvconnector.keys.scope import Scope
 from kvconnector.local import inventory
-from kvconnector.scope import Scope
 from tests.support import Engine, chain
 
 LLAMA = kvc.ModelIdentity("weights", json.dumps({"config.json": {"rope_theta": 10000}}), "llama")
@@ -18,8 +18,8 @@ LLAMA = kvc.ModelIdentity("weights", json.dumps({"config.json": {"rope_theta": 1
 @pytest.fixture
 def hint(caplog, monkeypatch):
     """Gives what `connect` warns of, once a block of LLAMA in float16 is stored."""
-    monkeypatch.setattr(hints, "_LONGEST_WAIT", 60)
-    hints._warn_once.cache_clear()
+    monkeypatch.setattr(near_miss, "_LONGEST_WAIT", 60)
+    near_miss._warn_once.cache_clear()
     stored = Engine(dtype="float16", shard="heads 1/2")
     with stored.connect(LLAMA) as connector:
         stored.save(connector, chain(1))

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import kvconnector as kvc
-from kvconnector import adoption
+from kvconnector.dispatch import adoption
 from kvconnector.keyvalue import KeyValueBackend
 from kvconnector.local.backend import LocalBackend
 from tests.format.cases import key_value_store

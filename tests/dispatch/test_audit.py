@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import kvconnector as kvc
-from kvconnector import audit
-from tests.core.test_adoption import SAMPLED, model
+from kvconnector.dispatch import audit
+from tests.dispatch.test_adoption import SAMPLED, model
 from tests.format.cases import key_value_store
 from tests.support import chain, metric
 

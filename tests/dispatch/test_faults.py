@@ -8,7 +8,7 @@ import pytest
 
 import kvconnector as kvc
 from kvconnector.backend import Status
-from kvconnector.breaker import Breaker
+from kvconnector.dispatch.breaker import Breaker
 from kvconnector.local.backend import LocalBackend
 from tests.support import Engine, chain, eventually, metric, run
 
@@ -243,7 +243,7 @@ class TestEngineLock:
         assert loading.result().blocks == 8
 
     def test_it_is_released_when_the_copy_raises(self, monkeypatch, engine, connector):
-        monkeypatch.setattr("kvconnector.transfer.host.HostCopy._step", lambda *_: 1 / 0)
+        monkeypatch.setattr("kvconnector.memory.host.HostCopy._step", lambda *_: 1 / 0)
         assert connector.load(chain(8), engine.ids).reason == "unavailable"
 
     def test_a_file_that_cannot_be_made_is_named(self, engine, tmp_path):

@@ -7,9 +7,9 @@ import pytest
 
 import kvconnector as kvc
 from kvconnector_attentionstore import AttentionStoreBackend
-from tests.attentionstore.fixtures import flip_a_bit, sdk
-from tests.conformance.entry_points import register
+from tests.plugins.attentionstore.fixtures import flip_a_bit, sdk
 from tests.support import BLOCK, Engine, chain, eventually, metric, raise_time_floors
+from tests.testing.entry_points import register
 
 __all__ = ["sdk"]
 

@@ -2,9 +2,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvconnector.local import history, policy
-from kvconnector.replay import caches, runs
-from tests.replay.workloads import chains, chat, documents, hit_rate, recent
+from kvconnector.cli.replay import caches, runs
+from kvconnector.eviction import history, policy
+from tests.eviction.workloads import chains, chat, documents, hit_rate, recent
 
 
 def by_the_book(trace, name, capacity):

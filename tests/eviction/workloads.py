@@ -5,7 +5,7 @@ import itertools
 import json
 import random
 
-from kvconnector.replay import caches, runs
+from kvconnector.cli.replay import caches, runs
 
 
 def chat(requests, seed=0, first_id=1):

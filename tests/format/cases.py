@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 import kvconnector as kvc
-from kvconnector import tier
 from kvconnector.backend import Status
+from kvconnector.dispatch import guarded_backend
 from kvconnector.keyvalue import KeyValueBackend
 from tests.format.golden import MODEL_FOLDER
 
@@ -118,5 +118,5 @@ def key_value_store(values):
             for name in names:
                 values.pop(name, None)
 
-    with mock.patch.object(tier, "backend_class", lambda name: Dictionary):
+    with mock.patch.object(guarded_backend, "backend_class", lambda name: Dictionary):
         yield

@@ -7,9 +7,9 @@ import torch
 import transformers
 
 from kvconnector_transformers import CachedModel
-from tests.attentionstore.fixtures import flip_a_bit, sdk  # noqa: F401
 from tests.format import golden
 from tests.format.cases import BLOCKS, cases
+from tests.plugins.attentionstore.fixtures import flip_a_bit, sdk  # noqa: F401
 
 
 @pytest.mark.parametrize("name", ["plain tokens", "salt", "window group"])

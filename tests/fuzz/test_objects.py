@@ -2,17 +2,17 @@
 
 import pytest
 
-from kvconnector import tier
+from kvconnector.dispatch import guarded_backend
 from kvconnector.keyvalue.objects import TRAILER_BYTES
 from tests.fuzz import given, mutate, rounds
+from tests.keyvalue.test_backend import FirstWriteWins, Overwriting
 from tests.support import Engine, chain
-from tests.test_keyvalue import FirstWriteWins, Overwriting
 
 
 @pytest.mark.parametrize("kind", [FirstWriteWins, Overwriting])
 def test_a_changed_object_ends_the_run_and_the_next_save_mends_it(monkeypatch, kind):
     backend = type("Chosen", (kind,), {"values": {}, "calls": []})
-    monkeypatch.setattr(tier, "backend_class", lambda name: backend)
+    monkeypatch.setattr(guarded_backend, "backend_class", lambda name: backend)
     engine, values = Engine(blocks=4, pieces=2, piece_bytes=50), backend.values
     with engine.connect(timeout=100) as connector:
         values.clear()

@@ -9,8 +9,8 @@ from contextlib import closing, suppress
 
 import pytest
 
-from kvconnector import logs
 from kvconnector.local import writeback
+from kvconnector.telemetry import logs
 from tests.fuzz import given, mutate, rounds
 from tests.local import SLOT, files
 from tests.support import Engine, chain

@@ -6,7 +6,8 @@ from hypothesis import HealthCheck, given, settings, strategies
 from safetensors.torch import save_file
 
 import kvconnector as kvc
-from kvconnector import paired, weight_digest
+from kvconnector.keys import digest_pairs
+from kvconnector.keys.weights import weight_digest
 
 identify = kvc.ModelIdentity.from_pretrained
 
@@ -51,7 +52,7 @@ def test_any_one_changed_bit_is_another_model(tmp_path, monkeypatch, large, back
     content = bytearray((tmp_path / "model.safetensors").read_bytes())
     content[-back] ^= 1 << bit
     (tmp_path / "model.safetensors").write_bytes(content)
-    assert paired.as_full(identify(tmp_path).weights) != paired.as_full(before)
+    assert digest_pairs.as_full(identify(tmp_path).weights) != digest_pairs.as_full(before)
 
 
 def test_only_the_sampled_fingerprint_overlooks_a_sparse_edit(tmp_path, monkeypatch):
@@ -84,7 +85,9 @@ def test_a_second_format_counts_unless_the_engine_says_what_it_loads(tmp_path):
 def test_the_files_that_the_engine_loads_count_under_every_fingerprint(tmp_path, mode):
     found = [identify(folder, files=["pytorch_model.bin"], fingerprint=mode) for folder in two_formats(tmp_path)]
     assert found[0] != found[1]
-    assert not paired.pairs_in(found[0].weights)  # the samples are of other files, so their blocks are not adopted
+    assert not digest_pairs.pairs_in(
+        found[0].weights
+    )  # the samples are of other files, so their blocks are not adopted
 
 
 @pytest.mark.parametrize("mode", ["sampled", "full"])

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import save_file
 
 import kvconnector as kvc
-from kvconnector.scope import Scope
+from kvconnector.keys.scope import Scope
 from tests.support import MODEL, Engine, chain, run
 
 

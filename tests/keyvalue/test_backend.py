@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 import kvconnector as kvc
-from kvconnector import tier
 from kvconnector.backend import Status
+from kvconnector.backend.request import Request
+from kvconnector.dispatch import guarded_backend
 from kvconnector.keyvalue import KeyValueBackend, objects, staging
-from kvconnector.request import Request
 from tests.support import Engine, chain, eventually, metric
 
 BATCH = 4
@@ -58,7 +58,7 @@ class FirstWriteWins(Overwriting):
 def backend(request, monkeypatch):
     """The class that `connect` opens. Its instances share only `values`, as processes share a store."""
     chosen = type("Chosen", (getattr(request, "param", FirstWriteWins),), {"values": {}, "calls": []})
-    monkeypatch.setattr(tier, "backend_class", lambda name: chosen)
+    monkeypatch.setattr(guarded_backend, "backend_class", lambda name: chosen)
     monkeypatch.setattr(staging, "BATCH_OBJECTS", BATCH)
     return chosen
 

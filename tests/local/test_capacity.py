@@ -115,7 +115,7 @@ def test_old_versions_of_the_weights_leave_nothing_in_the_index(store):
 def test_blocks_go_only_to_their_own_connectors_disk(store, tmp_path):
     engine = Engine()
     with engine.connect() as connector:
-        connector._link._tiers[0]._backend._writeback.stop()
+        connector._session._tiers[0]._backend._writeback.stop()
         engine.save(connector, chain(8))
         engine.connect(disk_dir=tmp_path / "other").close()
     assert (len(files(tmp_path / "other", "segment-*")), len(files(store["disk"], "segment-*"))) == (0, 1)
@@ -201,7 +201,7 @@ class TestFolders:
 def test_a_save_that_runs_out_of_time_costs_no_other_its_place_on_the_disk():
     engine = Engine()
     with engine.connect(dram_size=16 * SLOT) as connector:
-        writeback = connector._link._tiers[0]._backend._writeback
+        writeback = connector._session._tiers[0]._backend._writeback
         writeback.stop()
         engine.save(connector, chain(16))
         with writeback._flushing:

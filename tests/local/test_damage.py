@@ -10,7 +10,7 @@ from contextlib import closing
 import pytest
 
 import kvconnector as kvc
-from kvconnector.local.arena import Arena
+from kvconnector.local.dram.arena import Arena
 from tests.local import SLOT, files, flip, query
 from tests.support import Engine, chain, metric, run
 
@@ -207,7 +207,7 @@ def test_blocks_on_an_unreadable_sector_are_stored_afresh(monkeypatch):
 
     with engine.connect(dram_size=0) as connector:
         engine.save(connector, chain(8))
-        bad = connector._link._tiers[0]._backend._disk.opened._file_size(1) - 8 * SLOT
+        bad = connector._session._tiers[0]._backend._disk.opened._file_size(1) - 8 * SLOT
         monkeypatch.setattr(os, "preadv", failing)
         assert engine.load(connector, chain(8)).blocks == 0
         engine.save(connector, chain(8))

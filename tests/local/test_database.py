@@ -9,10 +9,10 @@ from contextlib import closing, suppress
 import pytest
 
 from kvconnector.local import writeback
-from kvconnector.local.arena import Arena
 from kvconnector.local.blocks import within
-from kvconnector.local.database import Damaged, Database, Session
-from kvconnector.transfer.gate import Expired
+from kvconnector.local.dram.arena import Arena
+from kvconnector.local.index.database import Damaged, Database, Transaction
+from kvconnector.memory.gate import DeadlineExceeded
 from tests.local import SLOT, files
 from tests.support import Engine, chain, eventually, metric, run
 
@@ -20,15 +20,15 @@ from tests.support import Engine, chain, eventually, metric, run
 def test_shared_memory_cut_in_the_middle_of_a_query_is_damage(tmp_path):
     Database.create(tmp_path / "index.db", "CREATE TABLE numbers (number);")
     database = Database(tmp_path / "index.db", within(60))
-    with pytest.raises(Damaged, match="middle of a query"), database.reading(within(60)) as session:
+    with pytest.raises(Damaged, match="middle of a query"), database.reading(within(60)) as txn:
         os.truncate(tmp_path / "index.db-shm", 0)
-        session.run("SELECT count(*) FROM numbers")
+        txn.run("SELECT count(*) FROM numbers")
     assert not database.intact()
 
 
 @pytest.mark.parametrize("off", ["disk_size", "dram_size"])
 def test_an_engine_outlives_a_cut_before_any_statement_of_a_save(store, monkeypatch, off):
-    engine, real, countdown = Engine(), Session.run, [0]
+    engine, real, countdown = Engine(), Transaction.run, [0]
 
     def cutting(*arguments, **parameters):
         countdown[0] -= 1
@@ -38,7 +38,7 @@ def test_an_engine_outlives_a_cut_before_any_statement_of_a_save(store, monkeypa
                     os.truncate(path, 0)
         return real(*arguments, **parameters)
 
-    monkeypatch.setattr(Session, "run", cutting)
+    monkeypatch.setattr(Transaction, "run", cutting)
     with engine.connect(timeout=200, **{off: 0}) as connector:
         for statement in range(1, 16):
             countdown[0] = statement
@@ -52,7 +52,7 @@ def test_a_bus_error_outside_a_query_still_ends_the_process(tmp_path):
     code = """
         import mmap, resource
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        from kvconnector.local.shield import shielded
+        from kvconnector.local.index.sigbus import shielded
         with open(sys.argv[1], "w+b") as file:
             file.truncate(4096)
             mapped = mmap.mmap(file.fileno(), 0)
@@ -103,20 +103,20 @@ def test_segments_that_the_index_has_forgotten_count_or_go(store, damage):
 
 
 def test_a_clear_in_the_middle_of_a_flush_is_not_damage(store, monkeypatch):
-    engine, real = Engine(), Session.rows
+    engine, real = Engine(), Transaction.rows
     monkeypatch.setattr(writeback, "start_thread", lambda *_: True)  # so that the blocks wait for `close`
 
-    def clearing(session, columns, source, **parameters):
+    def clearing(txn, columns, source, **parameters):
         if "FROM scopes WHERE id" in source:
-            monkeypatch.setattr(Session, "rows", real)
+            monkeypatch.setattr(Transaction, "rows", real)
             cleared.extend([other.clear(), other.clear()])
-        return real(session, columns, source, **parameters)
+        return real(txn, columns, source, **parameters)
 
     with engine.connect(disk_size=0) as other:
         with engine.connect() as connector:
             engine.save(connector, chain(4))
             cleared = []
-            monkeypatch.setattr(Session, "rows", clearing)
+            monkeypatch.setattr(Transaction, "rows", clearing)
         assert cleared == [True, True]
         assert metric(connector, "backend_faults_total", backend="local", kind="damaged") == 0
 
@@ -137,7 +137,7 @@ def test_a_replaced_store_is_let_go_without_waiting_for_the_garbage_collector(st
 
     def expiring(arena, *_):
         arenas.append(weakref.ref(arena))
-        raise Expired("the deadline has passed")
+        raise DeadlineExceeded("the deadline has passed")
 
     gc.disable()
     try:

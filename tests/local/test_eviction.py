@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import kvconnector as kvc
-from kvconnector.local.history import Mark
+from kvconnector.eviction.history import Mark
+from tests.eviction.workloads import chat, documents, hit_rate, recent
 from tests.local import query
-from tests.replay.workloads import chat, documents, hit_rate, recent
 from tests.support import BLOCK, Engine, chain
 
 PAGE = 4096

@@ -30,6 +30,8 @@ FORK_INSIDE = """
 """
 
 
-@pytest.mark.parametrize("inside", ["kvconnector.scope.Scope.stored_keys", "kvconnector.layout.Layout.to_json"])
+@pytest.mark.parametrize(
+    "inside", ["kvconnector.keys.scope.Scope.stored_keys", "kvconnector.keys.layout.Layout.to_json"]
+)
 def test_a_child_forked_while_keys_are_derived_can_connect(inside):
     assert run(FORK_INSIDE, inside).strip() == "4"

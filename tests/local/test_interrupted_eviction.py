@@ -3,7 +3,7 @@
 import pytest
 
 from kvconnector.local import inventory
-from kvconnector.local.upkeep import Upkeep
+from kvconnector.local.maintenance import Upkeep
 from kvconnector.settings import Settings
 from tests.local import files
 from tests.support import Engine, chain

@@ -1,7 +1,7 @@
 import pytest
 
 import kvconnector as kvc
-from kvconnector.local import pins
+from kvconnector.local.dram import leases
 from tests.local import SLOT, query
 from tests.support import MODEL, Engine, chain, eventually, metric, spawn
 
@@ -68,8 +68,8 @@ def test_blocks_are_spared_until_the_time_is_up_or_the_clock_is_set_back(
     connector.prefetch(chain(8))
     await_pins(8)
     assert flood(engine, connector, 1) == 8
-    later = pins.now() + 1000 * seconds
-    monkeypatch.setattr(pins, "now", lambda: later)
+    later = leases.now() + 1000 * seconds
+    monkeypatch.setattr(leases, "now", lambda: later)
     assert flood(engine, connector, 2) == 0
 
 
@@ -100,7 +100,7 @@ def test_a_prefetch_writes_the_blocks_in_its_way_to_the_disk(engine, await_pins)
     with engine.connect(dram_size=0) as connector:
         engine.save(connector, chain(8))
     with engine.connect(dram_size=32 * SLOT, prefetch_timeout=600) as connector:
-        connector._link._tiers[0]._backend._writeback.stop()
+        connector._session._tiers[0]._backend._writeback.stop()
         engine.save(connector, chain(32, 1))
         connector.prefetch(chain(8))
         await_pins(8)
@@ -134,10 +134,10 @@ def test_a_load_that_overtakes_its_prefetch_leaves_no_pin(engine, connector, awa
 
 def test_a_load_ends_no_pin_that_came_after_it(engine, connector, await_pins, monkeypatch):
     with engine.connect(**CAPS) as worker:
-        worker._link._tiers[0]._backend._writeback.stop()
+        worker._session._tiers[0]._backend._writeback.stop()
         engine.load(worker, chain(8))
-        later = pins.now() + 1000
-        monkeypatch.setattr(pins, "now", lambda: later)
+        later = leases.now() + 1000
+        monkeypatch.setattr(leases, "now", lambda: later)
         connector.prefetch(chain(8))
         await_pins(8)
         assert flood(engine, worker, 1) == 8

@@ -77,10 +77,9 @@ def test_kill_9_at_random_moments_leaves_the_store_intact(store):
 
 
 HALT = """
-    import importlib, signal
-    module, *path, method = sys.argv[1].split(".")
-    owner = importlib.import_module(f"kvconnector.local.{module}")
-    owner = getattr(owner, path[0]) if path else owner
+    import pkgutil, signal
+    path, method = sys.argv[1].rsplit(".", 1)
+    owner = pkgutil.resolve_name(f"kvconnector.local.{path}")
     engine, real = Engine(), getattr(owner, method)
     def halting(*arguments, **options):
         result = real(*arguments, **options)
@@ -98,12 +97,12 @@ HALT = """
 @pytest.mark.parametrize(
     "after",
     [
-        "space.reserve",
-        "arena.Arena.write",
-        "index.insert",
-        "dram.Dram.write",
+        "dram.space.reserve",
+        "dram.arena.Arena.write",
+        "index.tables.insert",
+        "dram.store.Dram.write",
         "staging.Staged.write",
-        "disk.Disk.append",
+        "disk.store.Disk.append",
     ],
 )
 def test_kill_9_after_each_step_of_a_write_leaves_the_store_intact(store, after):
@@ -116,7 +115,7 @@ def test_kill_9_after_each_step_of_a_write_leaves_the_store_intact(store, after)
 
 
 def test_another_process_writes_to_disk_what_a_killed_one_left_in_dram(store):
-    with start(HALT, "dram.Dram.write", "SIGKILL") as process:
+    with start(HALT, "dram.store.Dram.write", "SIGKILL") as process:
         process.wait(120)
     run("Engine().connect().close()")
     shutil.rmtree(store["dram"])
@@ -137,7 +136,7 @@ def writer_paused(after):
 
 def test_a_paused_writer_keeps_its_space_and_finishes_later():
     engine = Engine()
-    with writer_paused("arena.Arena.write") as process, engine.connect(disk_size=0) as connector:
+    with writer_paused("dram.arena.Arena.write") as process, engine.connect(disk_size=0) as connector:
         assert engine.save(connector, chain(64, 1)).blocks == 32
         process.send_signal(signal.SIGCONT)
         assert process.wait(120) == 0
@@ -149,11 +148,11 @@ def test_a_writer_paused_with_the_index_locked_stops_no_load_and_no_connect(monk
     with engine.connect(**CAPS) as earlier:  # closed, or the writer might stop while it takes these to the disk
         engine.save(earlier, chain(8))
     with engine.connect(**CAPS) as connector:
-        with writer_paused("space.reserve"):
+        with writer_paused("dram.space.reserve"):
             assert engine.save(connector, chain(8, 1)).by_tier == {"disk": 8}
             assert engine.load(connector, chain(8)).by_tier == {"dram": 8}
             with engine.connect(**CAPS) as newcomer:
                 assert engine.load(newcomer, chain(8, 1)).blocks == 8
         # The save may meet the connector's own thread at the lock, catching up.
-        monkeypatch.setattr("kvconnector.local.database._PATIENCE_AGAIN", 60)
+        monkeypatch.setattr("kvconnector.local.index.database._PATIENCE_AGAIN", 60)
         assert engine.save(connector, chain(8, 2)).by_tier == {"dram": 8}

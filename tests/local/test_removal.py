@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from kvconnector.local.disk import Disk
+from kvconnector.local.disk.store import Disk
 from kvconnector.testing.client import Client, Engine, prompt
 
 

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvconnector.transfer import kernel
+from kvconnector.memory import kernel
 from tests.support import Engine, chain, run
 
 NATIVE = kernel.native_kernels()

@@ -13,15 +13,15 @@ SOURCE = ROOT / "kvconnector" / "transfer"
 OPTIONS = "detect_leaks=0:malloc_context_size=0:quarantine_size_mb=1:symbolize=0"  # Python is slow under the defaults
 LOAD = """
 import importlib.util, sys
-spec = importlib.util.spec_from_file_location("kvconnector.transfer._kernel", sys.argv[1])
+spec = importlib.util.spec_from_file_location("kvconnector.memory._kernel", sys.argv[1])
 sys.modules[spec.name] = built = importlib.util.module_from_spec(spec)
-import kvconnector.transfer
-kvconnector.transfer._kernel = built
+import kvconnector.memory
+kvconnector.memory._kernel = built
 """
 # Each piece and object is an allocation of its own, of just its size, so that one byte too many is seen.
 EXACT_FITS = """
 import numpy as np
-from kvconnector.transfer import kernel
+from kvconnector.memory import kernel
 for native in kernel.native_kernels():
     for size in [*range(1, 200, 7), *range(500, 720, 3), 3071, 3072, 3073, 6144, 20000]:
         for shift in (0, 1, 33, 63):
@@ -36,7 +36,7 @@ print("moved")
 KERNEL_TESTS = """
 import pytest
 chosen = "crc32c or equals_the_fallback or cut_file or several_threads or cut_in_the_middle"
-tests = ["tests/transfer/test_kernel.py", "tests/local/test_database.py"]
+tests = ["tests/memory/test_kernel.py", "tests/local/test_database.py"]
 sys.exit(pytest.main([*tests, "-qsx", "-k", chosen, "-p", "no:cacheprovider", "--basetemp", sys.argv[2]]))
 """
 

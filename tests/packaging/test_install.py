@@ -14,7 +14,7 @@ USE = """
 import importlib.util, sys
 import numpy as np
 import kvconnector as kvc
-from kvconnector.transfer import kernel
+from kvconnector.memory import kernel
 
 assert kvc.__file__.startswith(sys.prefix) and not importlib.util.find_spec("torch")
 assert importlib.util.find_spec("kvconnector_transformers")

@@ -11,9 +11,9 @@ from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
-from tests.conformance.entry_points import register
 from tests.soak import audit, campaign
 from tests.soak.ledger import TIERS
+from tests.testing.entry_points import register
 
 # A private tmpfs hides the machine's own here. The path is the same in every run, because the index holds its digest.
 _FOLDER = Path("/dev/shm")

@@ -135,7 +135,7 @@ BUGS = (
         "DRAM grows past its cap",
         "processes",
         "over the cap: the dram",
-        {'min(wanted, index.counter(self.session, "capacity") - end)': "wanted"},
+        {'min(wanted, tables.counter(self.txn, "capacity") - end)': "wanted"},
     ),
     Bug(
         "The disk's cap leaves out its index",
@@ -147,7 +147,7 @@ BUGS = (
         "A dead writer's slots are never reclaimed",
         "processes",
         "leak: .* reservations",
-        {"freed |= space.unreserve(session, other)": "pass"},
+        {"freed |= space.unreserve(txn, other)": "pass"},
     ),
     Bug(
         "A segment's descriptor is leaked",

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import kvconnector as kvc
 from kvconnector_mooncake import child
-from tests.mooncake.support import children
+from tests.plugins.mooncake.support import children
 from tests.soak import objects
 from tests.soak.crew import SURVIVORS
 from tests.soak.scheduler import BEFORE_COPY, POINTS

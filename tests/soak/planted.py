@@ -36,7 +36,7 @@ def sources(root):
 
 def copy(root, to):
     for name in (*_PRODUCT, "tests"):
-        shutil.copytree(root / name, to / name, ignore=shutil.ignore_patterns("engines", "format"))
+        shutil.copytree(root / name, to / name, ignore=shutil.ignore_patterns("vllm", "sglang", "fastdeploy", "format"))
     shutil.copy(root / "pyproject.toml", to)
     return to
 

@@ -259,7 +259,7 @@ def _hurry_sqlite():
 
 
 def _add_points(scheduler):
-    from kvconnector.transfer import kernel  # not before `divert_clocks`
+    from kvconnector.memory import kernel  # not before `divert_clocks`
 
     def after_a_point(kind, call):
         def wrapped(*arguments, **options):

@@ -18,8 +18,8 @@ from dataclasses import dataclass
 import numpy as np
 
 import kvconnector as kvc
-from kvconnector import logs
 from kvconnector.local import staging
+from kvconnector.telemetry import logs
 from tests.soak.caller import Caller
 from tests.soak.ledger import CALLERS, Ledger, private_rows
 from tests.soak.workload import TIMEOUT

@@ -6,8 +6,8 @@ import socket
 import pytest
 
 import kvconnector as kvc
-from kvconnector import exporter
 from kvconnector.settings import Settings
+from kvconnector.telemetry import exporter
 from tests.support import Engine, chain, run
 
 

@@ -159,8 +159,8 @@ class WritesLate(Sound):
         try:
             super().load(request)
         except TimeoutError:
-            address, stride, size = request._part.cache._regions[0].tolist()
-            ctypes.memset(address + int(request._part.table[0]) * stride, 0, size)
+            address, stride, size = request._job.cache._regions[0].tolist()
+            ctypes.memset(address + int(request._job.table[0]) * stride, 0, size)
 
 
 class RemembersMisses(Sound):

@@ -1,3 +1,3 @@
-from tests.attentionstore.fixtures import sdk
+from tests.plugins.attentionstore.fixtures import sdk
 
 __all__ = ["sdk"]

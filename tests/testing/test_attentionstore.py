@@ -5,8 +5,8 @@ from contextlib import contextmanager
 import pytest
 
 from kvconnector.testing import BackendConformance
-from tests.attentionstore.fixtures import flip_a_bit
-from tests.conformance.damage import flip_every_page
+from tests.plugins.attentionstore.fixtures import flip_a_bit
+from tests.testing.damage import flip_every_page
 
 
 class TestEmbeddedDriver(BackendConformance):

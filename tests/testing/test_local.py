@@ -3,7 +3,7 @@
 import pytest
 
 from kvconnector.testing import BackendConformance
-from tests.conformance.damage import flip_every_page
+from tests.testing.damage import flip_every_page
 
 
 class OneTier(BackendConformance):

@@ -10,7 +10,7 @@ from xml.etree import ElementTree
 import pytest
 
 from kvconnector.testing import BackendConformance
-from tests.conformance.entry_points import register
+from tests.testing.entry_points import register
 
 CAUGHT_BY = {
     "GoesByTokensAlone": "test_salts_adapters_images_and_models_keep_their_own_blocks",

@@ -7,12 +7,12 @@ from typing import Annotated
 
 import typer
 
-from kvconnector.bench.shapes import SHAPES
-from kvconnector.bench.timing import Figure
+from kvconnector.base import defaults
 from kvconnector.cli import terminal
-from kvconnector.local import capacity
+from kvconnector.cli.bench.shapes import SHAPES
+from kvconnector.cli.bench.timing import Figure
+from kvconnector.memory import kernel
 from kvconnector.settings import parse_size
-from kvconnector.transfer import kernel
 
 _DEFAULT_SHAPE = next(iter(SHAPES))
 
@@ -54,12 +54,12 @@ def bench(
 def _measure(shapes: list[str], size: int, rounds: int, threads: int, device: str, full: bool) -> Iterator[Figure]:
     import torch
 
-    from kvconnector.bench import copies, processes, store
-    from kvconnector.bench.rig import Rig
+    from kvconnector.cli.bench import copies, processes, store
+    from kvconnector.cli.bench.rig import Rig
 
     if device != "cpu" and (torch.device(device).index or 0) >= torch.cuda.device_count():
         raise ValueError(f"torch {torch.__version__} sees no GPU {device!r}: use --device cpu")
-    if (needed := size * (20 if full else 7)) > (memory := capacity.memory_bytes()):
+    if (needed := size * (20 if full else 7)) > (memory := defaults.memory_bytes()):
         raise ValueError(f"this needs {needed >> 20} MiB of memory, and there are {memory >> 20}: use a smaller --size")
     for number, shape in enumerate(shapes):
         rig = Rig(shape, size, device)

@@ -11,8 +11,8 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 
 import kvconnector as kvc
-from kvconnector.bench.rig import MODEL, Rig, in_full, prefix, scratch
-from kvconnector.bench.timing import Contender, Figure, race, speed
+from kvconnector.cli.bench.rig import MODEL, Rig, in_full, prefix, scratch
+from kvconnector.cli.bench.timing import Contender, Figure, race, speed
 
 
 def measure(rig: Rig, rounds: int, threads: int) -> Iterator[Figure]:

@@ -8,8 +8,8 @@ from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import kvconnector as kvc
-from kvconnector.bench.rig import MODEL, Rig, in_full, prefix, scratch
-from kvconnector.bench.timing import Contender, Figure, race, speed
+from kvconnector.cli.bench.rig import MODEL, Rig, in_full, prefix, scratch
+from kvconnector.cli.bench.timing import Contender, Figure, race, speed
 
 _PROCESSES = 4
 _SPAWN = multiprocessing.get_context("spawn")

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 
 import kvconnector as kvc
-from kvconnector.bench.shapes import BLOCK_SIZE, SHAPES
-from kvconnector.local import capacity
+from kvconnector.base import defaults
+from kvconnector.cli.bench.shapes import BLOCK_SIZE, SHAPES
 from kvconnector.local.blocks import PAGE
 from kvconnector.settings import Settings
 
@@ -71,13 +71,13 @@ def scratch(**overrides: Any) -> Iterator[dict[str, Any]]:
     with ExitStack() as stack:
 
         def beside(folder: Path) -> str:
-            existing = capacity.nearest_existing(folder)
+            existing = defaults.nearest_existing(folder)
             return stack.enter_context(tempfile.TemporaryDirectory(prefix="kvconnector-bench-", dir=existing))
 
         yield {
             "namespace": f"bench-{secrets.token_hex(4)}",
-            "dram_dir": beside(settings.dram_dir or capacity.default_dram_dir()),
-            "disk_dir": beside(settings.disk_dir or capacity.default_disk_dir()),
+            "dram_dir": beside(settings.dram_dir or defaults.default_dram_dir()),
+            "disk_dir": beside(settings.disk_dir or defaults.default_disk_dir()),
             "disk_size": 0,
             "timeout": 120,
             **overrides,

@@ -10,9 +10,9 @@ from pathlib import Path
 import torch
 
 import kvconnector as kvc
-from kvconnector.bench.rig import MODEL, Rig, Spoiled, in_full, prefix, scratch
-from kvconnector.bench.shapes import BLOCK_SIZE
-from kvconnector.bench.timing import Contender, Figure, cost, race, speed
+from kvconnector.cli.bench.rig import MODEL, Rig, Spoiled, in_full, prefix, scratch
+from kvconnector.cli.bench.shapes import BLOCK_SIZE
+from kvconnector.cli.bench.timing import Contender, Figure, cost, race, speed
 from kvconnector.local import staging
 
 _READ_BYTES = 32 << 20

@@ -5,10 +5,10 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Protocol
 
-from kvconnector.local import policy
-from kvconnector.local.history import short
-from kvconnector.local.policy import Now, Policy, Prompt, Ranking, Visit
-from kvconnector.replay.trace import Chain
+from kvconnector.cli.replay.trace import Chain
+from kvconnector.eviction import policy
+from kvconnector.eviction.history import short
+from kvconnector.eviction.policy import Now, Policy, Prompt, Ranking, Visit
 
 OF_THE_STORE = ("default", "lru")
 POLICIES = (*OF_THE_STORE, "fifo", "clairvoyant")

@@ -7,10 +7,10 @@ from typing import Annotated, Any
 import typer
 
 from kvconnector.cli import terminal
-from kvconnector.logs import printable
-from kvconnector.replay import caches, chart, runs, sizes
-from kvconnector.replay import trace as traces
+from kvconnector.cli.replay import caches, chart, runs, sizes
+from kvconnector.cli.replay import trace as traces
 from kvconnector.settings import parse_size
+from kvconnector.telemetry.logs import printable
 
 _MOST = 1 << 40
 

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from kvconnector.bench.shapes import BLOCK_SIZE, SHAPES
+from kvconnector.cli.bench.shapes import BLOCK_SIZE, SHAPES
 from kvconnector.settings import read_config_file
 
 _INSTEAD = f"use a model's folder or Hub id, one of {', '.join(SHAPES)}, or --bytes-per-token"

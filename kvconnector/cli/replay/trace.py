@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from kvconnector.prefix import MAX_TOKENS
+from kvconnector.keys.prefix import MAX_TOKENS
 
 Chain = list[bytes]
 """A request's full blocks, each under a name that stands for the whole prefix up to it."""

@@ -14,11 +14,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from kvconnector import encoding, fingerprint
-from kvconnector.errors import ConfigError
-from kvconnector.file_digests import reading
-from kvconnector.logs import printable
+from kvconnector.base.errors import ConfigError
+from kvconnector.keys import encoding
+from kvconnector.keys.weights import fingerprint
+from kvconnector.keys.weights.file_digests import reading
 from kvconnector.settings import read_config_file
+from kvconnector.telemetry.logs import printable
 
 _CONFIG_FILES = (
     "adapter_config.json",

@@ -14,10 +14,10 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from kvconnector.errors import ConfigError
-from kvconnector.logs import printable
-from kvconnector.transfer.engine_lock import try_lock
-from kvconnector.workers import in_background
+from kvconnector.base.errors import ConfigError
+from kvconnector.base.file_lock import try_lock
+from kvconnector.base.threads import in_background
+from kvconnector.telemetry.logs import printable
 
 _READ_BYTES = 16 << 20  # large, since beside a busy engine thread each read waits 5 ms for the GIL
 _SHA256 = re.compile(r"[0-9a-f]{64}")

@@ -4,10 +4,11 @@ import hashlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from kvconnector import contents, encoding
-from kvconnector.content_hashes import Hash, Hasher
-from kvconnector.errors import ConfigError
-from kvconnector.tensors import dtype_name, host_bytes
+from kvconnector.base.errors import ConfigError
+from kvconnector.base.tensors import dtype_name, host_bytes
+from kvconnector.keys import encoding
+from kvconnector.keys.weights import tensor_contents
+from kvconnector.keys.weights.tensor_hashes import Hash, Hasher
 
 _SAMPLES = 4
 _SAMPLE_BYTES = 1024
@@ -35,7 +36,7 @@ def of_tensors(tensors: Mapping[str, Any], full: bool) -> list[bytes]:
     weights = []
     with Hasher() as hasher:
         for name, value in tensors.items():
-            held, dense = contents.of(name, value), []
+            held, dense = tensor_contents.of(name, value), []
             copied = held.form is not None or not isinstance(tensors, dict)
             for tensor in held.tensors:
                 content = hasher.submit(tensor, copied) if full else _sample(tensor)

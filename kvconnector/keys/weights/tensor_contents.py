@@ -14,9 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from kvconnector import encoding
-from kvconnector.errors import ConfigError
-from kvconnector.tensors import is_tensor
+from kvconnector.base.errors import ConfigError
+from kvconnector.base.tensors import is_tensor
+from kvconnector.keys import encoding
 
 # Marks that torch and transformers put on a tensor, which do not change its value.
 _MARKS = frozenset({"_is_buffer", "_is_hf_initialized", "_is_param"})

@@ -18,7 +18,7 @@ from typing import Any
 
 import xxhash
 
-from kvconnector.tensors import byte_range, host_bytes
+from kvconnector.base.tensors import byte_range, host_bytes
 
 _THREADS = 16
 _SMALL_BYTES = 64 << 10  # hashed at once, as a thread and a checksum would cost more

@@ -6,10 +6,11 @@ import os
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from kvconnector import checkpoint, encoding, file_digests, fingerprint, paired
-from kvconnector.errors import ConfigError
-from kvconnector.file_digests import Remembered, Task, WeightFile
-from kvconnector.local import capacity
+from kvconnector.base import defaults
+from kvconnector.base.errors import ConfigError
+from kvconnector.keys import digest_pairs, encoding
+from kvconnector.keys.weights import checkpoint, file_digests, fingerprint
+from kvconnector.keys.weights.file_digests import Remembered, Task, WeightFile
 from kvconnector.settings import Settings
 
 # Up to this size a checkpoint is read on the spot, tensor by tensor. The limit is part of the stored format.
@@ -51,7 +52,7 @@ class WeightDigest:
         whole = of_digests(digests, version, repr(str(self._folder)))
         if mode != "auto" or not (self._samples and self._has_same_files):
             return whole
-        return paired.join(whole, fingerprint.combine(self._samples, version))
+        return digest_pairs.join(whole, fingerprint.combine(self._samples, version))
 
     def _read(self) -> list[bytes]:
         if self._remembered:
@@ -86,5 +87,5 @@ def _covered(folder: Path, usual: set[Path], loaded: Collection[Path] | None, mo
 
 def _folders(settings: Settings) -> list[Path]:
     """Return where to remember digests: beside the disk tier, which outlasts a reboot, or else beside the DRAM tier."""
-    disk, dram = settings.disk_dir or capacity.default_disk_dir(), settings.dram_dir or capacity.default_dram_dir()
+    disk, dram = settings.disk_dir or defaults.default_disk_dir(), settings.dram_dir or defaults.default_dram_dir()
     return [disk / "digests", dram / "digests"]

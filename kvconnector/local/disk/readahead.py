@@ -6,11 +6,11 @@ from concurrent.futures import Future
 from contextlib import ExitStack, closing
 from functools import partial
 
+from kvconnector.base.threads import ThreadPool
 from kvconnector.local import staging
 from kvconnector.local.blocks import Blocks, Entry
-from kvconnector.local.disk import Disk
+from kvconnector.local.disk.store import Disk
 from kvconnector.local.staging import Staged
-from kvconnector.workers import Lane
 
 _AHEAD = 5
 _READERS = 4
@@ -33,7 +33,7 @@ def batches(disk: Disk, blocks: Blocks, entries: dict[int, Entry]) -> Iterator[t
     ahead = _AHEAD if blocks.slot <= staging.BATCH_BYTES and len(waiting) > 1 else 0
     running: deque[Future[_Fetched]] = deque()
     # A reader goes straight on to its next batch, so the disk is never left waiting for the one being verified.
-    with closing(Lane("disk", _READERS, ahead + 1)) as readers:
+    with closing(ThreadPool("disk", _READERS, ahead + 1)) as readers:
         while waiting or running:
             while ahead and waiting and len(running) <= ahead:
                 running.append(readers.call(partial(fetch, waiting.popleft())))

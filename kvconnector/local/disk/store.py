@@ -9,10 +9,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from kvconnector.local import capacity, index
+from kvconnector.base import defaults
 from kvconnector.local.blocks import Blocks, Clock, Entry
-from kvconnector.local.database import Damaged, Database, Session
 from kvconnector.local.folder import open_private
+from kvconnector.local.index import tables
+from kvconnector.local.index.database import Damaged, Database, Transaction
 from kvconnector.local.staging import Staged
 
 _SCHEMA = "CREATE TABLE segments (id INTEGER PRIMARY KEY, size INTEGER NOT NULL);"
@@ -28,14 +29,14 @@ class Disk:
 
     @staticmethod
     def create(store: Path) -> None:
-        Database.create(store / "index.db", index.SCHEMA + _SCHEMA)
+        Database.create(store / "index.db", tables.SCHEMA + _SCHEMA)
 
     def __init__(self, store: Path, size: int | None, remaining: Clock) -> None:
         self.store = store
         self.database = Database(store / "index.db", remaining)
-        with self.database.reading(remaining) as session:
-            stored = index.counter(session, "capacity")
-        self.capacity = size or stored or capacity.default_disk_size(store)
+        with self.database.reading(remaining) as txn:
+            stored = tables.counter(txn, "capacity")
+        self.capacity = size or stored or defaults.default_disk_size(store)
         self._unsettled = self.capacity != stored
         self._condemned: set[Entry] = set()
 
@@ -44,13 +45,13 @@ class Disk:
 
     def find(self, blocks: Blocks, places: Sequence[int], remaining: Clock) -> dict[int, Entry]:
         """Return the entries of `places`, less those known to be damaged or whose file is cut or gone."""
-        with self.database.reading(remaining) as session:
-            return self._find(session, blocks, places)
+        with self.database.reading(remaining) as txn:
+            return self._find(txn, blocks, places)
 
     def safe(self, blocks: Blocks, places: Sequence[int], remaining: Clock) -> set[int]:
         """Return the places that are stored and not near eviction. Appending the others again makes the log an LRU."""
-        with self.database.reading(remaining) as session:
-            return self._safe(session, blocks, places)
+        with self.database.reading(remaining) as txn:
+            return self._safe(txn, blocks, places)
 
     def read(self, entries: dict[int, Entry], staged: Staged, uncached: set[int] | None = None) -> list[int]:
         """Read blocks into `staged`, unverified, and return the places that were there in full.
@@ -86,35 +87,35 @@ class Disk:
 
         Given an earlier answer of `removals`, store nothing if there has been another removal since.
         """
-        with self._writing(remaining) as (session, segments):
-            if removals not in (None, index.counter(session, "removals")):
+        with self._writing(remaining) as (txn, segments):
+            if removals not in (None, tables.counter(txn, "removals")):
                 return []
-            stored = self._safe(session, blocks, list(crcs))
+            stored = self._safe(txn, blocks, list(crcs))
             waiting = [place for place in crcs if place not in stored]
             if not evict and sum(segments.values()) + len(waiting) * blocks.slot > self._budget():
                 waiting = []
-            generation = index.next_tick(session)
-            while waiting and (room := self._make_room(session, segments, blocks.slot, len(waiting))):
+            generation = tables.next_tick(txn)
+            while waiting and (room := self._make_room(txn, segments, blocks.slot, len(waiting))):
                 segment, start = max(segments.items())
                 offsets = {place: start + at * blocks.slot for at, place in enumerate(waiting[:room])}
                 with self._opened(segment, os.O_WRONLY | os.O_CREAT) as descriptor:
                     staged.write(descriptor, offsets)
-                self._resize(session, segments, segment, start + room * blocks.slot)
-                index.delete(session, [old.position for old in index.find(session, blocks, list(offsets)).values()])
+                self._resize(txn, segments, segment, start + room * blocks.slot)
+                tables.delete(txn, [old.position for old in tables.find(txn, blocks, list(offsets)).values()])
                 entries = {place: Entry(segment * _SPAN + at, crcs[place], generation) for place, at in offsets.items()}
-                index.insert(session, blocks, entries, [0] * room)
+                tables.insert(txn, blocks, entries, [0] * room)
                 waiting = waiting[room:]
-            return list(self._find(session, blocks, list(crcs)))
+            return list(self._find(txn, blocks, list(crcs)))
 
     def removals(self, remaining: Clock) -> int:
         """Return how often `count_removal` has been called, by any process."""
-        with self.database.reading(remaining) as session:
-            return index.counter(session, "removals")
+        with self.database.reading(remaining) as txn:
+            return tables.counter(txn, "removals")
 
     def count_removal(self, remaining: Clock) -> None:
         """Void the copies that are on their way here from DRAM. This comes after DRAM's removal, and before ours."""
-        with self.database.writing(remaining) as session:
-            index.set_counter(session, "removals", index.counter(session, "removals") + 1)
+        with self.database.writing(remaining) as txn:
+            tables.set_counter(txn, "removals", tables.counter(txn, "removals") + 1)
 
     def first_position(self) -> int:
         """Return where the log begins. A block listed before that was evicted by a writer that could not commit."""
@@ -135,8 +136,8 @@ class Disk:
             with self._writing(remaining):
                 pass
 
-    def _find(self, session: Session, blocks: Blocks, places: Sequence[int]) -> dict[int, Entry]:
-        found, condemned = index.find(session, blocks, places), self._condemned.copy()
+    def _find(self, txn: Transaction, blocks: Blocks, places: Sequence[int]) -> dict[int, Entry]:
+        found, condemned = tables.find(txn, blocks, places), self._condemned.copy()
         segments = {entry.position // _SPAN for entry in found.values()}
         ends = {segment: segment * _SPAN + self._file_size(segment) for segment in segments}
         return {
@@ -145,11 +146,11 @@ class Disk:
             if entry.position + blocks.slot <= ends[entry.position // _SPAN] and entry not in condemned
         }
 
-    def _safe(self, session: Session, blocks: Blocks, places: Sequence[int]) -> set[int]:
+    def _safe(self, txn: Transaction, blocks: Blocks, places: Sequence[int]) -> set[int]:
         budget = self._budget()
-        newest = session.run("SELECT max(id) FROM segments") or 0
+        newest = txn.run("SELECT max(id) FROM segments") or 0
         oldest_safe = newest - max(1, budget // max(self._segment_bytes(budget), blocks.slot) * 3 // 4)
-        found = self._find(session, blocks, places)
+        found = self._find(txn, blocks, places)
         return {place for place, entry in found.items() if entry.position // _SPAN >= oldest_safe}
 
     def _budget(self) -> int:
@@ -161,57 +162,57 @@ class Disk:
         reach = min(budget, shutil.disk_usage(self.store).total or budget)
         return min(max(min(reach // 16, 1 << 30), reach // _MOST_SEGMENTS), _SPAN // 2)
 
-    def _make_room(self, session: Session, segments: dict[int, int], slot: int, wanted: int) -> int:
+    def _make_room(self, txn: Transaction, segments: dict[int, int], slot: int, wanted: int) -> int:
         """Get the newest segment ready for up to `wanted` blocks, and return for how many."""
         budget = self._budget()
         if slot > budget:
             return 0
         fit = max(1, self._segment_bytes(budget) // slot)
         if not segments or segments[max(segments)] + slot > fit * slot:
-            self._take_stock(session, segments)
-            self._begin_segment(session, segments)
+            self._take_stock(txn, segments)
+            self._begin_segment(txn, segments)
         count = min(wanted, (fit * slot - segments[max(segments)]) // slot)
-        self._evict(session, segments, budget - count * slot)
+        self._evict(txn, segments, budget - count * slot)
         lacking = count * slot + _HEADROOM - shutil.disk_usage(self.store).free
         if lacking > 0:
             # The log still turns over on a full disk, but is not eaten away for space that others then take.
             if len(segments) < 3 or segments[min(segments)] < lacking:
                 raise OSError(errno.ENOSPC, f"no space is left in {str(self.store.parent)!r}")
-            self._evict(session, segments, sum(segments.values()) - lacking)
+            self._evict(txn, segments, sum(segments.values()) - lacking)
         return count
 
-    def _evict(self, session: Session, segments: dict[int, int], most_bytes: int) -> None:
+    def _evict(self, txn: Transaction, segments: dict[int, int], most_bytes: int) -> None:
         while sum(segments.values()) > most_bytes or len(segments) > 2 * _MOST_SEGMENTS:
             oldest = min(segments)
             self._path(oldest).unlink(missing_ok=True)
-            session.run("DELETE FROM blocks WHERE position < :end", end=(oldest + 1) * _SPAN)
-            session.run("DELETE FROM segments WHERE id = :id", id=oldest)
+            txn.run("DELETE FROM blocks WHERE position < :end", end=(oldest + 1) * _SPAN)
+            txn.run("DELETE FROM segments WHERE id = :id", id=oldest)
             del segments[oldest]
             if not segments:
-                self._begin_segment(session, segments)
+                self._begin_segment(txn, segments)
 
     @contextmanager
-    def _writing(self, remaining: Clock) -> Iterator[tuple[Session, dict[int, int]]]:
+    def _writing(self, remaining: Clock) -> Iterator[tuple[Transaction, dict[int, int]]]:
         self.database.keep_log_under(self.capacity // 4)
-        with self.database.writing(remaining) as session:
+        with self.database.writing(remaining) as txn:
             if self._unsettled:
-                index.set_counter(session, "capacity", self.capacity)
-            self.capacity = index.counter(session, "capacity")
+                tables.set_counter(txn, "capacity", self.capacity)
+            self.capacity = tables.counter(txn, "capacity")
             condemned = list(self._condemned.copy())
-            index.delete(session, list(index.still_there(session, condemned)) if condemned else [])
-            segments = session.mapping("id, size", "SELECT * FROM segments")
-            newest = index.counter(session, "end")
+            tables.delete(txn, list(tables.still_there(txn, condemned)) if condemned else [])
+            segments = txn.mapping("id, size", "SELECT * FROM segments")
+            newest = tables.counter(txn, "end")
             if newest >= (1 << 62) // _SPAN or max(segments, default=0) != newest:
                 raise Damaged("the index has lost track of the segments")
             if not all(segment > 0 and 0 <= size < _SPAN for segment, size in segments.items()):
                 raise Damaged("the index holds an impossible segment")
-            self._mend(session, segments, newest)
-            self._evict(session, segments, self._budget())
-            yield session, segments
+            self._mend(txn, segments, newest)
+            self._evict(txn, segments, self._budget())
+            yield txn, segments
         self._unsettled = False
         self._condemned.difference_update(condemned)
 
-    def _mend(self, session: Session, segments: dict[int, int], newest: int) -> None:
+    def _mend(self, txn: Transaction, segments: dict[int, int], newest: int) -> None:
         """Remove what a killed append left behind, and append no more to a segment that was cut."""
         unrecorded = newest + 1
         while self._path(unrecorded).exists():
@@ -222,21 +223,21 @@ class Disk:
         if size > recorded:
             os.truncate(self._path(newest), recorded)
         elif size < recorded:
-            self._begin_segment(session, segments)
+            self._begin_segment(txn, segments)
 
-    def _take_stock(self, session: Session, segments: dict[int, int]) -> None:
+    def _take_stock(self, txn: Transaction, segments: dict[int, int]) -> None:
         """Hold the index to the files. One that was damaged, or lost its last transactions, may know too few bytes."""
         for segment in self._files():
             if segment not in segments:
                 self._path(segment).unlink(missing_ok=True)
             elif (size := self._file_size(segment)) > segments[segment]:
-                self._resize(session, segments, segment, size)
+                self._resize(txn, segments, segment, size)
 
-    def _begin_segment(self, session: Session, segments: dict[int, int]) -> None:
-        self._resize(session, segments, index.set_counter(session, "end", index.counter(session, "end") + 1), 0)
+    def _begin_segment(self, txn: Transaction, segments: dict[int, int]) -> None:
+        self._resize(txn, segments, tables.set_counter(txn, "end", tables.counter(txn, "end") + 1), 0)
 
-    def _resize(self, session: Session, segments: dict[int, int], segment: int, size: int) -> None:
-        session.run("INSERT OR REPLACE INTO segments VALUES (:id, :size)", id=segment, size=size)
+    def _resize(self, txn: Transaction, segments: dict[int, int], segment: int, size: int) -> None:
+        txn.run("INSERT OR REPLACE INTO segments VALUES (:id, :size)", id=segment, size=size)
         segments[segment] = size
 
     def _files(self) -> list[int]:

@@ -5,10 +5,11 @@ import errno
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from kvconnector.local import index, space
-from kvconnector.local.arena import Arena
 from kvconnector.local.blocks import PAGE
-from kvconnector.local.database import Session
+from kvconnector.local.dram import space
+from kvconnector.local.dram.arena import Arena
+from kvconnector.local.index import tables
+from kvconnector.local.index.database import Transaction
 
 SCHEMA = """
 CREATE INDEX blocks_by_rank ON blocks (rank, used) WHERE pins = 0;
@@ -31,7 +32,7 @@ class Evict(enum.Enum):
 class Search:
     """One search for slots, inside a write transaction. It spares pinned blocks, and those used since `tick`."""
 
-    session: Session
+    txn: Transaction
     arena: Arena
     slot: int
     ceilings: Sequence[int]  # for each slot that is wanted, the highest rank that may make way
@@ -48,10 +49,10 @@ class Search:
 
     def run(self) -> list[int]:
         """Return the positions found, which may be too few."""
-        found = space.take(self.session, self.slot, self.count)
+        found = space.take(self.txn, self.slot, self.count)
         if len(found) < self.count and self._grow((self.count - len(found)) * self.slot):
-            found += space.take(self.session, self.slot, self.count - len(found))
-        if self.evict is Evict.NONE or self.slot > index.counter(self.session, "end"):
+            found += space.take(self.txn, self.slot, self.count - len(found))
+        if self.evict is Evict.NONE or self.slot > tables.counter(self.txn, "end"):
             return found
         # Scattered small blocks may never add up to a large hole, so there is a bound on how many go in vain.
         patience = 2 * (self.count - len(found)) * self.slot
@@ -59,17 +60,17 @@ class Search:
             if patience <= 0 and victims[0][1] < self.slot:
                 victims = self._neighbourhood(victims[0][0], self.ceilings[len(found)]) or victims
                 self.floor = 0
-            index.delete(self.session, [position for position, _ in victims])
+            tables.delete(self.txn, [position for position, _ in victims])
             found += [position for position, size in victims if size == self.slot]
             if others := [victim for victim in victims if victim[1] != self.slot]:
                 patience -= sum(size for _, size in others)
-                space.free(self.session, others)
-                found += space.take(self.session, self.slot, self.count - len(found))
+                space.free(self.txn, others)
+                found += space.take(self.txn, self.slot, self.count - len(found))
         return found
 
     def _grow(self, wanted: int) -> bool:
-        end = index.counter(self.session, "end")
-        allowed = min(wanted, index.counter(self.session, "capacity") - end) // PAGE * PAGE
+        end = tables.counter(self.txn, "end")
+        allowed = min(wanted, tables.counter(self.txn, "capacity") - end) // PAGE * PAGE
         if allowed <= 0:
             return False
         size = min(allowed, (self.arena.room() - _HEADROOM - end // 64) // PAGE * PAGE)
@@ -83,8 +84,8 @@ class Search:
                 raise
             self.out_of_room = True
             return False
-        index.set_counter(self.session, "end", end + size)
-        space.free(self.session, [(end, size)])
+        tables.set_counter(self.txn, "end", end + size)
+        space.free(self.txn, [(end, size)])
         return True
 
     def _victims(self, have: int) -> list[tuple[int, int]]:
@@ -94,7 +95,7 @@ class Search:
         )
         most = min(_MOST_VICTIMS, max(self.count - have, 16))
         victims, gained = [], have * self.slot
-        for rank, _, position, size, dirty in self.session.numbers(
+        for rank, _, position, size, dirty in self.txn.numbers(
             "rank, used, position, slot, dirty", query, floor=self.floor, tick=self.tick, most=most
         ):
             if gained >= self.count * self.slot or rank > self.ceilings[gained // self.slot]:
@@ -108,12 +109,12 @@ class Search:
 
     def _neighbourhood(self, position: int, ceiling: int) -> list[tuple[int, int]]:
         """Return the blocks in one slot's span from `position`, or none if any of them must stay."""
-        start = min(position, index.counter(self.session, "end") - self.slot)
+        start = min(position, tables.counter(self.txn, "end") - self.slot)
         span = {"start": start, "end": start + self.slot}
-        if self.session.numbers("position", space.overlapping("reservations"), **span):
+        if self.txn.numbers("position", space.overlapping("reservations"), **span):
             return []
         columns = "position, slot, pins > 0 OR used >= :tick OR rank > :ceiling, dirty"
-        rows = self.session.numbers(columns, space.overlapping("blocks"), tick=self.tick, ceiling=ceiling, **span)
+        rows = self.txn.numbers(columns, space.overlapping("blocks"), tick=self.tick, ceiling=ceiling, **span)
         if any(stays for _, _, stays, _ in rows):
             return []
         if self.evict is Evict.CLEAN and any(dirty == self.disk != 0 for *_, dirty in rows):

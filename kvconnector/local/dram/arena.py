@@ -9,9 +9,9 @@ from pathlib import Path
 
 from kvconnector.local import staging
 from kvconnector.local.blocks import Blocks, Entry, Sink, Source
-from kvconnector.local.database import Damaged
 from kvconnector.local.folder import open_private
-from kvconnector.transfer import kernel
+from kvconnector.local.index.database import Damaged
+from kvconnector.memory import kernel
 
 _CHUNK = 2 << 20
 _MADV_POPULATE_READ = 22

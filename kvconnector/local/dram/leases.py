@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from kvconnector.local import index
 from kvconnector.local.blocks import Entry
-from kvconnector.local.database import Damaged, Session
-from kvconnector.local.owners import Owner
+from kvconnector.local.dram.owners import Owner
+from kvconnector.local.index import tables
+from kvconnector.local.index.database import Damaged, Transaction
 
 SCHEMA = """
 CREATE TABLE pins (
@@ -28,7 +28,7 @@ SHARE = 2
 
 _THESE = (
     "position IN (SELECT position FROM json_each(:entries) AS item CROSS JOIN blocks "
-    f"ON position = {index.column(0)} AND generation = {index.column(2)})"
+    f"ON position = {tables.column(0)} AND generation = {tables.column(2)})"
 )
 
 
@@ -52,15 +52,15 @@ def now() -> int:
     return time.time_ns() // 1_000_000
 
 
-def pinned_bytes(session: Session, besides: Sequence[Entry]) -> int:
+def pinned_bytes(txn: Transaction, besides: Sequence[Entry]) -> int:
     """Return the space of the pinned blocks that are not among `besides`."""
     total = "SELECT total(slot) FROM blocks WHERE pins > 0"
-    return int(session.run(f"SELECT ({total}) - ({total} AND {_THESE})", entries=list(besides)))
+    return int(txn.run(f"SELECT ({total}) - ({total} AND {_THESE})", entries=list(besides)))
 
 
-def add(session: Session, pin: Pin, owner: Owner, entries: Sequence[Entry]) -> None:
-    session.run(f"UPDATE blocks SET pins = pins + 1 WHERE {_THESE}", entries=list(entries))
-    session.run(
+def add(txn: Transaction, pin: Pin, owner: Owner, entries: Sequence[Entry]) -> None:
+    txn.run(f"UPDATE blocks SET pins = pins + 1 WHERE {_THESE}", entries=list(entries))
+    txn.run(
         "INSERT INTO pins VALUES (:id, :request, :owner, :since, :until, :entries)",
         id=pin.id,
         request=pin.request,
@@ -71,9 +71,9 @@ def add(session: Session, pin: Pin, owner: Owner, entries: Sequence[Entry]) -> N
     )
 
 
-def release_over(session: Session, owner: Owner, withdrawn: Sequence[int], loaded: Sequence[tuple[int, int]]) -> None:
+def release_over(txn: Transaction, owner: Owner, withdrawn: Sequence[int], loaded: Sequence[tuple[int, int]]) -> None:
     """End the pins that were withdrawn, have run out or lost their process, and one for each request loaded since."""
-    pins = session.numbers("rowid, id, request, owner, since, until", "SELECT rowid, * FROM pins")
+    pins = txn.numbers("rowid, id, request, owner, since, until", "SELECT rowid, * FROM pins")
     dead = {other for other in {pin[3] for pin in pins} if other != owner.id and not owner.is_alive(other)}
     moment, over, waiting = now(), set(withdrawn), list(loaded)
     for _, number, request, holder, since, until in pins:
@@ -83,8 +83,8 @@ def release_over(session: Session, owner: Owner, withdrawn: Sequence[int], loade
             waiting.remove(loads[0])
             over.add(number)
     for row in (pin[0] for pin in pins if pin[1] in over):
-        entries = session.run("SELECT entries FROM pins WHERE rowid = :row", row=row)
+        entries = txn.run("SELECT entries FROM pins WHERE rowid = :row", row=row)
         if not isinstance(entries, str) or not isinstance(json.loads(entries), list):
             raise Damaged("the index holds an impossible pin")
-        session.run(f"UPDATE blocks SET pins = max(0, pins - 1) WHERE {_THESE}", entries=entries)
-        session.run("DELETE FROM pins WHERE rowid = :row", row=row)
+        txn.run(f"UPDATE blocks SET pins = max(0, pins - 1) WHERE {_THESE}", entries=entries)
+        txn.run("DELETE FROM pins WHERE rowid = :row", row=row)

@@ -5,8 +5,8 @@ import secrets
 import weakref
 from pathlib import Path
 
+from kvconnector.base.file_lock import try_lock
 from kvconnector.local.folder import open_private
-from kvconnector.transfer.engine_lock import try_lock
 
 _held: set[int] = set()
 

@@ -11,11 +11,12 @@ from typing import TypeVar
 import numpy as np
 
 from kvconnector.backend import Request
-from kvconnector.local import index, policy
+from kvconnector.eviction import policy
+from kvconnector.eviction.history import MOST_MARKS, Mark, short
+from kvconnector.eviction.policy import Now, Prompt, Ranking, Visit
 from kvconnector.local.blocks import Blocks
-from kvconnector.local.database import Damaged, Session
-from kvconnector.local.history import MOST_MARKS, Mark, short
-from kvconnector.local.policy import Now, Prompt, Ranking, Visit
+from kvconnector.local.index import tables
+from kvconnector.local.index.database import Damaged, Transaction
 
 SCHEMA = """
 INSERT INTO counters VALUES ('clock', 0), ('lead', 0);
@@ -46,7 +47,7 @@ class Use:
 
     @classmethod
     def of(cls, request: Request) -> Use:
-        part, size = request._part, request.layout.block_size
+        part, size = request._job, request.layout.block_size
         prefix, end = part.prefix, request.wanted[-1] + 1
         prompt = Prompt(short(prefix._prompt_key), prefix._prompt_tokens // size) if prefix._prompt_key else None
         return cls(Blocks.of(request), end, size, prompt, "warm-up" if request.transient else request._verb, part.start)
@@ -75,16 +76,16 @@ class Ranker:
     def has_ranked(self, use: Use) -> bool:
         return use.ranked is not None and use.ranked.store == self._store
 
-    def rank(self, session: Session, use: Use, capacity: int) -> Ranked:
+    def rank(self, txn: Transaction, use: Use, capacity: int) -> Ranked:
         """Give the stored blocks of a use their new ranks, unless that has been done."""
         if use.ranked and self.has_ranked(use):
             return use.ranked
-        blocks, tick = use.blocks, index.next_tick(session)
-        now = Now(index.counter(session, "clock"), index.counter(session, "lead"))
+        blocks, tick = use.blocks, tables.next_tick(txn)
+        now = Now(tables.counter(txn, "clock"), tables.counter(txn, "lead"))
         if now.clock >= tick or now.lead >= 1 << 37:
             raise Damaged("the index's clock runs ahead")
         if isinstance(self._policy, policy.Lru):  # blocks that the other policy ranked may lie in the future
-            highest = session.numbers("rank", "SELECT rank FROM blocks WHERE pins = 0 ORDER BY rank DESC LIMIT 1")
+            highest = txn.numbers("rank", "SELECT rank FROM blocks WHERE pins = 0 ORDER BY rank DESC LIMIT 1")
             now = now.nearer(highest[0][0], 1) if highest else now
         keys, first = blocks.keys[: use.end], blocks.depths[0]
         is_load = use.verb == "load"
@@ -92,31 +93,31 @@ class Ranker:
         if use.verb not in ("load", "save"):
             ranking = self._policy.hold(visit, now)
         else:
-            self._read_history(session, tick)
+            self._read_history(txn, tick)
             ranking = self._policy.rank(visit, now, capacity)
-            self._write_history(session, tick, ranking)
-        advance(session, ranking.now)
+            self._write_history(txn, tick, ranking)
+        advance(txn, ranking.now)
         for places in blocks.batches(range(use.end)):
-            index.set_ranks(session, blocks.keys_at(places), ranking.ranks(places), ranking.shared - places[0], tick)
+            tables.set_ranks(txn, blocks.keys_at(places), ranking.ranks(places), ranking.shared - places[0], tick)
         if (parent := blocks.parent_of(0)) and not blocks.windowed:
-            index.raise_ancestors(session, parent, ranking.ranks([0])[0] + first, tick)
+            tables.raise_ancestors(txn, parent, ranking.ranks([0])[0] + first, tick)
         use.ranked = Ranked(self._store, tick, ranking)
         return use.ranked
 
-    def _read_history(self, session: Session, tick: int) -> None:
+    def _read_history(self, txn: Transaction, tick: int) -> None:
         if not isinstance(self._policy, policy.Learned):
             return
         query = "SELECT group_concat(hex(fields), '') FROM marks WHERE tick > :tick"
-        content = bytes.fromhex(session.run(query, tick=self._read_at) or "")
+        content = bytes.fromhex(txn.run(query, tick=self._read_at) or "")
         if len(content) % _MARK_BYTES or len(content) > MOST_MARKS * _MARK_BYTES:
             raise Damaged("the index holds an impossible history")
         if content:
             self._policy.history.adopt(np.frombuffer(content, dtype="<i8").reshape(-1, len(Mark._fields)), tick)
         self._read_at = tick
 
-    def _write_history(self, session: Session, tick: int, ranking: Ranking) -> None:
+    def _write_history(self, txn: Transaction, tick: int, ranking: Ranking) -> None:
         if ranking.marks:
-            session.run(
+            txn.run(
                 "INSERT OR REPLACE INTO marks "
                 "SELECT value, :tick, substr(:fields, key * :size + 1, :size) FROM json_each(:slots)",
                 slots=[mark.serial % MOST_MARKS for mark in ranking.marks],
@@ -126,11 +127,11 @@ class Ranker:
             )
 
 
-def advance(session: Session, now: Now) -> None:
+def advance(txn: Transaction, now: Now) -> None:
     """Move the store's time on, never back."""
     for name, value in zip(Now._fields, now, strict=True):
-        if value > index.counter(session, name):
-            index.set_counter(session, name, value)
+        if value > tables.counter(txn, name):
+            tables.set_counter(txn, name, value)
 
 
 def remember(uses: deque[Use], use: Use) -> None:

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 
-from kvconnector.local.database import Damaged, Session
-from kvconnector.local.index import column
+from kvconnector.local.index.database import Damaged, Transaction
+from kvconnector.local.index.tables import column
 
 SCHEMA = """
 CREATE TABLE holes (position INTEGER PRIMARY KEY, slot INTEGER NOT NULL);
@@ -20,56 +20,56 @@ def overlapping(table: str) -> str:
     )
 
 
-def take(session: Session, slot: int, count: int) -> list[int]:
+def take(txn: Transaction, slot: int, count: int) -> list[int]:
     """Carve up to `count` slots out of the smallest holes that fit one."""
     query = "SELECT * FROM holes WHERE slot >= :slot ORDER BY slot LIMIT :count"
     taken: list[int] = []
     used, rests = [], []
-    for size, position in session.numbers("slot, position", query, slot=slot, count=count):
+    for size, position in txn.numbers("slot, position", query, slot=slot, count=count):
         if not (fit := min(size // slot, count - len(taken))):
             break
         taken += range(position, position + fit * slot, slot)
         used.append(position)
         rests.append((position + fit * slot, size - fit * slot))
-    _replace(session, used, rests)
+    _replace(txn, used, rests)
     return taken
 
 
-def free(session: Session, extents: Iterable[Sequence[int]]) -> None:
+def free(txn: Transaction, extents: Iterable[Sequence[int]]) -> None:
     """Turn `(position, size)` extents into holes."""
     if not (runs := _merged(extents)):
         return
     start, end = column(0), f"{column(0)} + {column(1)}"
-    neighbours = session.numbers(
+    neighbours = txn.numbers(
         "position, slot",
         "SELECT DISTINCT position, slot FROM json_each(:runs) AS item CROSS JOIN holes "
         f"ON position IN ({end}, (SELECT max(position) FROM holes WHERE position < {start}))",
         runs=runs,
     )
-    _replace(session, [position for position, _ in neighbours], _merged([*runs, *neighbours]))
+    _replace(txn, [position for position, _ in neighbours], _merged([*runs, *neighbours]))
 
 
-def cut(session: Session, end: int) -> None:
+def cut(txn: Transaction, end: int) -> None:
     """Forget the free space from `end` on."""
-    session.run("DELETE FROM holes WHERE position >= :end", end=end)
-    session.run(
+    txn.run("DELETE FROM holes WHERE position >= :end", end=end)
+    txn.run(
         "UPDATE holes SET slot = :end - position "
         "WHERE position = (SELECT max(position) FROM holes) AND position + slot > :end",
         end=end,
     )
 
 
-def reserve(session: Session, positions: Sequence[int], slot: int, owner: int) -> None:
+def reserve(txn: Transaction, positions: Sequence[int], slot: int, owner: int) -> None:
     sql = "INSERT INTO reservations SELECT value, :slot, :owner FROM json_each(:at)"
-    session.run(sql, at=list(positions), slot=slot, owner=owner)
+    txn.run(sql, at=list(positions), slot=slot, owner=owner)
 
 
-def unreserve(session: Session, owner: int, positions: Sequence[int] | None = None) -> dict[int, int]:
+def unreserve(txn: Transaction, owner: int, positions: Sequence[int] | None = None) -> dict[int, int]:
     """End the owner's reservations at `positions`, or all of them, and return the size of each that it still had."""
     these = "" if positions is None else "AND position IN (SELECT value FROM json_each(:at))"
     where, at = f"FROM reservations WHERE owner = :owner {these}", list(positions or ())
-    held = session.mapping("position, slot", f"SELECT * {where}", owner=owner, at=at)
-    session.run(f"DELETE {where}", owner=owner, at=at)
+    held = txn.mapping("position, slot", f"SELECT * {where}", owner=owner, at=at)
+    txn.run(f"DELETE {where}", owner=owner, at=at)
     return held
 
 
@@ -86,8 +86,8 @@ def _merged(extents: Iterable[Sequence[int]]) -> list[tuple[int, int]]:
     return runs
 
 
-def _replace(session: Session, old: list[int], new: list[tuple[int, int]]) -> None:
+def _replace(txn: Transaction, old: list[int], new: list[tuple[int, int]]) -> None:
     if old:
-        session.run("DELETE FROM holes WHERE position IN (SELECT value FROM json_each(:at))", at=old)
+        txn.run("DELETE FROM holes WHERE position IN (SELECT value FROM json_each(:at))", at=old)
     if new := [hole for hole in new if hole[1]]:
-        session.run(f"INSERT INTO holes SELECT {column(0)}, {column(1)} FROM json_each(:holes) AS item", holes=new)
+        txn.run(f"INSERT INTO holes SELECT {column(0)}, {column(1)} FROM json_each(:holes) AS item", holes=new)

@@ -15,10 +15,10 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from kvconnector.local import forks
 from kvconnector.local.blocks import Clock, within
 from kvconnector.local.folder import open_private
-from kvconnector.local.shield import shielded
+from kvconnector.local.index import forks
+from kvconnector.local.index.sigbus import shielded
 
 _WAL_BYTES = 1 << 20
 _LONGEST_WAL = (4 << 20, 32 << 20)  # for the smallest stores and for the largest
@@ -34,7 +34,7 @@ class Damaged(OSError):
     """The store's index or files cannot be trusted, so it has to be replaced."""
 
 
-class Session:
+class Transaction:
     """One connection, on loan for one call.
 
     sqlite3 gives up the GIL for every row, and beside a busy engine thread gets it back only milliseconds later.
@@ -46,7 +46,7 @@ class Session:
         self.counters: dict[str, Any] = {}  # as first read; only a write transaction keeps them from changing
 
     def begin(self, remaining: Clock) -> None:
-        Session(self._connection, remaining).run("BEGIN IMMEDIATE")
+        Transaction(self._connection, remaining).run("BEGIN IMMEDIATE")
 
     def run(self, sql: str, **parameters: Any) -> Any:
         """Execute one statement, sending lists as JSON, and return the first value of its result."""
@@ -108,8 +108,8 @@ class Database:
         _databases.add(self)
         if not path.exists():
             raise Damaged("the index is gone")
-        with self.reading(remaining) as session:
-            session.run("SELECT count(*) FROM sqlite_master")
+        with self.reading(remaining) as txn:
+            txn.run("SELECT count(*) FROM sqlite_master")
         try:
             self._shared.watch(self._files[2])
             self._inodes = [os.stat(file).st_ino for file in self._files]
@@ -133,7 +133,7 @@ class Database:
         self._most_wal_bytes = min(max(size, _LONGEST_WAL[0]), _LONGEST_WAL[1])
 
     @contextmanager
-    def reading(self, remaining: Clock) -> Iterator[Session]:
+    def reading(self, remaining: Clock) -> Iterator[Transaction]:
         """Lend a session, each of whose statements sees one consistent state."""
         with forks.held_off(), _translated(self._path), shielded(self._shared.lose):
             try:
@@ -141,7 +141,7 @@ class Database:
             except IndexError:
                 connection = self._connect(remaining)
             try:
-                yield Session(connection, remaining)
+                yield Transaction(connection, remaining)
             finally:
                 try:
                     if connection.in_transaction:
@@ -151,7 +151,7 @@ class Database:
                     self._shared.intact()
 
     @contextmanager
-    def writing(self, remaining: Clock) -> Iterator[Session]:
+    def writing(self, remaining: Clock) -> Iterator[Transaction]:
         """Lend a session inside the store's one write transaction."""
         patience = within(max(_PATIENCE_AGAIN, _PATIENCE - self._waited))
         began = time.monotonic()
@@ -164,19 +164,19 @@ class Database:
                 if not self._turn.acquire(timeout=waiting()):
                     raise TimeoutError("another call holds the index's lock")
                 held.callback(self._turn.release)
-                session = held.enter_context(self.reading(remaining))
-                self._shorten_log(session, waiting)
-                session.begin(waiting)
+                txn = held.enter_context(self.reading(remaining))
+                self._shorten_log(txn, waiting)
+                txn.begin(waiting)
             except TimeoutError:
                 self._waited += time.monotonic() - began
                 raise
             self._waited = 0.0
-            yield session
-            session.run("COMMIT")
+            yield txn
+            txn.run("COMMIT")
 
-    def _shorten_log(self, session: Session, remaining: Clock) -> None:
+    def _shorten_log(self, txn: Transaction, remaining: Clock) -> None:
         """A reader that is paused inside a query keeps the log from being reused, and it would grow for ever."""
-        while os.path.getsize(self._files[1]) > self._most_wal_bytes and session.run("PRAGMA wal_checkpoint(TRUNCATE)"):
+        while os.path.getsize(self._files[1]) > self._most_wal_bytes and txn.run("PRAGMA wal_checkpoint(TRUNCATE)"):
             if not remaining():
                 raise TimeoutError("a stopped process keeps the index's log from being emptied")
             time.sleep(0.002)
@@ -184,10 +184,10 @@ class Database:
     def _connect(self, remaining: Clock) -> sqlite3.Connection:
         uri = f"{self._path.as_uri()}?mode=rw"
         connection = sqlite3.connect(uri, uri=True, timeout=0, isolation_level=None, check_same_thread=False)
-        session = Session(connection, remaining)
+        txn = Transaction(connection, remaining)
         pragmas = ("synchronous = NORMAL", "temp_store = MEMORY", "cell_size_check = ON", "wal_autocheckpoint = 200")
         for pragma in (*pragmas, f"journal_size_limit = {_WAL_BYTES}"):
-            session.run(f"PRAGMA {pragma}")
+            txn.run(f"PRAGMA {pragma}")
         return connection
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 try:
-    from kvconnector.transfer._kernel import lower_shield, raise_shield
+    from kvconnector.memory._kernel import lower_shield, raise_shield
 except ImportError:
     lower_shield = raise_shield = int
 

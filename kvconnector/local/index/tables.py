@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 
 from kvconnector.local.blocks import Blocks, Entry
-from kvconnector.local.database import Damaged, Session
+from kvconnector.local.index.database import Damaged, Transaction
 
 SCHEMA = """
 CREATE TABLE counters (name TEXT PRIMARY KEY, value INTEGER NOT NULL) WITHOUT ROWID;
@@ -41,36 +41,36 @@ def column(number: int) -> str:
     return f"json_extract(item.value, '$[{number}]')"
 
 
-def counter(session: Session, name: str) -> int:
-    if not session.counters:
-        session.counters = json.loads(session.run("SELECT json_group_object(name, value) FROM counters"))
-    value = session.counters.get(name)
-    if type(value) is int and type(again := session.counters.get(f"{name} again")) is int:
+def counter(txn: Transaction, name: str) -> int:
+    if not txn.counters:
+        txn.counters = json.loads(txn.run("SELECT json_group_object(name, value) FROM counters"))
+    value = txn.counters.get(name)
+    if type(value) is int and type(again := txn.counters.get(f"{name} again")) is int:
         value = min(value, again)
     if type(value) is not int or not 0 <= value < 1 << 60:
         raise Damaged(f"the index's {name} is {value!r}")
     return value
 
 
-def set_counter(session: Session, name: str, value: int) -> int:
-    session.run(f"UPDATE counters SET value = :value WHERE {_COPIES}", name=name, value=value)
-    session.counters.update((copy, value) for copy in (name, f"{name} again") if copy in session.counters)
+def set_counter(txn: Transaction, name: str, value: int) -> int:
+    txn.run(f"UPDATE counters SET value = :value WHERE {_COPIES}", name=name, value=value)
+    txn.counters.update((copy, value) for copy in (name, f"{name} again") if copy in txn.counters)
     return value
 
 
-def next_tick(session: Session) -> int:
+def next_tick(txn: Transaction) -> int:
     """Advance the store's clock, which orders uses and numbers generations."""
-    tick = counter(session, "tick") + 1
+    tick = counter(txn, "tick") + 1
     if tick >= 1 << 38:
         raise Damaged("the index's clock has run out")
-    return set_counter(session, "tick", tick)
+    return set_counter(txn, "tick", tick)
 
 
-def find(session: Session, blocks: Blocks, places: Sequence[int]) -> dict[int, Entry]:
+def find(txn: Transaction, blocks: Blocks, places: Sequence[int]) -> dict[int, Entry]:
     """Return the entry of each of `places` that has one."""
     found = {}
     for some in blocks.batches(places):
-        rows = session.numbers(
+        rows = txn.numbers(
             "place, position, crc, generation, slot",
             f"SELECT item.value AS place, * FROM json_each(:places) AS item CROSS JOIN blocks ON blocks.key = {KEY}",
             places=list(some),
@@ -84,12 +84,12 @@ def find(session: Session, blocks: Blocks, places: Sequence[int]) -> dict[int, E
 
 
 def insert(
-    session: Session, blocks: Blocks, entries: dict[int, Entry], ranks: Sequence[int], *, used: int = 0, dirty: int = 0
+    txn: Transaction, blocks: Blocks, entries: dict[int, Entry], ranks: Sequence[int], *, used: int = 0, dirty: int = 0
 ) -> None:
     """Add blocks whose keys and positions are both free."""
-    if not session.run("SELECT 1 FROM scopes WHERE id = :id", id=blocks.scope):
-        prune_scopes(session)
-        session.run(
+    if not txn.run("SELECT 1 FROM scopes WHERE id = :id", id=blocks.scope):
+        prune_scopes(txn)
+        txn.run(
             "INSERT INTO scopes VALUES (:id, :size, :windowed, :description)",
             id=blocks.scope,
             size=blocks.size,
@@ -98,7 +98,7 @@ def insert(
         )
     keys = b"".join(blocks.keys_at(list(entries)))
     position, crc, generation, depth, rank = map(column, range(5))
-    session.run(
+    txn.run(
         f"INSERT INTO blocks SELECT {position}, {KEY}, :slot, {crc}, {generation}, :scope, "
         f"nullif(substr(:parents, 32 * item.key + 1, 32), :none), {depth}, {rank}, :used, 0, :dirty "
         "FROM json_each(:rows) AS item",
@@ -115,24 +115,24 @@ def insert(
     )
     # SQLite does not notice a flipped bit that puts one key out of order, yet it hides the keys around it.
     findable = f"SELECT count(*) FROM json_each(:places) AS item CROSS JOIN blocks ON blocks.key = {KEY}"
-    if session.run(findable, places=list(entries), keys=keys) != len(entries):
+    if txn.run(findable, places=list(entries), keys=keys) != len(entries):
         raise Damaged("the index cannot find the keys that it was just given")
 
 
-def holds(session: Session, scope: int) -> bool:
-    return bool(session.run("SELECT 1 FROM blocks WHERE scope = :id LIMIT 1", id=scope))
+def holds(txn: Transaction, scope: int) -> bool:
+    return bool(txn.run("SELECT 1 FROM blocks WHERE scope = :id LIMIT 1", id=scope))
 
 
-def prune_scopes(session: Session) -> None:
+def prune_scopes(txn: Transaction) -> None:
     """Forget the scopes that have no block left."""
-    session.run("DELETE FROM scopes WHERE NOT EXISTS (SELECT 1 FROM blocks WHERE scope = scopes.id)")
+    txn.run("DELETE FROM scopes WHERE NOT EXISTS (SELECT 1 FROM blocks WHERE scope = scopes.id)")
 
 
-def set_ranks(session: Session, keys: Sequence[bytes], ranks: list[int], raise_only: int, tick: int) -> None:
+def set_ranks(txn: Transaction, keys: Sequence[bytes], ranks: list[int], raise_only: int, tick: int) -> None:
     """Rank those of `keys` that are stored, as used at `tick`. The first `raise_only` keep a higher rank."""
     rank = "CASE WHEN item.key < :raise_only THEN max(rank, item.value) ELSE item.value END"
     # An upsert that always conflicts is an UPDATE ... FROM, which SQLite before 3.33 lacks.
-    session.run(
+    txn.run(
         f"INSERT INTO blocks SELECT position, blocks.key, 0, 0, 0, 0, NULL, 0, {rank}, 0, 0, 0 "
         f"FROM json_each(:ranks) AS item CROSS JOIN blocks ON blocks.key = {KEY} WHERE true "
         "ON CONFLICT (position) DO UPDATE SET rank = excluded.rank, used = :tick",
@@ -143,9 +143,9 @@ def set_ranks(session: Session, keys: Sequence[bytes], ranks: list[int], raise_o
     )
 
 
-def raise_ancestors(session: Session, parent: bytes, root_rank: int, tick: int) -> None:
+def raise_ancestors(txn: Transaction, parent: bytes, root_rank: int, tick: int) -> None:
     """Keep the blocks before the middle of a chain at least as long as it, each ranked `root_rank` less its depth."""
-    session.run(
+    txn.run(
         "WITH RECURSIVE up AS (SELECT position, parent, depth FROM blocks WHERE key = :parent UNION ALL "
         "SELECT blocks.position, blocks.parent, blocks.depth FROM up CROSS JOIN blocks ON key = up.parent LIMIT :most) "
         "UPDATE blocks SET rank = max(rank, :root - depth), used = :tick WHERE position IN (SELECT position FROM up)",
@@ -156,19 +156,19 @@ def raise_ancestors(session: Session, parent: bytes, root_rank: int, tick: int) 
     )
 
 
-def delete(session: Session, positions: Sequence[int]) -> None:
+def delete(txn: Transaction, positions: Sequence[int]) -> None:
     if positions:
-        session.run("DELETE FROM blocks WHERE position IN (SELECT value FROM json_each(:at))", at=list(positions))
+        txn.run("DELETE FROM blocks WHERE position IN (SELECT value FROM json_each(:at))", at=list(positions))
 
 
-def in_namespace(session: Session, namespace: str) -> list[Entry]:
+def in_namespace(txn: Transaction, namespace: str) -> list[Entry]:
     """Return a batch of the namespace's blocks."""
     try:
-        described = session.rows("id, description", "SELECT * FROM scopes")
+        described = txn.rows("id, description", "SELECT * FROM scopes")
         scopes = [scope for scope, description in described if json.loads(description)["namespace"] == namespace]
     except (KeyError, TypeError):
         raise Damaged("the index holds an impossible scope") from None
-    rows = session.numbers(
+    rows = txn.numbers(
         "position, crc, generation",
         "SELECT * FROM blocks WHERE scope IN (SELECT value FROM json_each(:scopes)) LIMIT 4096",
         scopes=scopes,
@@ -176,9 +176,9 @@ def in_namespace(session: Session, namespace: str) -> list[Entry]:
     return [Entry(*row) for row in rows]
 
 
-def still_there(session: Session, entries: Sequence[Entry]) -> dict[int, int]:
+def still_there(txn: Transaction, entries: Sequence[Entry]) -> dict[int, int]:
     """Return the position and slot size of each of `entries` that nothing has replaced."""
-    return session.mapping(
+    return txn.mapping(
         "position, slot",
         "SELECT position, slot FROM json_each(:entries) AS item CROSS JOIN blocks "
         f"ON position = {column(0)} AND generation = {column(2)}",
@@ -186,17 +186,15 @@ def still_there(session: Session, entries: Sequence[Entry]) -> dict[int, int]:
     )
 
 
-def describe(session: Session, query: str, **parameters: object) -> tuple[Blocks, dict[int, Entry]] | None:
+def describe(txn: Transaction, query: str, **parameters: object) -> tuple[Blocks, dict[int, Entry]] | None:
     """Return the blocks that `query` selects by rising rank, as far as they share the first one's scope."""
-    rows = session.rows(
-        "rank, scope, hex(key), hex(parent), depth, position, crc, generation, slot", query, **parameters
-    )
+    rows = txn.rows("rank, scope, hex(key), hex(parent), depth, position, crc, generation, slot", query, **parameters)
     if not rows:
         return None
     try:
         scope = min(rows)[1]
         rows = sorted(row for row in rows if row[1] == scope)
-        ((size, windowed, description),) = session.rows(
+        ((size, windowed, description),) = txn.rows(
             "size, windowed, description", "SELECT * FROM scopes WHERE id = :id", id=scope
         )
         keys, parents = ([bytes.fromhex(row[at]) for row in rows] for at in (2, 3))

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from kvconnector.transfer.device import DeviceMemory, Event, Stream, extents, storages
-from kvconnector.transfer.kernel import Int64s
+from kvconnector.memory.gpu.device import DeviceMemory, Event, Stream, extents, storages
+from kvconnector.memory.kernel import Int64s
 
 _cuda: Any = torch.cuda  # its classes carry no annotations
 

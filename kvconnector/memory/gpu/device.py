@@ -11,7 +11,7 @@ from typing import Protocol
 import numpy as np
 import torch
 
-from kvconnector.transfer.kernel import Int64s
+from kvconnector.memory.kernel import Int64s
 
 _WIDEST = {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.uint8}
 

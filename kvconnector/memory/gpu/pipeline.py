@@ -10,10 +10,10 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from kvconnector.transfer.device import DeviceMemory, Event, Runtime
-from kvconnector.transfer.gate import Expired, Gate
-from kvconnector.transfer.host import Batch, HostCopy
-from kvconnector.transfer.kernel import Int64s, Mask
+from kvconnector.memory.gate import DeadlineExceeded, Gate
+from kvconnector.memory.gpu.device import DeviceMemory, Event, Runtime
+from kvconnector.memory.host import Batch, HostCopy
+from kvconnector.memory.kernel import Int64s, Mask
 
 CHUNK_BYTES = 32 << 20
 _LEAST_CHUNK_BYTES = 4 << 20
@@ -50,7 +50,7 @@ class Pipeline:
         """Wait for the buffers while `gate` is open."""
         if not self._lock.acquire(timeout=gate.remaining):
             gate.held_up = True
-            raise Expired("the deadline passed while other transfers had the device")
+            raise DeadlineExceeded("the deadline passed while other transfers had the device")
         try:
             yield self
         finally:

@@ -14,7 +14,7 @@ import pytest
 from safetensors.numpy import save_file
 
 import kvconnector as kvc
-from kvconnector import file_digests
+from kvconnector.keys.weights import file_digests
 from tests.digests import Reads
 from tests.support import Engine, chain, spawn
 
@@ -150,7 +150,8 @@ def test_files_are_read_on_several_threads(folder, reads, monkeypatch):
 
 
 READER = """
-    from kvconnector import file_digests, identity, weight_digest
+    from kvconnector.keys.weights import file_digests, weight_digest
+    from kvconnector.keys import identity
     weight_digest.SMALL_BYTES = identity._AWAITED_BYTES = 0
     run = file_digests.Task.run
     def announce(task):

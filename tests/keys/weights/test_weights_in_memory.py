@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kvconnector as kvc
-from kvconnector import content_hashes, fingerprint
+from kvconnector.keys.weights import fingerprint, tensor_hashes
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
 
@@ -201,12 +201,12 @@ def test_values_without_any_tensor_are_refused():
 @pytest.fixture(params=["host", "device"])
 def hashed(request, monkeypatch):
     """Gives the sizes of the tensors that SHA-256 has read. `device` takes the path of a GPU, with CPU tensors."""
-    sizes, sha256 = [], content_hashes._sha256
-    monkeypatch.setattr(content_hashes, "_known", {})
-    monkeypatch.setattr(content_hashes, "_on_host", lambda tensor: request.param == "host")
-    monkeypatch.setattr(content_hashes, "_STEP_BYTES", 50_000)
-    monkeypatch.setattr(content_hashes, "_DEVICE_STEP_BYTES", 1 << 16)
-    monkeypatch.setattr(content_hashes, "_sha256", lambda tensor: sizes.append(tensor.nbytes) or sha256(tensor))
+    sizes, sha256 = [], tensor_hashes._sha256
+    monkeypatch.setattr(tensor_hashes, "_known", {})
+    monkeypatch.setattr(tensor_hashes, "_on_host", lambda tensor: request.param == "host")
+    monkeypatch.setattr(tensor_hashes, "_STEP_BYTES", 50_000)
+    monkeypatch.setattr(tensor_hashes, "_DEVICE_STEP_BYTES", 1 << 16)
+    monkeypatch.setattr(tensor_hashes, "_sha256", lambda tensor: sizes.append(tensor.nbytes) or sha256(tensor))
     return sizes
 
 
@@ -269,21 +269,21 @@ def test_no_edit_gets_the_remembered_digest(hashed, dtype):
 def test_a_write_during_the_hash_is_not_remembered_for_the_old_bytes(hashed, monkeypatch):
     tensor = matrix()
     with monkeypatch.context() as patch:
-        patch.setattr(content_hashes, "_sha256", lambda given: hashlib.sha256(given.add_(1).numpy()).digest())
+        patch.setattr(tensor_hashes, "_sha256", lambda given: hashlib.sha256(given.add_(1).numpy()).digest())
         fingerprint.of_tensors({"w": tensor}, True)
     assert fingerprint.of_tensors({"w": matrix()}, True) == expected(matrix())
 
 
 def test_tensors_are_hashed_side_by_side(hashed, monkeypatch):
-    both, sha256 = threading.Barrier(2), content_hashes._sha256
-    monkeypatch.setattr(content_hashes.os, "sched_getaffinity", lambda _: {0, 1})
-    monkeypatch.setattr(content_hashes, "_sha256", lambda tensor: (both.wait(60), sha256(tensor))[1])
+    both, sha256 = threading.Barrier(2), tensor_hashes._sha256
+    monkeypatch.setattr(tensor_hashes.os, "sched_getaffinity", lambda _: {0, 1})
+    monkeypatch.setattr(tensor_hashes, "_sha256", lambda tensor: (both.wait(60), sha256(tensor))[1])
     assert fingerprint.of_tensors({"w": matrix(), "v": matrix(1)}, True)[:1] == expected(matrix())
 
 
 def test_weights_loaded_on_demand_are_not_all_kept(hashed, monkeypatch):
-    monkeypatch.setattr(content_hashes.os, "sched_getaffinity", lambda _: {0, 1})
-    monkeypatch.setattr(content_hashes, "_COPIED_BYTES", matrix().nbytes)
+    monkeypatch.setattr(tensor_hashes.os, "sched_getaffinity", lambda _: {0, 1})
+    monkeypatch.setattr(tensor_hashes, "_COPIED_BYTES", matrix().nbytes)
     loaded, alive = [], []
 
     class OnDemand(Mapping):

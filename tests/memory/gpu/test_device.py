@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import kvconnector as kvc
-from kvconnector.transfer import device, pipeline
+from kvconnector.memory.gpu import device, pipeline
 from tests.support import MODEL, chain
 
 BLOCKS = 24

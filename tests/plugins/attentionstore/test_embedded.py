@@ -4,9 +4,9 @@ import shutil
 
 import pytest
 
-from kvconnector.transfer import engine_lock
-from tests.conformance.damage import flip_every_page
+from kvconnector.memory import engine_lock
 from tests.support import Engine, chain, run
+from tests.testing.damage import flip_every_page
 
 
 @pytest.fixture(autouse=True)

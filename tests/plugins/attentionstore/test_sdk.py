@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import kvconnector as kvc
-from tests.attentionstore.fixtures import flip_a_bit
+from tests.plugins.attentionstore.fixtures import flip_a_bit
 from tests.support import BLOCK, MODEL, Engine, chain, eventually, metric
 
 

@@ -2,9 +2,9 @@ import os
 
 import pytest
 
-from tests.attentionstore.fixtures import sdk  # noqa: F401
-from tests.engines.fastdeploy.engine import save_model
-from tests.mooncake.conftest import private_network  # noqa: F401
+from tests.plugins.attentionstore.fixtures import sdk  # noqa: F401
+from tests.plugins.fastdeploy.engine import save_model
+from tests.plugins.mooncake.conftest import private_network  # noqa: F401
 
 
 @pytest.fixture(autouse=True)

@@ -13,8 +13,8 @@ import pytest
 from kvconnector_fastdeploy.keys import KeyStore
 from kvconnector_fastdeploy.shapes import BlockShape
 from kvconnector_fastdeploy.tokens import TokenStore
-from tests.engines.fastdeploy.engine import BLOCK, options, tokens
 from tests.format.golden import MODEL_FOLDER, saving_golden_keys
+from tests.plugins.fastdeploy.engine import BLOCK, options, tokens
 
 
 @pytest.fixture(autouse=True)

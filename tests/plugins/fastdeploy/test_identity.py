@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from kvconnector import file_digests
+from kvconnector.keys.weights import file_digests
 from kvconnector_fastdeploy.identity import served_model
 from kvconnector_fastdeploy.launch import Launch
 from kvconnector_fastdeploy.server import Server
-from tests.engines.fastdeploy.engine import options, save_model
-from tests.engines.fastdeploy.test_keys import staged  # noqa: F401
-from tests.engines.fastdeploy.test_tokens import layered  # noqa: F401
+from tests.plugins.fastdeploy.engine import options, save_model
+from tests.plugins.fastdeploy.test_keys import staged  # noqa: F401
+from tests.plugins.fastdeploy.test_tokens import layered  # noqa: F401
 from tests.support import eventually
 
 SHARD, INDEX = "model-00001-of-00001.safetensors", "model.safetensors.index.json"
@@ -114,8 +114,8 @@ def test_blocks_stored_under_sampled_digests_hit_and_one_changed_value_misses(mo
 def digest_may_finish(monkeypatch):
     """Has every checkpoint read in the background, as a large one is, and only once the given event is set."""
     event, run = threading.Event(), file_digests.Task.run
-    monkeypatch.setattr("kvconnector.weight_digest.SMALL_BYTES", 0)
-    monkeypatch.setattr("kvconnector.identity._AWAITED_BYTES", 0)
+    monkeypatch.setattr("kvconnector.keys.weights.weight_digest.SMALL_BYTES", 0)
+    monkeypatch.setattr("kvconnector.keys.identity._AWAITED_BYTES", 0)
     monkeypatch.setattr(file_digests.Task, "run", lambda task: event.wait() and run(task))
     yield event
     event.set()

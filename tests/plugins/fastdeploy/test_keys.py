@@ -11,7 +11,7 @@ import kvconnector as kvc
 import kvconnector_mooncake
 from kvconnector_fastdeploy.keys import KeyStore
 from kvconnector_fastdeploy.shapes import BlockShape
-from tests.engines.fastdeploy.engine import damage, options, save_model
+from tests.plugins.fastdeploy.engine import damage, options, save_model
 
 KINDS = ("key", "value", "key_scale", "value_scale")
 SIZES = (768, 768, 192, 192)  # of 3 layers, 2 heads and 16 tokens, with 8 values of fp8 or one scale of bfloat16

@@ -10,7 +10,7 @@ import pytest
 
 import kvconnector as kvc
 import kvconnector_fastdeploy
-from tests.engines.fastdeploy.engine import main_process, refusal, save_model, server, tokens, transfer_process
+from tests.plugins.fastdeploy.engine import main_process, refusal, save_model, server, tokens, transfer_process
 
 MOONCAKE = ("--kvcache-storage-backend", "mooncake")
 REPLAY = {"enable_routing_replay": True}

@@ -7,7 +7,7 @@ import os
 
 import pytest
 
-from tests.engines.fastdeploy.engine import BLOCK, server, tokens
+from tests.plugins.fastdeploy.engine import BLOCK, server, tokens
 
 TALK = tokens(6)
 IMAGE = {"offset": BLOCK + 2, "length": 8, "width": 2, "pixels": "white"}

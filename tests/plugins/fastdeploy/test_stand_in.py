@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 import kvconnector_mooncake
-from tests.engines.fastdeploy.engine import python, serving, tokens, transfer_process
+from tests.plugins.fastdeploy.engine import python, serving, tokens, transfer_process
 
 SHAPES = ["mooncake", "attention_store"]
 IMPORT = (

@@ -10,7 +10,7 @@ import pytest
 import kvconnector as kvc
 from kvconnector_fastdeploy import tensors
 from kvconnector_fastdeploy.tokens import TokenStore
-from tests.engines.fastdeploy.engine import BLOCK, damage, options, save_model, tokens
+from tests.plugins.fastdeploy.engine import BLOCK, damage, options, save_model, tokens
 
 LAYERS, BYTES = 2, 256
 

@@ -3,7 +3,7 @@
 import pytest
 
 from kvconnector.testing import BackendConformance
-from tests.mooncake.support import paused, rewrite, stored_names
+from tests.plugins.mooncake.support import paused, rewrite, stored_names
 
 
 @pytest.mark.usefixtures("cluster")

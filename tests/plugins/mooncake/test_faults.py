@@ -11,7 +11,7 @@ import pytest
 
 import kvconnector as kvc
 from kvconnector_mooncake import MooncakeBackend
-from tests.mooncake.support import children, hits_resume, kill, paused
+from tests.plugins.mooncake.support import children, hits_resume, kill, paused
 from tests.support import Engine, chain, eventually, metric
 
 
@@ -40,14 +40,16 @@ OUTAGES = {
 
 @pytest.mark.parametrize("outage", OUTAGES)
 def test_an_outage_after_the_lookup_costs_a_miss_opens_the_breaker_and_passes(start_cluster, monkeypatch, outage):
-    monkeypatch.setattr("kvconnector.calls._AMPLE", 0)  # a call that starts late still counts against the store
+    monkeypatch.setattr(
+        "kvconnector.dispatch.runner._AMPLE", 0
+    )  # a call that starts late still counts against the store
     cluster, engine = start_cluster("64MB", "--client_ttl=600"), Engine()
     with engine.connect(timeout=1) as connector:
         hits_resume(engine, connector, chain(4))
         assert eventually(lambda: connector.lookup(chain(4))) == 4
         with OUTAGES[outage](cluster), monkeypatch.context() as patch:
             now = time.monotonic()
-            patch.setattr(connector._link._tiers[0]._breaker, "_clock", lambda: now)  # so that no trial falls due
+            patch.setattr(connector._session._tiers[0]._breaker, "_clock", lambda: now)  # so that no trial falls due
             for _ in range(3):
                 loaded = engine.load(connector, chain(4))
                 assert (loaded.blocks, loaded.reason in ("timeout", "unavailable")) == (0, True)

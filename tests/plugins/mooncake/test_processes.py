@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.mooncake.support import children, is_running, paused, stored_names
+from tests.plugins.mooncake.support import children, is_running, paused, stored_names
 from tests.support import ROOT, eventually, run, spawn
 
 UNSHARE = ["unshare", "--user", "--map-root-user"]
@@ -81,7 +81,7 @@ def test_connectors_leave_no_descriptor_thread_or_process_behind(cluster):
                 engine.save(connector, chain(3, name))
                 assert engine.load(connector, chain(3, name)).blocks == 3
         eventually(lambda: held() == before)
-        from tests.mooncake.support import children
+        from tests.plugins.mooncake.support import children
         print(len(children()))
     """
     assert run(code) == "0\n"
@@ -91,7 +91,7 @@ def test_connectors_leave_no_descriptor_thread_or_process_behind(cluster):
     "hosts", [("10.77.0.{}", "10.77.0.{}/24"), ("[fd77::{}]", "fd77::{}/64 nodad")], ids=["4", "6"]
 )
 def test_writer_reader_and_store_on_three_networks_share_blocks(hosts):
-    command = [*UNSHARE, "--net", sys.executable, "-m", "tests.mooncake.three_hosts", *hosts]
+    command = [*UNSHARE, "--net", sys.executable, "-m", "tests.plugins.mooncake.three_hosts", *hosts]
     finished = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, text=True, timeout=240, check=True)
     assert finished.stdout.split() == ["saved", "6", "found", "6", "loaded", "6"]
 
@@ -99,7 +99,7 @@ def test_writer_reader_and_store_on_three_networks_share_blocks(hosts):
 def test_a_command_runs_against_a_cluster_that_ends_with_it():
     code = """
 from tests.support import *
-from tests.mooncake.support import *
+from tests.plugins.mooncake.support import *
 with Engine().connect(timeout=60) as connector:
     print(Engine().save(connector, chain(2)).by_tier["mooncake"], *children(os.getppid()))
 sys.exit(7)

@@ -7,7 +7,7 @@ import sys
 
 import kvconnector as kvc
 from kvconnector_mooncake import throwaway_cluster
-from tests.mooncake.support import children, kill, raw_client, rewrite, stored_names
+from tests.plugins.mooncake.support import children, kill, raw_client, rewrite, stored_names
 from tests.support import MODEL, Engine, chain, eventually
 
 
@@ -115,7 +115,7 @@ def test_given_memory_outlives_the_client_but_not_the_connector(cluster, monkeyp
         with engine.connect() as connector:
             assert len(children(cluster=cluster)) == 3
             engine.save(connector, chain(3))
-            (backend,) = (tier._backend for tier in connector._link._tiers)
+            (backend,) = (tier._backend for tier in connector._session._tiers)
             backend._client._run.process.popen.kill()
             assert eventually(lambda: engine.load(connector, chain(3)).blocks) == 3
             assert scheduler.lookup(chain(3)) == 3

@@ -1,8 +1,8 @@
 import pytest
 
 import kvconnector_mooncake
-from tests.engines.sglang.harness import save_model
-from tests.mooncake.conftest import private_network  # noqa: F401
+from tests.plugins.mooncake.conftest import private_network  # noqa: F401
+from tests.plugins.sglang.harness import save_model
 
 
 @pytest.fixture

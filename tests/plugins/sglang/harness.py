@@ -1,6 +1,6 @@
 """SGLang's real pools and controllers, driven as its scheduler drives them, with known bytes for every page key."""
 
-import tests.engines.sglang.bootstrap  # noqa: F401
+import tests.plugins.sglang.bootstrap  # noqa: F401
 
 # isort: split
 import hashlib

@@ -9,14 +9,14 @@ SGLANG_PYTHON := PATH="$(CURDIR)/.venv-sglang/bin:$$PATH" TORCH_EXTENSIONS_DIR="
 
 test-sglang: .venv-sglang/test.done
 	scripts/system-packages.sh g++ libssl-dev
-	$(SGLANG_PYTHON) -m pytest -o addopts=--import-mode=importlib $(ARGS) tests/engines/sglang
+	$(SGLANG_PYTHON) -m pytest -o addopts=--import-mode=importlib $(ARGS) tests/plugins/sglang
 
 bench-sglang: .venv-sglang/test.done
 	scripts/system-packages.sh g++ libssl-dev
 	$(SGLANG_PYTHON) -m tests.benchmarks.sglang_peers $(ARGS)
 
-.venv-sglang/test.done: $(BUILD) tests/engines/sglang/requirements.txt
+.venv-sglang/test.done: $(BUILD) tests/plugins/sglang/requirements.txt
 	scripts/venv.sh .venv-sglang --reinstall-package kvconnector --editable '.[mooncake-cpu]' \
-		--requirements tests/engines/sglang/requirements.txt hypothesis pytest pytest-timeout
+		--requirements tests/plugins/sglang/requirements.txt hypothesis pytest pytest-timeout
 	scripts/venv.sh .venv-sglang --no-deps sglang==1.0.1
 	touch $@

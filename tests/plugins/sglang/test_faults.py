@@ -4,8 +4,8 @@ import mmap
 
 import pytest
 
-from tests.engines.sglang.harness import serving, tokens
-from tests.mooncake.support import kill, paused
+from tests.plugins.mooncake.support import kill, paused
+from tests.plugins.sglang.harness import serving, tokens
 from tests.support import eventually, raise_time_floors
 
 PROMPT = tokens(8)

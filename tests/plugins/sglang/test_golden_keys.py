@@ -3,8 +3,8 @@
 import pytest
 from sglang.srt.lora.lora_registry import LoRARef
 
-from tests.engines.sglang.harness import serving, tokens
 from tests.format.golden import MODEL_FOLDER, saving_golden_keys
+from tests.plugins.sglang.harness import serving, tokens
 
 CASES = {
     "mha": {"ranks": 2, "rank": 1},

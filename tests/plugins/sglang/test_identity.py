@@ -13,10 +13,10 @@ from sglang.srt.lora.lora_registry import LoRARef
 from sglang.srt.model_loader.loader import DefaultModelLoader
 from sglang.srt.runtime_context import get_context
 
-from kvconnector import file_digests
+from kvconnector.keys.weights import file_digests
 from kvconnector_sglang.identity import Served
-from tests.engines.sglang.harness import save_model, serving, tokens
-from tests.engines.sglang.test_keys import PROMPT, flush, hits, update, write  # noqa: F401
+from tests.plugins.sglang.harness import save_model, serving, tokens
+from tests.plugins.sglang.test_keys import PROMPT, flush, hits, update, write  # noqa: F401
 from tests.support import eventually
 
 SHARD, INDEX = "model-00001-of-00001.safetensors", "model.safetensors.index.json"
@@ -153,8 +153,8 @@ def test_with_modelscope_an_id_stands_for_modelscopes_copy(model, tmp_path, monk
 def digest_may_finish(monkeypatch):
     """Has every checkpoint read in the background, as a large one is, and only once the given event is set."""
     event, run = threading.Event(), file_digests.Task.run
-    monkeypatch.setattr("kvconnector.weight_digest.SMALL_BYTES", 0)
-    monkeypatch.setattr("kvconnector.identity._AWAITED_BYTES", 0)
+    monkeypatch.setattr("kvconnector.keys.weights.weight_digest.SMALL_BYTES", 0)
+    monkeypatch.setattr("kvconnector.keys.identity._AWAITED_BYTES", 0)
     monkeypatch.setattr(file_digests.Task, "run", lambda task: event.wait() and run(task))
     yield event
     event.set()

@@ -12,7 +12,7 @@ from sglang.srt.managers.scheduler_components import weight_updater
 from sglang.srt.runtime_context import get_context
 
 from kvconnector_sglang import updates
-from tests.engines.sglang.harness import OURS, save_model, serving, tokens
+from tests.plugins.sglang.harness import OURS, save_model, serving, tokens
 
 PROMPT = tokens(4)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.engines.sglang.harness import kv_pools, serving, tokens
+from tests.plugins.sglang.harness import kv_pools, serving, tokens
 
 PROMPT = tokens(4)
 MOVES = {

@@ -12,7 +12,7 @@ from sglang.srt.managers.req import Req
 from sglang.srt.mem_cache.utils import storage_namespace_seed
 from sglang.srt.sampling.sampling_params import SamplingParams
 
-from tests.engines.sglang.harness import PAGE, save_model, serving, tokens
+from tests.plugins.sglang.harness import PAGE, save_model, serving, tokens
 
 
 def request(**given):

@@ -6,7 +6,7 @@ import tempfile
 import pytest
 
 import kvconnector_mooncake
-from tests.engines.sglang.harness import save_model, serving, tokens
+from tests.plugins.sglang.harness import save_model, serving, tokens
 from tests.support import run
 
 PAGES = 7
@@ -57,7 +57,7 @@ def written(tmp_path_factory):
     ):
         variables = {**cluster.environment, "KVC_DRAM_DIR": dram, "KVC_DISK_SIZE": "0", "KVC_TIMEOUT": "120"}
         inherited = {name: value for name, value in os.environ.items() if not name.startswith(("KVC_", "MOONCAKE_"))}
-        code = "from tests.engines.sglang.test_round_trip import write_all; write_all(sys.argv[1])"
+        code = "from tests.plugins.sglang.test_round_trip import write_all; write_all(sys.argv[1])"
         run(code, model, env=inherited | variables)
         yield variables
 

@@ -5,7 +5,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from sglang.srt.mem_cache.hicache_storage import PoolHitPolicy, PoolTransfer
 
-from tests.engines.sglang.harness import WINDOW, serving, tokens
+from tests.plugins.sglang.harness import WINDOW, serving, tokens
 
 
 def put(rank, pool, keys):

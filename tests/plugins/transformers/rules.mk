@@ -2,4 +2,4 @@
 soak: soak-transformers
 
 soak-transformers: .venv/test.done
-	$(BIN)/python -m tests.transformers_plugin.sweep
+	$(BIN)/python -m tests.plugins.transformers.sweep

@@ -1,4 +1,4 @@
-"""Checks every generating architecture of the installed transformers: `python -m tests.transformers_plugin.sweep`.
+"""Checks every generating architecture of the installed transformers: `python -m tests.plugins.transformers.sweep`.
 
 Each is built tiny, and must be refused by name, give the plain model's logits on a hit, or run uncached with one
 warning. Names of classes on the command line narrow the sweep to those.
@@ -23,7 +23,7 @@ import transformers
 
 import kvconnector as kvc
 from kvconnector_transformers import CachedModel
-from tests.transformers_plugin import images, tiny
+from tests.plugins.transformers import images, tiny
 
 GREEDY = {"max_new_tokens": 3, "min_new_tokens": 3, "do_sample": False, "num_beams": 1}
 GREEDY |= {"output_logits": True, "return_dict_in_generate": True}

@@ -7,8 +7,8 @@ import torch
 
 from kvconnector_transformers import CachedModel, caches, pages, probe
 from kvconnector_transformers import model as wrapper
-from tests.transformers_plugin import images, tiny
-from tests.transformers_plugin.test_generate import check, make, prompt
+from tests.plugins.transformers import images, tiny
+from tests.plugins.transformers.test_generate import check, make, prompt
 
 
 def counts(cached):

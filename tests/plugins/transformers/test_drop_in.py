@@ -6,8 +6,8 @@ import torch
 import transformers
 
 from kvconnector_transformers import CachedModel
-from tests.transformers_plugin import sweep, tiny
-from tests.transformers_plugin.test_generate import check, make, prompt
+from tests.plugins.transformers import sweep, tiny
+from tests.plugins.transformers.test_generate import check, make, prompt
 
 
 def words(count, seed=0):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from kvconnector_transformers import CachedModel
-from tests.transformers_plugin.test_generate import check, make, prompt
+from tests.plugins.transformers.test_generate import check, make, prompt
 
 
 def hits(model):

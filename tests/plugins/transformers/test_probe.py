@@ -8,8 +8,8 @@ import transformers
 
 import kvconnector as kvc
 from kvconnector_transformers import CachedModel
-from tests.transformers_plugin import images, tiny
-from tests.transformers_plugin.test_generate import DECODER, SPECIAL, check, make, prompt
+from tests.plugins.transformers import images, tiny
+from tests.plugins.transformers.test_generate import DECODER, SPECIAL, check, make, prompt
 
 
 def altered(change, **options):

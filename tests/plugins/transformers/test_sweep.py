@@ -6,8 +6,8 @@ import random
 import pytest
 
 from kvconnector_transformers import CachedModel, caches, probe
-from tests.transformers_plugin import sweep, tiny
-from tests.transformers_plugin.sweep import EXACT, REFUSED, UNCACHED, WRONG
+from tests.plugins.transformers import sweep, tiny
+from tests.plugins.transformers.sweep import EXACT, REFUSED, UNCACHED, WRONG
 
 QWEN_VL = "Qwen2_5_VLForConditionalGeneration"
 PADDED = ("saved from a padded batch", "loaded into a padded batch")

@@ -8,7 +8,7 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
-from tests.transformers_plugin.tiny_cases import OVERRIDES, STARTS
+from tests.plugins.transformers.tiny_cases import OVERRIDES, STARTS
 
 MAPPINGS = (
     "CAUSAL_LM",

@@ -2,7 +2,7 @@
 test-engines: test-vllm
 environments: .venv-vllm/test.done .venv-vllm-cpu/test.done
 
-VLLM_TESTS := tests/engines/vllm
+VLLM_TESTS := tests/plugins/vllm
 VLLM_BUILD := $(BUILD) $(wildcard $(VLLM_TESTS)/requirements/*.txt)
 VLLM_INSTALL := --overrides $(VLLM_TESTS)/requirements/overrides.txt --reinstall-package kvconnector \
 	--editable '.[mooncake-cpu]' hypothesis pytest pytest-timeout

@@ -4,12 +4,12 @@ import os
 
 import pytest
 
-pytest.register_assert_rewrite("tests.engines.vllm.engine.process")
+pytest.register_assert_rewrite("tests.plugins.vllm.engine.process")
 
 # ruff: noqa: E402
 from kvconnector_mooncake import throwaway_cluster
-from tests.engines.vllm import models
-from tests.engines.vllm.engine.process import ENVIRONMENT
+from tests.plugins.vllm import models
+from tests.plugins.vllm.engine.process import ENVIRONMENT
 
 os.environ.update(ENVIRONMENT)
 

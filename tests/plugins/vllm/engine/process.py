@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from tests.engines.vllm import models
+from tests.plugins.vllm import models
 from tests.support import raise_time_floors
 
 PATIENCE = 600

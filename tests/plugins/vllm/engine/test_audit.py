@@ -6,8 +6,8 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.engines.vllm import models
-from tests.engines.vllm.engine.process import OURS, TINY, Engine, assert_same, cached, prompt
+from tests.plugins.vllm import models
+from tests.plugins.vllm.engine.process import OURS, TINY, Engine, assert_same, cached, prompt
 
 TEXT = prompt(170)
 ROWS = torch.randn(170, models.HIDDEN, generator=torch.Generator().manual_seed(0)).numpy()

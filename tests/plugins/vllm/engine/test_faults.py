@@ -4,8 +4,8 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.engines.vllm.engine.process import TINY, Engine, assert_same, cached, prompt
-from tests.mooncake.support import kill, paused
+from tests.plugins.mooncake.support import kill, paused
+from tests.plugins.vllm.engine.process import TINY, Engine, assert_same, cached, prompt
 from tests.support import eventually
 
 PROMPTS = [prompt(300, seed) for seed in range(8)]

@@ -13,7 +13,7 @@ import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.engines.vllm.engine.process import OURS, PATIENCE, Engine, assert_same, cached
+from tests.plugins.vllm.engine.process import OURS, PATIENCE, Engine, assert_same, cached
 from tests.support import ROOT, eventually
 
 MODEL = "distilbert/distilgpt2"

@@ -5,8 +5,8 @@ import shutil
 import pytest
 import torch
 
-from tests.engines.vllm import models
-from tests.engines.vllm.engine.process import OURS, TINY, Engine, assert_same, cached, prompt
+from tests.plugins.vllm import models
+from tests.plugins.vllm.engine.process import OURS, TINY, Engine, assert_same, cached, prompt
 
 TEXT = prompt(300)
 BRANCH = {"prompt_token_ids": TEXT["prompt_token_ids"][:200] + prompt(70, seed=1)["prompt_token_ids"]}

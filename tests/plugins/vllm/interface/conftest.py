@@ -10,11 +10,11 @@ import pytest
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.plugins import load_general_plugins
 
-pytest.register_assert_rewrite("tests.engines.vllm.interface.rig")
+pytest.register_assert_rewrite("tests.plugins.vllm.interface.rig")
 
 # ruff: noqa: E402
-from tests.engines.vllm import models
-from tests.engines.vllm.interface.rig import PATIENCE, Faults, Rig, model_config
+from tests.plugins.vllm import models
+from tests.plugins.vllm.interface.rig import PATIENCE, Faults, Rig, model_config
 from tests.support import raise_time_floors
 
 load_general_plugins()

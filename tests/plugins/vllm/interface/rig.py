@@ -26,9 +26,9 @@ from vllm.v1.outputs import DraftTokenIds
 from vllm.v1.request import Request
 
 from kvconnector.local.backend import LocalBackend
-from tests.engines.vllm.interface.kinds import BLOCK, KINDS
-from tests.engines.vllm.interface.worker import Worker, answer
-from tests.engines.vllm.models import VOCABULARY
+from tests.plugins.vllm.interface.kinds import BLOCK, KINDS
+from tests.plugins.vllm.interface.worker import Worker, answer
+from tests.plugins.vllm.models import VOCABULARY
 
 PATIENCE = 120
 OURS = {"kv_connector": "kvconnector", "kv_role": "kv_both"}

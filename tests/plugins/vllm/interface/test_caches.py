@@ -11,8 +11,8 @@ from vllm.v1.kv_cache_interface import (
 )
 
 import kvconnector as kvc
-from tests.engines.vllm.interface.kinds import BLOCK, KINDS, full, latent, mamba, sliding
-from tests.engines.vllm.interface.rig import prompt
+from tests.plugins.vllm.interface.kinds import BLOCK, KINDS, full, latent, mamba, sliding
+from tests.plugins.vllm.interface.rig import prompt
 
 LAYOUTS = ["LBNHC", "LBHNC", "LHBNC", "BLHNC", "BLNHC", "BHLNC"]
 TP2 = {"tensor_parallel_size": 2}

@@ -4,8 +4,8 @@ import pytest
 from vllm.config import ParallelConfig, SpeculativeConfig
 
 from tests.cli.conftest import cli
-from tests.engines.vllm import models
-from tests.engines.vllm.interface.rig import prompt
+from tests.plugins.vllm import models
+from tests.plugins.vllm.interface.rig import prompt
 
 __all__ = ["cli"]
 

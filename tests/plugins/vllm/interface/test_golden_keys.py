@@ -8,9 +8,9 @@ from vllm.config import LoRAConfig, ParallelConfig, SpeculativeConfig
 from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 
-from tests.engines.vllm.interface.kinds import latent
-from tests.engines.vllm.interface.rig import model_config
 from tests.format.golden import MODEL_CONFIG, MODEL_FOLDER, saving_golden_keys
+from tests.plugins.vllm.interface.kinds import latent
+from tests.plugins.vllm.interface.rig import model_config
 
 TEXT = list(range(2, 42))
 IMAGE = {"mm_features": [MultiModalFeatureSpec(None, "image", "ab" * 32, PlaceholderRange(18, 5))]}

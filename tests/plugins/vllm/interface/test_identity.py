@@ -15,8 +15,8 @@ from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
 from kvconnector_vllm import checkpoints
 from tests.digests import Reads
-from tests.engines.vllm import models
-from tests.engines.vllm.interface.rig import model_config, prompt
+from tests.plugins.vllm import models
+from tests.plugins.vllm.interface.rig import model_config, prompt
 
 TEXT = prompt(200)
 TWO_RANKS = {"parallel": {"tensor_parallel_size": 2}}

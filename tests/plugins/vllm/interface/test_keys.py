@@ -12,8 +12,8 @@ from vllm.lora.worker_manager import WorkerLoRAManager
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 
 import kvconnector as kvc
-from tests.engines.vllm import models
-from tests.engines.vllm.interface.rig import OURS, model_config, prompt
+from tests.plugins.vllm import models
+from tests.plugins.vllm.interface.rig import OURS, model_config, prompt
 
 TEXT = prompt(200)
 

@@ -5,7 +5,7 @@ from prometheus_client import REGISTRY
 from vllm.v1.metrics.loggers import PrometheusStatLogger
 from vllm.v1.metrics.stats import SchedulerStats
 
-from tests.engines.vllm.interface.rig import prompt
+from tests.plugins.vllm.interface.rig import prompt
 
 TEXT = prompt(200)
 

@@ -5,7 +5,7 @@ import torch
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, KVConnectorMetadata, SupportsHMA
 
-from tests.engines.vllm.interface.rig import OURS, prompt
+from tests.plugins.vllm.interface.rig import OURS, prompt
 
 TEXT = prompt(200)
 

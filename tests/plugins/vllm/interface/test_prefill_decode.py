@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from tests.engines.vllm.interface.rig import OURS, prompt
+from tests.plugins.vllm.interface.rig import OURS, prompt
 
 TEXT = prompt(200)
 TP2 = {"tensor_parallel_size": 2}

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.engines.vllm.interface.rig import OURS, prompt
+from tests.plugins.vllm.interface.rig import OURS, prompt
 
 
 def by_priority(config):

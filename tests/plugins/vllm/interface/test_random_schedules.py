@@ -12,7 +12,7 @@ import pytest
 from vllm.config import SpeculativeConfig
 from vllm.v1.request import RequestStatus
 
-from tests.engines.vllm.interface.rig import prompt
+from tests.plugins.vllm.interface.rig import prompt
 
 SETUPS = {
     "full": {"kind": "full", "blocks": 36},

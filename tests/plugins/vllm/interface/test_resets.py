@@ -2,7 +2,7 @@
 
 import threading
 
-from tests.engines.vllm.interface.rig import prompt
+from tests.plugins.vllm.interface.rig import prompt
 
 TEXT = prompt(200)
 

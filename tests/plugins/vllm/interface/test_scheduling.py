@@ -8,8 +8,8 @@ import pytest
 from vllm import SamplingParams
 from vllm.v1.request import Request, RequestStatus
 
-from tests.engines.vllm.interface.kinds import BLOCK
-from tests.engines.vllm.interface.rig import prompt
+from tests.plugins.vllm.interface.kinds import BLOCK
+from tests.plugins.vllm.interface.rig import prompt
 from tests.support import eventually
 
 TEXT = prompt(200)

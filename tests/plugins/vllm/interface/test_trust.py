@@ -10,9 +10,9 @@ from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 import kvconnector as kvc
 from kvconnector_vllm import worker
 from kvconnector_vllm.provenance import Provenance
-from tests.engines.vllm.interface.kinds import full
-from tests.engines.vllm.interface.rig import OURS, prompt
-from tests.engines.vllm.interface.worker import Worker
+from tests.plugins.vllm.interface.kinds import full
+from tests.plugins.vllm.interface.rig import OURS, prompt
+from tests.plugins.vllm.interface.worker import Worker
 
 TEXT = [*prompt(68), 0, 0, 0, 0, *prompt(128, seed=99)]  # vLLM hashes an embedded position as token 0
 ROWS = torch.randn(200, 4, generator=torch.Generator().manual_seed(0))

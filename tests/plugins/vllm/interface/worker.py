@@ -19,7 +19,7 @@ from vllm.v1.worker.gpu.kv_connector import ActiveKVConnector
 from vllm.v1.worker.kv_connector_model_runner_mixin import KVConnectorModelRunnerMixin
 from vllm.v1.worker.utils import allocate_kv_cache
 
-from tests.engines.vllm.models import VOCABULARY
+from tests.plugins.vllm.models import VOCABULARY
 
 
 def mix(*parts):

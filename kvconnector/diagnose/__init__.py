@@ -1,0 +1,1 @@
+"""Finds out what is stored and why a prompt misses. The commands print the results."""

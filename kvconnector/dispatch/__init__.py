@@ -1,0 +1,1 @@
+"""Runs each call across the configured backends, on background threads and within its timeout."""

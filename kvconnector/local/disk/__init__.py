@@ -1,0 +1,1 @@
+"""The disk tier: a log of segment files."""

@@ -1,0 +1,1 @@
+"""The SQLite index that each tier of the `local` backend keeps."""

@@ -1,0 +1,1 @@
+"""The copy path for a KV cache in GPU memory."""

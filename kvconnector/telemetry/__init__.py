@@ -1,0 +1,1 @@
+"""Logs, Prometheus metrics, and the server for the metrics."""
