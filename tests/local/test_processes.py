@@ -109,7 +109,7 @@ def test_kill_9_after_each_step_of_a_write_leaves_the_store_intact(store, after)
     with start(HALT, after, "SIGKILL") as process:
         assert process.wait(120) == -signal.SIGKILL
     with (engine := Engine()).connect() as connector:
-        published = after.startswith(("dram", "staging", "disk"))
+        published = after.startswith(("dram.store", "staging", "disk"))
         assert engine.load(connector, chain(64, 7)).blocks == 64 * published
     check_store(store)
 

@@ -9,7 +9,7 @@ import pytest
 
 from tests.support import ROOT
 
-SOURCE = ROOT / "kvconnector" / "transfer"
+SOURCE = ROOT / "kvconnector" / "memory"
 OPTIONS = "detect_leaks=0:malloc_context_size=0:quarantine_size_mb=1:symbolize=0"  # Python is slow under the defaults
 LOAD = """
 import importlib.util, sys
