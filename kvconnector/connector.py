@@ -45,7 +45,7 @@ def connect(model: ModelIdentity, cache: Caches, **settings: Any) -> Connector:
     if model._is_settled and (scopes := connector._model_scopes.scopes()).is_identified:
         if sampled := scopes.sampled_for(None):
             session.start("lookup", session.operations.adopt(sampled)).result()
-        near_miss.log_near_misses(session.settings, scopes.full, scopes.sampled)
+        near_miss.log_near_misses(session.settings, session.operations.tiers, scopes.full, scopes.sampled)
     return connector
 
 

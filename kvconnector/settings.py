@@ -18,11 +18,11 @@ from pydantic_core import PydanticUseDefault
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from kvconnector.base.errors import ConfigError
+from kvconnector.base.text_files import read_text
 from kvconnector.telemetry.logs import logger, printable
 
 __all__ = ["EnvSettings", "Flag", "Seconds", "Settings", "Size", "parse_size", "read_config_file"]
 
-_MAX_FILE_BYTES = 1 << 20
 _SIZE = re.compile(r"([0-9]{1,20}(?:\.[0-9]{0,20})?|\.[0-9]{1,20})\s*(?:([kmgt])i?)?b?")
 _ADDRESS = re.compile(r"(?:(?:\[(.*)\]|([^:]*)):)?([0-9]{1,5})")
 _SECRET = re.compile(r"PASSWORD|PASSWD|SECRET|CREDENTIAL|(?:^|_)(?:PASS|PWD|AUTH|TOKEN|KEY|APIKEY)$")
@@ -86,15 +86,9 @@ Seconds = Annotated[float, Field(gt=0, le=86400, allow_inf_nan=False)]
 def read_config_file(path: Path, variable: str) -> str:
     """Return the text of the configuration file that `variable` names: at most 1 MiB of UTF-8, BOM or not."""
     try:
-        with path.open("rb") as file:
-            content = file.read(_MAX_FILE_BYTES + 1)
-        if len(content) > _MAX_FILE_BYTES:
-            raise ConfigError(f"{variable} names {str(path)!r}, which is over the 1 MiB limit for configuration")
-        return content.decode("utf-8-sig")
-    except OSError as error:
-        raise ConfigError(f"{variable} names {str(path)!r}, which cannot be read: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise ConfigError(f"{variable} names {str(path)!r}, which is not UTF-8 text: save it as UTF-8") from None
+        return read_text(path, most_mib=1)
+    except ValueError as error:
+        raise ConfigError(f"{variable} names {str(path)!r}, which {error}") from None
 
 
 def _names_in_env_file(path: Path) -> list[str]:

@@ -33,7 +33,17 @@ WITH_SETTINGS = (
 )
 OPERATORS = ("__add__", "__enter__")
 # Their constructors are private.
-MADE_FOR_THE_USER = ("Cluster", "Connector", "Layout", "PagedCache", "Prefetch", "Prefix", "Request")
+MADE_FOR_THE_USER = (
+    "Cluster",
+    "Connector",
+    "Layout",
+    "PagedCache",
+    "Prefetch",
+    "PrefetchHint",
+    "Prefix",
+    "Request",
+    "Scope",
+)
 
 
 def surface():

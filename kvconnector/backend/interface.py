@@ -1,46 +1,54 @@
-"""The contract between the core and a storage backend."""
+"""The base class of storage backends."""
+
+from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
 
+from kvconnector.backend.inventory import Inventory
 from kvconnector.backend.request import Request
-from kvconnector.keys.digest_pairs import Pair
 from kvconnector.keys.scope import Scope
 from kvconnector.settings import Settings
 from kvconnector.telemetry.logs import Warnings
+
+_B = TypeVar("_B", bound="Backend")
 
 
 class Backend(ABC):
     """A store of blocks, named by an entry point in the group `kvconnector.backends`.
 
-    Methods block, are called from several threads at once, and answer through `request.report`. The core keeps the
-    deadline, so they need only give up once `request.remaining` is 0. Any exception becomes a status and a count;
-    a `ConnectionError` is retried first.
+    Only `lookup`, `load` and `save` are required. They may block, are called from several threads at once, and answer
+    through `request.report`. The core enforces the timeout, so they only have to return once `request.remaining` is 0.
+    An exception never reaches the engine: it is counted, and the blocks are recomputed. A `ConnectionError` is retried.
     """
 
     can_remove = False
     """Whether `remove` works. Without it, warm-up reuses one fixed block, so as not to leave a new one each time."""
 
+    lists_scopes = False
+    """Whether the backend keeps each `request.description`, and returns them from `Inventory.scopes`."""
+
     lookup_only = False
     """Set by the core before `__init__` when `connect` got layouts alone. Warm-up still saves and loads a block."""
 
     def __init__(self, settings: Settings) -> None:
-        """Open the store. Raise `ConfigError` for a wrong setting, and `BackendUnavailable` if it is not there."""
+        """Open the store. Raise `ConfigError` for a wrong setting, and `BackendUnavailable` if it cannot be reached."""
         self.settings = settings
 
     def count_fault(self, kind: str, message: str) -> None:
-        """Count and log a fault that was survived, or met in the background. `kind` is one of a few fixed words."""
+        """Count and log a fault that did not fail a call. `kind` is a metric label, so use a few fixed words."""
         self._on_fault(kind, message)
 
-    _on_fault: Callable[[str, str], None] = Warnings().warn  # the core puts its own in place
+    _on_fault: Callable[[str, str], None] = Warnings().warn  # the core replaces it with one that also counts
 
     @abstractmethod
     def lookup(self, request: Request) -> None:
-        """Report the wanted blocks that are stored, moving no data."""
+        """Report which of the wanted blocks are stored, without moving any data."""
 
     @abstractmethod
     def load(self, request: Request) -> None:
-        """Pass the wanted blocks to `request.scatter`, and see to it that the next save replaces a corrupt one."""
+        """Pass the wanted blocks to `request.scatter`. Make sure that the next save replaces a corrupt one."""
 
     @abstractmethod
     def save(self, request: Request) -> None:
@@ -50,23 +58,36 @@ class Backend(ABC):
         """Delete the wanted blocks. Called only where `can_remove` is set."""
 
     def prefetch(self, request: Request) -> None:  # noqa: B027
-        """Get ready to load the wanted blocks. `request.remaining` drops to 0 when the hint is withdrawn."""
+        """Get ready to load the wanted blocks. `request.remaining` drops to 0 when the prefetch is withdrawn."""
 
     def clear(self) -> bool:
         """Delete every block in `settings.namespace` and no other, or return False if the store cannot."""
         return False
 
     def time_limit(self, operation: str) -> float | None:
-        """Return the seconds for a `lookup`, `load`, `save` or `prefetch`, where KVC_TIMEOUT should not govern."""
+        """Return the timeout of a `lookup`, `load`, `save` or `prefetch` in seconds, or None to use KVC_TIMEOUT."""
         return None
 
-    def _adopts(self, scopes: Sequence[Scope], pairs: Sequence[Pair], remaining: Callable[[], float]) -> bool | None:
-        """Say whether `pairs` may read the blocks in `scopes`. With None, the core keeps its claims in blocks."""
+    def record_claims(self, claims: Mapping[str, str], scopes: Sequence[Scope], seconds: float) -> bool | None:
+        """Store each claim's value under its name, unless the name has one. Return None to leave this to the core.
+
+        A claim says which checkpoint may read the blocks that are stored under a sampled digest, in `scopes`. Return
+        True if every name now has the given value. False is always safe, and saves lookups where `scopes` are empty.
+        The core keeps claims as blocks, which can be evicted, so override this if the store has a safer place.
+        """
         return None
+
+    @classmethod
+    def open_inventories(cls: type[_B], settings: Settings, open_backend: Callable[[], _B]) -> Sequence[Inventory]:
+        """Return an `Inventory` for each tier of the store, fastest first, for the commands to query.
+
+        Call `open_backend` if they need an open backend. The core warms that up, and closes it afterwards.
+        """
+        return ()
 
     def drain(self, seconds: float) -> bool:
-        """Spend up to about `seconds` on work left in the background, and say whether to be called again."""
+        """Spend up to about `seconds` on background work before `close`, and return True to be called again."""
         return False
 
     def close(self) -> None:  # noqa: B027
-        """Release everything. A call that outlived its deadline may still be running."""
+        """Release everything. A call that timed out may still be running."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
@@ -29,6 +30,18 @@ class Status(enum.Enum):
     MISS = "miss"
     CORRUPT = "corrupt"
     FULL = "full"
+
+
+@dataclass(frozen=True)
+class PrefetchHint:
+    """What the requests of one prefetch have in common. There is one request for each cache group and shard."""
+
+    created: float
+    """The `time.monotonic` value at which the engine asked for the prefetch."""
+    token_bytes: float
+    """The bytes that one token takes in all of those groups and shards together, leaving out groups with a window."""
+    first_scope: bytes
+    """The `scope` of the request that comes first."""
 
 
 class Request:
@@ -88,6 +101,27 @@ class Request:
         """The tokens of `keys`, or None where they are unknown or a salt, an adapter or media also matter."""
         prefix = self._job.prefix
         return prefix.token_ids[: len(self._job.wanted) * self.layout.block_size] if prefix._plain else None
+
+    @property
+    def start(self) -> int:
+        """The place at which the engine's call began. It already has, or has already saved, the blocks before."""
+        return self._job.start
+
+    @property
+    def prompt_key(self) -> bytes | None:
+        """A digest that all calls for one prompt share, or None for a prompt shorter than a block."""
+        return self._job.prefix._prompt_key or None
+
+    @property
+    def prompt_blocks(self) -> int:
+        """How many full blocks the prompt has. The later blocks of the chain are generated output."""
+        return self._job.prefix._prompt_tokens // self.layout.block_size
+
+    @property
+    def hint(self) -> PrefetchHint | None:
+        """Describes the whole prefetch that this request belongs to. None in any other call."""
+        hint = self._job.hint
+        return PrefetchHint(hint.given, hint.token_bytes, hint.first.digest) if hint else None
 
     @property
     def remaining(self) -> float:

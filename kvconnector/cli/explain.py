@@ -2,19 +2,17 @@
 
 import dataclasses
 from collections.abc import Sequence
-from contextlib import ExitStack
 from typing import Annotated, Any
 
 import typer
 
-from kvconnector.base.errors import BackendUnavailable, ConfigError
+from kvconnector.base import units
 from kvconnector.cli import terminal
-from kvconnector.diagnose import differences, engines, prompts, reach, stores
+from kvconnector.diagnose import differences, engines, prompts, reach, scope_names
 from kvconnector.diagnose.models import Model
+from kvconnector.diagnose.stores import Coverage, Store, open_stores
 from kvconnector.keys.scope import Scope
-from kvconnector.local.inventory import Inventory
 from kvconnector.settings import Settings
-from kvconnector.telemetry.logs import logger, printable
 
 _MOST_NAMES = 10
 
@@ -34,10 +32,10 @@ def explain(
     """Say how far a prompt's stored prefix reaches and why it stops, and how stored identities differ."""
     settings = Settings.load()
     given = prompts.read(prompt, prompt_file, token_ids, chat)
-    tiers = stores.local_tiers(settings, "run this where KVC_BACKEND includes local, whose index has the identities")
-    stored = sorted({scope for tier in tiers for scope in tier.scopes()}, key=stores.order)
     models = [Model(name, settings) for name in (model, other) if name is not None]
-    with terminal.progress("Searching"):
+    coverage = Coverage()
+    with open_stores(settings) as stores, terminal.progress("Searching"):
+        stored = _stored_scopes(stores, coverage)
         found = [each.among(stored) for each in models]
         for each, scopes in zip(models, found, strict=True) if other else ():
             if not scopes:
@@ -49,7 +47,8 @@ def explain(
                 if not all(map(reach.underivable, owners))
                 else prompts.Tokens([])
             )
-        reaches, silent = _search(settings, tiers, list(owners), given, salt) if given else ({}, [])
+        search = given and reach.Search(given, salt or None, stores, settings, coverage)
+        reaches = {scope: reach.underivable(scope) or search.reach(scope) for scope in owners} if search else {}
     # The best candidate comes first, and is what the others are compared with.
     ranked = sorted(owners, key=lambda scope: (len(owners[scope].differences(scope)), -_tokens_in(reaches, scope)))
     report: dict[str, Any] = {
@@ -58,18 +57,20 @@ def explain(
         else None,
         "identities": [_describe(scope, owners[scope], reaches.get(scope)) for scope in ranked],
         "comparisons": [_compare(*pair) for pair in _pairs(ranked, found)],
-        "not_covered": silent if reaches else stores.remote_names(settings),
+        **coverage.as_json(),
     }
     if as_json:
         terminal.print_json(report)
     elif ranked:
         _show(report, ranked, owners)
     else:
-        _show_absence(model, stored, settings)
+        _show_absence(model, stored)
+    for sentence in () if as_json else coverage.sentences():
+        terminal.say(sentence)
 
 
 def _tokens(text: str, model: Model, scopes: list[Scope], chat: bool) -> prompts.Tokens:
-    by_id = [scope for scope in scopes if stores.id_of(scope) == model.name]
+    by_id = [scope for scope in scopes if scope_names.id_of(scope) == model.name]
     if by_id and not by_id[0].model.name:
         raise ValueError(f"the identity {model.name} names no model whose tokenizer could be used: use --token-ids")
     # A copy that is at hand is the one that the engine used, and needs no network.
@@ -78,24 +79,13 @@ def _tokens(text: str, model: Model, scopes: list[Scope], chat: bool) -> prompts
     return prompts.tokenize(text, str(source.folder) if at_hand else source.name, chat)
 
 
-def _search(
-    settings: Settings, tiers: list[Inventory], scopes: list[Scope], tokens: prompts.Tokens, salt: str | None
-) -> tuple[dict[Scope, reach.Reach], list[str]]:
-    """Return each scope's reach, and the backends that did not answer."""
-    with ExitStack() as stack:
-        remote, silent = [], set()
-        for name in stores.remote_names(settings):
-            try:
-                if all(map(reach.underivable, scopes)):
-                    silent.add(name)
-                else:
-                    remote.append(stack.enter_context(stores.opened(name, stores.as_stored(settings))))
-            except (BackendUnavailable, ConfigError) as error:
-                logger.warning("%s", printable(error))
-                silent.add(name)
-        search = reach.Search(tokens, salt or None, tiers, remote, settings.namespace, settings.timeout)
-        reaches = {scope: reach.underivable(scope) or search.reach(scope) for scope in scopes}
-    return reaches, sorted(silent | search.silent)
+def _stored_scopes(stores: Sequence[Store], coverage: Coverage) -> list[Scope]:
+    scopes: set[Scope] = set()
+    for store in stores:
+        with coverage.asking(store):
+            scopes |= store.scopes()
+    coverage.require_any(stores)
+    return sorted(scopes, key=scope_names.order)
 
 
 def _tokens_in(reaches: dict[Scope, reach.Reach], scope: Scope) -> int:
@@ -104,7 +94,7 @@ def _tokens_in(reaches: dict[Scope, reach.Reach], scope: Scope) -> int:
 
 def _describe(scope: Scope, model: Model, found: reach.Reach | None) -> dict[str, Any]:
     obstacles = [dataclasses.asdict(difference) for difference in model.differences(scope)]
-    return stores.identity(scope) | {"differences": obstacles, "prefix": found and dataclasses.asdict(found)}
+    return scope_names.identity(scope) | {"differences": obstacles, "prefix": found and dataclasses.asdict(found)}
 
 
 def _pairs(ranked: list[Scope], found: Sequence[list[Scope]]) -> list[tuple[Scope, Scope]]:
@@ -134,8 +124,8 @@ def _are_siblings(one: Scope, other: Scope) -> bool:
 def _compare(there: Scope, here: Scope) -> dict[str, Any]:
     found = differences.between(there, here)
     return {
-        "there": stores.id_of(there),
-        "here": stores.id_of(here),
+        "there": scope_names.id_of(there),
+        "here": scope_names.id_of(here),
         "differences": [dataclasses.asdict(difference) for difference in found],
         "explanation": differences.sentence(found),
     }
@@ -143,13 +133,13 @@ def _compare(there: Scope, here: Scope) -> dict[str, Any]:
 
 def _show(report: dict[str, Any], ranked: list[Scope], owners: dict[Scope, Model]) -> None:
     for scope, row in zip(ranked, report["identities"], strict=True):
-        terminal.say(f"{row['id']}  {row['model']} in {row['namespace']!r} ({stores.form_of(scope)})")
+        terminal.say(f"{row['id']}  {row['model']} in {row['namespace']!r} ({scope_names.form_of(scope)})")
         if found := row["prefix"]:
             tiers = ", ".join(f"{tokens:,} in {tier}" for tier, tokens in found["by_tier"].items())
             tiers = f"of which its window needs {tiers}" if tiers and scope.layout.window else tiers
             amount = "Unknown"
             if found["stored_tokens"] is not None:
-                amount = f"{found['stored_tokens']:,} of {terminal.counted(report['prompt_tokens'], 'token')} stored"
+                amount = f"{found['stored_tokens']:,} of {units.counted(report['prompt_tokens'], 'token')} stored"
             terminal.say(f"  {amount}{f' ({tiers})' if tiers else ''}: {found['explanation']}.")
         if obstacles := owners[scope].differences(scope):
             terminal.say(f"  An engine started here would miss it: {differences.phrases(obstacles)}.")
@@ -162,13 +152,10 @@ def _show(report: dict[str, Any], ranked: list[Scope], owners: dict[Scope, Model
         terminal.say(f"{comparison['there']} (there) and {comparison['here']} (here): {comparison['explanation']}.")
     if report["prompt_tokens"] and any(_are_siblings(ranked[0], scope) for scope in ranked[1:]):
         terminal.say("An engine needs all of its shards and cache groups, so it hits no further than the shortest.")
-    if report["not_covered"]:
-        terminal.say(f"This does not cover what {' or '.join(report['not_covered'])} holds.")
 
 
-def _show_absence(model: str, stored: list[Scope], settings: Settings) -> None:
-    terminal.say(f"Nothing is stored for {model!r} on this machine, by name or by weights.")
-    if names := sorted({stores.model_of(scope) for scope in stored}):
+def _show_absence(model: str, stored: list[Scope]) -> None:
+    terminal.say(f"Nothing is stored for {model!r}, by name or by weights.")
+    if names := sorted({scope_names.model_of(scope) for scope in stored}):
         more = f" and {len(names) - _MOST_NAMES} more" if names[_MOST_NAMES:] else ""
         terminal.say(f"The store holds {', '.join(map(repr, names[:_MOST_NAMES]))}{more}.")
-    stores.say_not_covered(settings)

@@ -44,16 +44,6 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     print(*map(str.rstrip, captured.get().splitlines()), "", sep="\n")
 
 
-def size(count: int) -> str:
-    """Return a number of bytes as people read it."""
-    power = min(4, max(0, count.bit_length() - 1) // 10)
-    return f"{count / 1024**power:.1f} {'KMGT'[power - 1]}iB" if power else f"{count} B"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 @contextmanager
 def progress(doing: str, total: float | None = None) -> Iterator[Advance]:
     """Show a bar on standard error, if that is a terminal."""

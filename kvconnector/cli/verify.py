@@ -1,13 +1,13 @@
 """`kvconnector verify`: reads every stored block and checks its checksum."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
+from kvconnector.base import units
 from kvconnector.cli import terminal
-from kvconnector.diagnose import stores
-from kvconnector.local import inventory
-from kvconnector.local.maintenance import Upkeep
+from kvconnector.diagnose.stores import open_stores
+from kvconnector.diagnose.verification import Verification
 from kvconnector.settings import Settings
 
 
@@ -15,53 +15,39 @@ def verify(
     drop: Annotated[bool, typer.Option("--drop", help="Remove the bad blocks.")] = False,
     as_json: terminal.AsJson = False,
 ) -> None:
-    """Check every block in this machine's store, in all namespaces. Safe beside running engines."""
+    """Check the checksum of every block in the configured backends. Safe beside running engines."""
     settings = Settings.load()
-    held = [(tier, tier.counts()) for tier in stores.local_tiers(settings, "rely on the check in every load")]
-    total = sum(count * inventory.slot_bytes(scope) for _, counts in held for scope, count in counts.items())
-    tiers: list[dict[str, Any]] = []
-    damaged = []
-    with terminal.progress("Verifying", total) as advance:
-        for tier, counts in held:
-            upkeep, row = Upkeep(tier), {"blocks": 0, "bytes": 0, "bad_blocks": 0}
-            for scope in sorted(counts, key=stores.order):
-                bad = 0
-                for checked in upkeep.check(scope):
-                    if drop and checked.bad:
-                        upkeep.drop(list(checked.bad.values()))
-                    bad += len(checked.bad)
-                    row["blocks"] += (blocks := len(checked.good) + len(checked.bad))
-                    row["bytes"] += (size := blocks * inventory.slot_bytes(scope))
-                    advance(size)
-                if bad:
-                    row["bad_blocks"] += bad
-                    damaged.append(stores.identity(scope) | {"tier": tier.tier, "bad_blocks": bad})
-            tiers.append({"tier": tier.tier, **row})
-    bad = sum(row["bad_blocks"] for row in tiers)
+    with open_stores(settings) as stores:
+        result = Verification(stores, settings.namespace)
+        with terminal.progress("Verifying", result.expected_bytes()) as advance:
+            result.run(drop, advance)
+    bad = result.bad_blocks
     if as_json:
-        report = {"tiers": tiers, "damaged": damaged, "dropped_blocks": bad if drop else 0}
-        terminal.print_json(report | {"not_covered": stores.remote_names(settings)})
+        report = {"tiers": result.tiers, "damaged": result.damaged, "dropped_blocks": bad if drop else 0}
+        terminal.print_json(report | result.coverage.as_json())
     else:
-        _show(tiers, damaged)
+        _show(result)
         if drop and bad:
-            terminal.say(f"Dropped {terminal.counted(bad, 'bad block')}.")
-        stores.say_not_covered(settings)
+            terminal.say(f"Dropped {units.counted(bad, 'bad block')}.")
+        for sentence in result.coverage.sentences():
+            terminal.say(sentence)
     if bad and not drop:
-        raise OSError(f"found {terminal.counted(bad, 'bad block')}, which no load would accept: use --drop to remove")
+        raise OSError(f"found {units.counted(bad, 'bad block')}, which no load would accept: use --drop to remove")
 
 
-def _show(tiers: list[dict[str, Any]], damaged: list[dict[str, Any]]) -> None:
-    if not tiers:
+def _show(result: Verification) -> None:
+    if not result.tiers:
         terminal.say("Nothing is stored.")
         return
     terminal.table(
         ["Tier", "Blocks checked", "Size", "Bad"],
-        ([row["tier"], row["blocks"], terminal.size(row["bytes"]), row["bad_blocks"]] for row in tiers),
+        ([row["tier"], row["blocks"], units.size(row["bytes"]), row["bad_blocks"]] for row in result.tiers),
     )
-    if damaged:
+    if result.damaged:
         fields = ("tier", "namespace", "model", "id", "bad_blocks")
         terminal.table(
-            ["Tier", "Namespace", "Model", "Identity", "Bad"], ([row[at] for at in fields] for row in damaged)
+            ["Tier", "Namespace", "Model", "Identity", "Bad"],
+            ([row[at] or "unknown" for at in fields] for row in result.damaged),
         )
     else:
         terminal.say("Every block is intact.")

@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import cache, cached_property
 from pathlib import Path
 
-from kvconnector.diagnose import engines, stores
+from kvconnector.diagnose import engines, scope_names
 from kvconnector.diagnose.differences import Difference, in_config
 from kvconnector.keys.digest_pairs import as_full, as_sampled
 from kvconnector.keys.identity import ModelIdentity
@@ -26,7 +26,7 @@ class Model:
         self._weights = cache(self._digest)
 
     def among(self, scopes: Iterable[Scope]) -> list[Scope]:
-        return [scope for scope in scopes if stores.is_called(scope, self.name) or self.has_weights_of(scope)]
+        return [scope for scope in scopes if scope_names.is_called(scope, self.name) or self.has_weights_of(scope)]
 
     def has_weights_of(self, scope: Scope) -> bool:
         """vLLM lists the digest beside a draft's, or beside the version of an update."""

@@ -1,4 +1,4 @@
-"""The warning from `connect` when the embedded store holds only near misses of the caller's identity."""
+"""Warns at `connect` when a store holds blocks of this model, but none that match its present settings."""
 
 import functools
 from collections.abc import Sequence
@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from kvconnector.base.threads import in_background
 from kvconnector.diagnose import differences
+from kvconnector.dispatch.guarded_backend import GuardedBackend
 from kvconnector.keys.scope import Scope
 from kvconnector.settings import Settings
 from kvconnector.telemetry.logs import logger, printable
@@ -15,16 +16,18 @@ _LONGEST_WAIT = 0.25
 _MOST_SCOPES = 256  # read from one tier
 
 
-def log_near_misses(settings: Settings, scopes: Sequence[Scope], sampled: Sequence[Scope]) -> None:
-    """Never raises, and leaves the search to finish in the background if it is slow."""
-    if "local" in settings.backend.split(","):
-        wait([in_background("hint", lambda: _search(settings, scopes, sampled))], _LONGEST_WAIT)
+def log_near_misses(
+    settings: Settings, backends: Sequence[GuardedBackend], scopes: Sequence[Scope], sampled: Sequence[Scope]
+) -> None:
+    """Search the backends that list their scopes. Never raises, and a slow search finishes in the background."""
+    if listing := [backend for backend in backends if backend.backend_class.lists_scopes]:
+        wait([in_background("near-miss", lambda: _search(settings, listing, scopes, sampled))], _LONGEST_WAIT)
 
 
-def _search(settings: Settings, scopes: Sequence[Scope], sampled: Sequence[Scope]) -> None:
-    from kvconnector.local import inventory
-
-    tiers = inventory.existing(settings)
+def _search(
+    settings: Settings, backends: Sequence[GuardedBackend], scopes: Sequence[Scope], sampled: Sequence[Scope]
+) -> None:
+    tiers = [tier for each in backends for tier in each.backend_class.open_inventories(settings, each.unguarded)]
     if any(tier.holds(scope) for tier in tiers for scope in {*scopes, *sampled}):
         return
     stored = {scope for tier in tiers for scope in tier.scopes(_MOST_SCOPES)}

@@ -4,13 +4,13 @@ import json
 import os
 import re
 import sys
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+from kvconnector.base.text_files import read_text
 from kvconnector.keys.prefix import MAX_TOKENS
-
-_MOST_BYTES = 128 << 20
 
 
 @dataclass(frozen=True)
@@ -64,15 +64,9 @@ def _messages(text: str) -> list[Any]:
 
 def _file(name: str, flag: str) -> str:
     try:
-        with nullcontext(sys.stdin.buffer) if name == "-" else open(os.path.expanduser(name), "rb") as file:
-            content = file.read(_MOST_BYTES + 1)
-        if len(content) > _MOST_BYTES:
-            raise ValueError(f"{flag} {name!r} is over the limit of 128 MiB: use the start of the prompt")
-        return content.decode("utf-8-sig")
-    except OSError as error:
-        raise ValueError(f"{flag} {name!r} cannot be read ({error.strerror}): use a file's path, or -") from None
-    except UnicodeDecodeError:
-        raise ValueError(f"{flag} {name!r} is not UTF-8 text: save it as UTF-8") from None
+        return read_text(sys.stdin.buffer if name == "-" else Path(os.path.expanduser(name)), most_mib=128)
+    except ValueError as error:
+        raise ValueError(f"{flag} {name!r} {error}") from None
 
 
 def _ids(text: str) -> list[int]:

@@ -8,18 +8,19 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from kvconnector.backend import Status
 from kvconnector.backend.group_job import GroupJob
+from kvconnector.base import units
+from kvconnector.base.errors import BackendUnavailable
 from kvconnector.base.threads import in_background
-from kvconnector.cli import terminal
 from kvconnector.diagnose import engines
 from kvconnector.diagnose.prompts import Tokens
+from kvconnector.diagnose.stores import Coverage, Store
 from kvconnector.dispatch import cuts
-from kvconnector.dispatch.guarded_backend import GuardedBackend
 from kvconnector.keys.prefix import Prefix
 from kvconnector.keys.scope import Scope
-from kvconnector.local.inventory import Inventory
-from kvconnector.local.maintenance import Upkeep
 from kvconnector.memory.gate import Gate
+from kvconnector.settings import Settings
 
 _PROBE_BLOCKS = 8
 _LONGEST_QUOTE = 120
@@ -42,24 +43,20 @@ def underivable(scope: Scope) -> Reach | None:
 
 @dataclass
 class Search:
-    """One prompt's search through this machine's tiers and then through `remote`, which can only be asked for keys."""
+    """Looks for one prompt in the stores, fastest first. Those that give no answer are noted in `coverage`."""
 
     tokens: Tokens
     salt: str | None
-    local: Sequence[Inventory]
-    remote: Sequence[GuardedBackend]
-    remote_namespace: str
-    seconds: float
-    silent: set[str] = field(default_factory=set)  # the backends that gave no answer
+    stores: Sequence[Store]
+    settings: Settings
+    coverage: Coverage
     _prefixes: dict[tuple[int, int, int | None], Prefix] = field(default_factory=dict)
+    _silent: set[Store] = field(default_factory=set)
 
     def reach(self, scope: Scope) -> Reach:
         size, ahead = scope.layout.block_size, engines.lookahead(scope)
         job = self._job(scope, self._prefix_block_size(scope, ahead), ahead, None)
-        for tier in self.local:
-            self._check(tier, job)
-        for backend in self.remote if scope.namespace == self.remote_namespace else ():
-            self._ask(backend, job)
+        self._find(job)
         cut = cuts.restorable([job], 0, len(job.wanted) * job.ratio, job.ratio)
         needed = cuts.needed_at(job, cut)
         by_tier = {tier: int((held & needed).sum()) * size for tier, held in job.tiers.items() if (held & needed).any()}
@@ -78,31 +75,19 @@ class Search:
         own = scope.layout.block_size
         end = None if scope.layout.window else _PROBE_BLOCKS * own
         for size in (size for size in range(min(own, len(self.tokens.ids)), 0, -1) if own % size == 0):
-            keys = self._job(scope, size, ahead, end).keys
-            if any(tier.present(keys) for tier in self.local):
+            self._find(probe := self._job(scope, size, ahead, end))
+            if probe.done().any() or probe.failures:
                 return size
         return own
 
-    def _check(self, tier: Inventory, job: GroupJob) -> None:
-        """Read the blocks as a load would, since a lookup counts a damaged one too."""
-        pending = np.flatnonzero(job.pending()).tolist()
-        listed = (pending[at] for at in tier.present([job.keys[place] for place in pending]))
-        places = {job.keys[place]: place for place in listed}
-        for checked in Upkeep(tier).check_keys(job.scope, list(places)):
-            job.succeed([places[key] for key in checked.good], tier.tier)
-            job.fail([places[key] for key in checked.bad], "corrupt")
-
-    def _ask(self, backend: GuardedBackend, job: GroupJob) -> None:
-        gate, asked = Gate(time.monotonic() + self.seconds), job.only(job.pending())
-        try:
-            in_background("explain", lambda: backend.call("lookup", [asked], gate)).result(self.seconds)
-        except futures.TimeoutError:
-            self.silent.add(backend.name)
-        finally:
-            gate.shut()
-        if asked.failures:
-            self.silent.add(backend.name)
-        job.succeed(np.flatnonzero(asked.done()).tolist(), backend.name)
+    def _find(self, job: GroupJob) -> None:
+        for store in self.stores:
+            if store not in self._silent and job.pending().any():
+                self._silent.add(store)
+                with self.coverage.asking(store):
+                    if not _verify(store, job) and job.scope.namespace == self.settings.namespace:
+                        _look_up(store, job, self.settings.timeout)
+                    self._silent.remove(store)
 
     def _why(self, job: GroupJob, blocks: int, ahead: int) -> tuple[str, str]:
         size, total = job.scope.layout.block_size, len(self.tokens.ids)
@@ -110,7 +95,7 @@ class Search:
             return "too_short", f"only full blocks are stored, and one takes {size + ahead} tokens"
         if blocks == len(job.wanted):
             if rest := total - blocks * size:
-                return "complete", f"every full block is stored, which leaves {terminal.counted(rest, 'token')}"
+                return "complete", f"every full block is stored, which leaves {units.counted(rest, 'token')}"
             return "complete", "all of it is stored, though an engine computes the last token or block again"
         done = job.done()
         first, end = blocks * size, (blocks + 1) * size + ahead
@@ -123,7 +108,8 @@ class Search:
             cause = "too few in a row for the window" if job.window_blocks else "of no use without it"
             return "gap", f"the block of {block} is gone, and what is stored after it ({later:,} more) is {cause}"
         parent = job.keys[blocks - 1] if blocks else None
-        if any(tier.continuations(job.scope, blocks, parent) for tier in self.local):
+        tiers = (tier for store in self.stores if store not in self._silent for tier in store.inventories)
+        if any(tier.has_successor(job.scope, blocks, parent) for tier in tiers):
             if blocks:
                 return "diverges", f"it departs from a stored prompt within {block}"
             return "diverges", (
@@ -131,3 +117,27 @@ class Search:
                 "or had another chat template, a salt, an adapter or media"
             )
         return "ends", f"the block of {block} was never saved, or has been evicted"
+
+
+def _verify(store: Store, job: GroupJob) -> bool:
+    """Read the pending blocks as a load would, since a lookup also counts a damaged one. False if the store cannot."""
+    try:
+        for tier in store.inventories:
+            pending = np.flatnonzero(job.pending()).tolist()
+            statuses = dict(zip(pending, tier.verify_keys(job.scope, [job.keys[at] for at in pending]), strict=True))
+            job.succeed([place for place in pending if statuses[place] is Status.OK], tier.tier)
+            if corrupt := [place for place in pending if statuses[place] is Status.CORRUPT]:
+                job.fail(corrupt, "corrupt")
+        return bool(store.inventories)
+    except NotImplementedError:
+        return False
+
+
+def _look_up(store: Store, job: GroupJob, seconds: float) -> None:
+    """Ask the backend itself for the pending blocks. Raises `BackendUnavailable` if it gives no answer."""
+    backend, gate, asked = store.backend, Gate(time.monotonic() + seconds), job.only(job.pending())
+    finished = futures.wait([in_background("explain", lambda: backend.call("lookup", [asked], gate))], seconds).done
+    gate.shut()
+    job.succeed(np.flatnonzero(asked.done()).tolist(), store.name)
+    if not finished or asked.failures:
+        raise BackendUnavailable("it did not answer a lookup")

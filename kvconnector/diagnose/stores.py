@@ -1,106 +1,115 @@
-"""The stores that a command works on, and the names by which people pick out what is in them."""
+"""Opens the configured backends for a command, through the public contract alone."""
 
-import os
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
-from typing import Any
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import cached_property
 
-from kvconnector.cli import terminal
-from kvconnector.diagnose import differences, engines
+from kvconnector.backend import Backend, Inventory, Scope, registry
+from kvconnector.base.errors import BackendUnavailable, ConfigError
 from kvconnector.dispatch.guarded_backend import GuardedBackend
-from kvconnector.keys.scope import Scope
-from kvconnector.local import inventory
-from kvconnector.local.inventory import Inventory
 from kvconnector.memory.mover import Mover
 from kvconnector.settings import Settings
+from kvconnector.telemetry.logs import printable
 from kvconnector.telemetry.metrics import Metrics
 
 
-def remote_names(settings: Settings) -> list[str]:
-    """Return the chosen backends that can only be asked about keys."""
-    return [name for name in settings.backend.split(",") if name != "local"]
+class Store:
+    """One of the backends in KVC_BACKEND. It is opened only if a question needs that.
+
+    A question that it cannot answer raises `NotImplementedError`, or `BackendUnavailable` if it did not open.
+    """
+
+    def __init__(self, name: str, settings: Settings, stack: ExitStack) -> None:
+        self.name = name
+        self._settings, self._stack = settings, stack
+
+    @cached_property
+    def inventories(self) -> Sequence[Inventory]:
+        """The store's tiers, fastest first."""
+        return self._class.open_inventories(self._settings, lambda: self.backend.unguarded())
+
+    @property
+    def backend(self) -> GuardedBackend:
+        """The backend, open for lookups."""
+        if isinstance(self._opened, BackendUnavailable):
+            raise self._opened
+        return self._opened
+
+    def countable_tiers(self) -> Sequence[Inventory]:
+        """Return the tiers for `stats` and `verify`, which have nothing to report without any."""
+        if not self.inventories:
+            raise NotImplementedError("it cannot list its blocks")
+        return self.inventories
+
+    def scopes(self) -> set[Scope]:
+        """Return the scopes that the store knows of."""
+        if not self._class.lists_scopes:
+            raise NotImplementedError("it cannot list its identities")
+        return {scope for inventory in self.inventories for scope in inventory.scopes()}
+
+    @cached_property
+    def _class(self) -> type[Backend]:
+        try:
+            return registry.backend_class(self.name)
+        except ConfigError as error:
+            raise BackendUnavailable(str(error)) from error
+
+    @cached_property
+    def _opened(self) -> GuardedBackend | BackendUnavailable:
+        """A failure is kept, so that a command waits for a dead backend only once."""
+        try:
+            return self._stack.enter_context(open_backend(self.name, _with_present_sizes(self._settings)))
+        except (BackendUnavailable, ConfigError) as error:
+            return BackendUnavailable(str(error))
 
 
-def has_local(settings: Settings) -> bool:
-    return "local" in settings.backend.split(",")
+class Coverage:
+    """Collects the backends that a command's answer leaves out, each with the reason."""
 
+    def __init__(self) -> None:
+        self.reasons: dict[str, str] = {}
 
-def local_tiers(settings: Settings, remedy: str) -> list[Inventory]:
-    """Return the embedded store's tiers, without which the command has nothing to go by."""
-    if not has_local(settings):
-        raise ValueError(f"{_cannot_list(settings)}: {remedy}, or set KVC_BACKEND=local for this machine's own store")
-    return inventory.existing(settings)
+    @contextmanager
+    def asking(self, store: Store) -> Iterator[None]:
+        """Go on after a question that `store` cannot answer. Any other failure ends the command."""
+        try:
+            yield
+        except (BackendUnavailable, NotImplementedError) as error:
+            self.reasons.setdefault(store.name, printable(error) or "it cannot answer this command")
 
+    def require_any(self, stores: Sequence[Store]) -> None:
+        """Raise `OSError` if none of the stores has answered."""
+        if all(store.name in self.reasons for store in stores):
+            raise OSError("; ".join(f"{name} cannot answer: {reason}" for name, reason in self.reasons.items()))
 
-def say_not_covered(settings: Settings) -> None:
-    if remote_names(settings):
-        terminal.say(f"This covers the local backend only: {_cannot_list(settings)}.")
+    def as_json(self) -> dict[str, object]:
+        return {"not_covered": list(self.reasons), "not_covered_reasons": self.reasons}
 
-
-def _cannot_list(settings: Settings) -> str:
-    return f"the {' or '.join(remote_names(settings))} backend cannot list what it holds"
+    def sentences(self) -> list[str]:
+        return [f"This does not cover {name}: {reason}." for name, reason in self.reasons.items()]
 
 
 @contextmanager
-def opened(name: str, settings: Settings) -> Iterator[GuardedBackend]:
-    """Open one backend as a scheduler would, giving it no memory. Raises `ConfigError` or `BackendUnavailable`."""
-    with (
-        closing(Mover(1, None)) as mover,
-        closing(GuardedBackend(name, settings, mover, Metrics(), lookup_only=True)) as tier,
-    ):
-        tier.open()
-        yield tier
+def open_stores(settings: Settings) -> Iterator[list[Store]]:
+    """Yield the backends in KVC_BACKEND, fastest first, and afterwards close those that were opened."""
+    with ExitStack() as stack:
+        yield [Store(name, settings, stack) for name in settings.backend.split(",")]
 
 
-def as_stored(settings: Settings) -> Settings:
-    """Give the embedded store the sizes that it has, since a backend may keep its blocks there."""
-    with suppress(OSError, ValueError):
-        if sizes := {f"{tier.tier}_size": tier.capacity() for tier in inventory.existing(settings)}:
+@contextmanager
+def open_backend(name: str, settings: Settings) -> Iterator[GuardedBackend]:
+    """Open one backend as a scheduler does, with no KV cache. Raises `ConfigError` or `BackendUnavailable`."""
+    with closing(Mover(1, None)) as mover:
+        backend = GuardedBackend(name, settings, mover, Metrics(), lookup_only=True)
+        with closing(backend):
+            backend.open()
+            yield backend
+
+
+def _with_present_sizes(settings: Settings) -> Settings:
+    """A backend may keep its blocks in the `local` store, which opening it with other sizes would resize."""
+    with suppress(OSError, ValueError), ExitStack() as stack:
+        tiers = Store("local", settings, stack).inventories
+        if sizes := {f"{tier.tier}_size": size for tier in tiers if (size := tier.capacity())}:
             return settings.model_copy(update={"dram_size": 0, "disk_size": 0} | sizes)
     return settings
-
-
-def id_of(scope: Scope) -> str:
-    return scope.digest[:6].hex()
-
-
-def model_of(scope: Scope) -> str:
-    return scope.model.name or scope.model.weights
-
-
-def is_called(scope: Scope, name: str) -> bool:
-    """Say whether `name` is a scope's id, its model's name, or another way to write that model's folder."""
-    own = scope.model.name
-    if name in (id_of(scope), model_of(scope)) or (own and own.rstrip("/") == name.rstrip("/")):
-        return True
-    try:
-        return os.path.isabs(own) and os.path.realpath(own) == os.path.realpath(os.path.expanduser(name))
-    except ValueError:  # not a path
-        return False
-
-
-def order(scope: Scope) -> tuple[str, ...]:
-    return scope.namespace, model_of(scope), scope.layout.group, scope.layout.shard, id_of(scope)
-
-
-def identity(scope: Scope) -> dict[str, Any]:
-    """Describe a scope for JSON."""
-    layout = scope.layout
-    return {
-        "id": id_of(scope),
-        "namespace": scope.namespace,
-        "model": model_of(scope),
-        "engine": engines.engine_of(scope),
-        "dtype": differences.dtype_of(layout),
-        "block_size": layout.block_size,
-        "shard": layout.shard,
-        "group": layout.group,
-    }
-
-
-def form_of(scope: Scope) -> str:
-    """Describe a scope's layout for people."""
-    layout = scope.layout
-    window = f"window of {layout.window:,}" if layout.window else None
-    parts = engines.engine_of(scope), differences.dtype_of(layout), f"blocks of {layout.block_size}", layout.shard
-    return ", ".join(filter(None, (*parts, layout.group[:20], window)))

@@ -14,6 +14,7 @@ from kvconnector.backend.group_job import GroupJob
 from kvconnector.backend.request import Verb
 from kvconnector.dispatch.guarded_backend import GuardedBackend
 from kvconnector.dispatch.runner import Operation, Step
+from kvconnector.keys import encoding
 from kvconnector.keys.digest_pairs import Pair
 from kvconnector.keys.identity import ModelIdentity
 from kvconnector.keys.prefix import Prefix
@@ -51,12 +52,16 @@ class Adoptions:
 
     def allows(self, tier: GuardedBackend, sampled: Sampled, has_fallback: bool) -> Operation[bool]:
         """Say whether this tier's blocks under `sampled` may be read. A tier that gives no answer does not allow it."""
+        if len({pair.sampled for pair in sampled.pairs}) < len(set(sampled.pairs)):
+            return False  # a model and its draft, say, have the same samples, and only one could own the claim
         key = tier, sampled.pairs, sampled.scopes[0].digest
 
         def ask(gate: Gate) -> None:
-            answer = tier.adopts(sampled.scopes, sampled.pairs, gate)
+            namespace = sampled.scopes[0].namespace
+            claims = {_claim_name(namespace, pair): pair.full for pair in sampled.pairs}
+            answer = tier.record_claims(claims, sampled.scopes, gate)
             if answer is None:
-                answer = _claim_all(tier, sampled.scopes[0].namespace, sampled.pairs, gate)
+                answer = _claim_all(tier, namespace, sampled.pairs, gate)
             if answer is not None:
                 if len(self._answers) >= _MOST_REMEMBERED:
                     self._answers.clear()
@@ -65,6 +70,10 @@ class Adoptions:
         if self._answers.get(key, (0.0, False))[0] <= time.monotonic() and tier.is_up():
             yield Step(tier, "lookup", (), has_fallback, errand=ask)
         return self._answers.get(key, (0.0, False))[1]
+
+
+def _claim_name(namespace: str, pair: Pair) -> str:
+    return encoding.digest("adoption", namespace=namespace, sampled=pair.sampled).hex()
 
 
 def _claim_all(tier: GuardedBackend, namespace: str, pairs: Sequence[Pair], gate: Gate) -> bool | None:

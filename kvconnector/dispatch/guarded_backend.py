@@ -4,7 +4,7 @@ import random
 import threading
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, wait
 from contextlib import ExitStack
 from functools import partial
@@ -20,7 +20,6 @@ from kvconnector.base.errors import BackendUnavailable, ConfigError
 from kvconnector.base.threads import in_background
 from kvconnector.dispatch import warmup
 from kvconnector.dispatch.breaker import Breaker
-from kvconnector.keys.digest_pairs import Pair
 from kvconnector.keys.scope import Scope
 from kvconnector.memory.gate import Gate
 from kvconnector.memory.mover import Mover
@@ -41,7 +40,7 @@ class GuardedBackend:
 
     def __init__(self, name: str, settings: Settings, mover: Mover, metrics: Metrics, lookup_only: bool) -> None:
         self.name = name
-        self._class = backend_class(name)
+        self.backend_class = backend_class(name)
         self._settings, self._mover, self._metrics, self._lookup_only = settings, mover, metrics, lookup_only
         self._backend: Backend | None = None
         self._opening: Future[None] | None = None
@@ -61,11 +60,15 @@ class GuardedBackend:
             self._breaker.trip()
             raise BackendUnavailable(f"the {self.name} backend is unavailable: {_explain(error)}") from error
 
+    def unguarded(self) -> Backend:
+        """Return the open backend itself, for a command. Raises `BackendUnavailable` if it is not open."""
+        if (backend := self._backend) is None:
+            raise BackendUnavailable(f"the {self.name} backend is not open")
+        return backend
+
     def round_trip(self) -> dict[Verb, float]:
         """Warm up again, and return the seconds that each step took. A full store gets no load."""
-        if self._backend is None:
-            raise BackendUnavailable(f"the {self.name} backend is not open")
-        return self._warm_up(self._backend)
+        return self._warm_up(self.unguarded())
 
     def time_limit(self, verb: Verb) -> float:
         """Return the seconds that this backend gets for a call."""
@@ -118,9 +121,9 @@ class GuardedBackend:
                 logger.info("the %s backend is back", self.name)
             self._breaker.succeeded(_circuit(verb))
 
-    def adopts(self, scopes: Sequence[Scope], pairs: Sequence[Pair], gate: Gate) -> bool | None:
-        """Return the backend's own answer on adoption, if it keeps claims itself."""
-        return backend._adopts(scopes, pairs, lambda: gate.remaining) if (backend := self._backend) else None
+    def record_claims(self, claims: Mapping[str, str], scopes: Sequence[Scope], gate: Gate) -> bool | None:
+        """Call `Backend.record_claims`, which may raise."""
+        return backend.record_claims(claims, scopes, gate.remaining) if (backend := self._backend) else None
 
     def attend(self, errand: Callable[[Gate], None], gate: Gate) -> None:
         """Run work that a call can do without. Never raises, and leaves the breaker alone."""
@@ -167,7 +170,7 @@ class GuardedBackend:
 
     def _open(self) -> None:
         began = time.monotonic()
-        backend = self._class.__new__(self._class)
+        backend = self.backend_class.__new__(self.backend_class)
         backend._on_fault, backend.lookup_only = self._count, self._lookup_only  # __init__ may need both
         backend.__init__(self._settings)  # type: ignore[misc]
         adopted = False

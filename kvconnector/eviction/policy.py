@@ -17,6 +17,7 @@ from kvconnector.eviction.history import History, Mark, short
 from kvconnector.eviction.lifetimes import Reuse, Traits, is_shared
 
 ANY_RANK = (1 << 63) - 1
+PREFETCH_SHARE = 2  # queued requests may keep 1 / PREFETCH_SHARE of the capacity from eviction
 _DEPTHS = 1 << 24
 _OWED = 8  # a save may take this fraction of the capacity from blocks that outrank it
 _HALF_LIFE = 3  # of a visit, in turnovers of the store

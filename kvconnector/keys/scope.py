@@ -1,6 +1,7 @@
 """Scope: the namespace, model and layout that a stored key is bound to."""
 
 import hashlib
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,12 +16,24 @@ _MOST_KEPT = 1 << 16
 
 @dataclass(frozen=True)
 class Scope:
-    """Blocks are shared only within one scope."""
+    """A namespace, a model and a layout. Blocks are shared only within a scope. The commands call it an identity."""
 
     namespace: str
     model: ModelIdentity
     weights_version: str | None
     layout: Layout
+
+    @classmethod
+    def from_description(cls, description: str) -> "Scope":
+        """Return the scope that has this `description`. Raises `ValueError` for any other text."""
+        try:
+            fields = json.loads(description)
+            model = ModelIdentity(fields["weights"], fields["config"], fields["name"])
+            if not isinstance(fields["namespace"], str) or not isinstance(fields["version"], str | None):
+                raise TypeError("the namespace and the version must be text")
+            return cls(fields["namespace"], model, fields["version"], Layout.from_json(fields["layout"]))
+        except (KeyError, RecursionError, TypeError, ValueError) as error:
+            raise ValueError(f"this is not the description of a scope ({error})") from None
 
     @cached_property
     def digest(self) -> bytes:

@@ -1,22 +1,20 @@
 """The `local` backend: serves each request from DRAM and disk together."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from kvconnector.backend import Backend, Request, Status
-from kvconnector.base import defaults
+from kvconnector.backend import Backend, Request, Scope, Status
 from kvconnector.base.errors import ConfigError
-from kvconnector.keys.digest_pairs import Pair
-from kvconnector.keys.scope import Scope
-from kvconnector.local import claims, staging
-from kvconnector.local.blocks import Blocks, Clock, clock_of, within
+from kvconnector.local import staging
+from kvconnector.local.blocks import Blocks, clock_of, scope_id, within
+from kvconnector.local.claims import record
 from kvconnector.local.disk.store import Disk
 from kvconnector.local.dram.allocation import Evict
 from kvconnector.local.dram.ranking import Use
 from kvconnector.local.dram.store import Dram, Written
 from kvconnector.local.folder import Folder
 from kvconnector.local.index import tables
-from kvconnector.local.inventory import scope_id
+from kvconnector.local.inventory import TierInventory
 from kvconnector.local.prefetch import Prefetcher
 from kvconnector.local.reader import Reader
 from kvconnector.local.recovery import Handle, raise_if_all_down
@@ -31,14 +29,12 @@ _CLEAR_SECONDS = 280.0
 class LocalBackend(Backend):
     """A fault in one tier is counted, and the other goes on serving."""
 
-    can_remove = True
+    can_remove = lists_scopes = True
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
-        if settings.dram_size == 0 and settings.disk_size == 0:
-            raise ConfigError("KVC_DRAM_SIZE and KVC_DISK_SIZE are both 0, which leaves the local backend no tier")
-        dram = Folder(settings.dram_dir or defaults.default_dram_dir(), "dram", "KVC_DRAM_DIR")
-        disk = Folder(settings.disk_dir or defaults.default_disk_dir(), "disk", "KVC_DISK_DIR")
+        _tier_sizes(settings)
+        dram, disk = Folder.of(settings, "dram"), Folder.of(settings, "disk")
         mark = 0 if settings.disk_size == 0 else disk.mark
         self._dram = Handle(Dram, dram, settings.dram_size, self.count_fault, disk=mark, eviction=settings.eviction)
         self._disk = Handle(Disk, disk, settings.disk_size, self.count_fault)
@@ -55,7 +51,7 @@ class LocalBackend(Backend):
             request.report(list(on_disk), Status.OK, "disk")
 
     def load(self, request: Request) -> None:
-        use, damaged, located = Use.of(request), False, False
+        use, damaged, located = Use.of(request, "load"), False, False
         # Damage does not end the load: only a block that was read can be found corrupt, and so be stored afresh.
         for in_dram, on_disk in self._reader.locate(request, use.blocks):
             if in_dram or on_disk:
@@ -75,7 +71,7 @@ class LocalBackend(Backend):
             self._writeback.used(use)
 
     def save(self, request: Request) -> None:
-        use, remaining = Use.of(request), clock_of(request)
+        use, remaining = Use.of(request, "save"), clock_of(request)
         blocks = use.blocks
         overflow = 0  # blocks that went straight to the disk
         for wanted in blocks.batches(request.wanted):
@@ -146,16 +142,22 @@ class LocalBackend(Backend):
         self._dram.close()
         self._disk.close()
 
-    def _adopts(self, scopes: Sequence[Scope], pairs: Sequence[Pair], remaining: Clock) -> bool:
+    @classmethod
+    def open_inventories(cls, settings: Settings, open_backend: Callable[[], Backend]) -> list[TierInventory]:
+        return [TierInventory(Folder.of(settings, tier), size) for tier, size in _tier_sizes(settings).items()]
+
+    def record_claims(self, claims: Mapping[str, str], scopes: Sequence[Scope], seconds: float) -> bool:
+        remaining = within(seconds)
+
         def look(store: Dram | Disk) -> tuple[Path, bool]:
             with store.database.reading(remaining) as txn:
-                return store.store.parent, any(tables.holds(txn, scope_id(scope)) for scope in scopes)
+                return store.store.parent, any(tables.holds(txn, scope_id(scope.digest)) for scope in scopes)
 
         seen = [found for found in (self._dram.attempt(look, remaining), self._disk.attempt(look, remaining)) if found]
         if len(seen) < self._dram.enabled + self._disk.enabled:
             return False  # the tier that is down may hold another digest's claim
         # The claim is made even in an empty store, which an older engine may be about to fill.
-        return claims.claim([folder for folder, _ in seen], self.settings.namespace, pairs) and any(h for _, h in seen)
+        return record([folder for folder, _ in seen], claims) and any(holds for _, holds in seen)
 
     def _write_dram(self, request: Request, use: Use, places: Sequence[int]) -> int:
         """Store leading `places`, first writing to the disk any block in the way. Returns how many were stored."""
@@ -196,3 +198,13 @@ class LocalBackend(Backend):
             return done
 
         return self._disk.attempt(write, remaining) or 0
+
+
+def _tier_sizes(settings: Settings) -> dict[str, int | None]:
+    """Return the configured size of each tier that is on, DRAM first. Raises `ConfigError` if neither is."""
+    sizes = {"dram": settings.dram_size, "disk": settings.disk_size}
+    if not (enabled := {tier: size for tier, size in sizes.items() if size != 0}):
+        raise ConfigError(
+            "KVC_DRAM_SIZE and KVC_DISK_SIZE are both 0, which leaves the local backend no tier: raise one"
+        )
+    return enabled

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from kvconnector.backend import Request
+from kvconnector.base.pages import whole_pages
 
-PAGE = 4096
 _MOST_BLOCKS = 2048  # in one batch
 
 Source = Callable[[Sequence[int], Sequence[int]], list[int]]
@@ -30,6 +30,11 @@ def within(seconds: float, outer: Clock | None = None) -> Clock:
 
 def clock_of(request: Request) -> Clock:
     return lambda: request.remaining
+
+
+def scope_id(digest: bytes) -> int:
+    """Return the number by which an index knows the scope with this digest."""
+    return int.from_bytes(digest[:8], "little", signed=True)
 
 
 class Entry(NamedTuple):
@@ -56,7 +61,7 @@ class Blocks:
     def of(cls, request: Request) -> Blocks:
         keys, first, parent = request.keys, request.first_block, request.parent
         return cls(
-            scope=int.from_bytes(request.scope[:8], "little", signed=True),
+            scope=scope_id(request.scope),
             description=request.description,
             size=request.layout.block_bytes,
             windowed=request.layout.window is not None,
@@ -67,8 +72,8 @@ class Blocks:
 
     @property
     def slot(self) -> int:
-        """The space that one block takes: whole pages."""
-        return -(-self.size // PAGE) * PAGE
+        """The space that one block takes."""
+        return whole_pages(self.size)
 
     def keys_at(self, places: Sequence[int]) -> list[bytes]:
         return [self.keys[place] for place in places]

@@ -2,21 +2,14 @@
 
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from kvconnector.keys import encoding
-from kvconnector.keys.digest_pairs import Pair
 
-
-def claim(folders: Sequence[Path], namespace: str, pairs: Sequence[Pair]) -> bool:
-    """Record each pair in every tier's folder, and say whether no other full digest was there first."""
-    wanted = [
-        (folder / f"adopted-{encoding.digest('adoption', namespace=namespace, sampled=pair.sampled).hex()}", pair.full)
-        for pair in pairs
-        for folder in folders
-    ]
+def record(folders: Sequence[Path], claims: Mapping[str, str]) -> bool:
+    """Record each claim in every tier's folder, and say whether no other value was there first."""
+    wanted = [(folder / f"adopted-{name}", value) for name, value in claims.items() for folder in folders]
     # The existing records come first: after a reboot only the disk has one, and DRAM must not get a rival.
     return all(_record(path, full) for path, full in sorted(wanted, key=lambda item: not item[0].exists()))
 

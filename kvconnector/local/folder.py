@@ -13,9 +13,11 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from kvconnector.base import defaults
 from kvconnector.base.errors import ConfigError
 from kvconnector.base.file_lock import try_lock
 from kvconnector.local.blocks import Clock
+from kvconnector.settings import Settings
 
 FORMAT = 1
 _STORE = re.compile(r"v([0-9]+)-[0-9a-f]+")
@@ -38,6 +40,13 @@ class Folder:
     root: Path
     tier: str
     variable: str
+
+    @classmethod
+    def of(cls, settings: Settings, tier: str) -> "Folder":
+        """Return the folder of the `dram` or the `disk` tier."""
+        if tier == "dram":
+            return cls(settings.dram_dir or defaults.default_dram_dir(), tier, "KVC_DRAM_DIR")
+        return cls(settings.disk_dir or defaults.default_disk_dir(), tier, "KVC_DISK_DIR")
 
     @property
     def path(self) -> Path:

@@ -1,4 +1,4 @@
-"""How much room a tier of the embedded store has, and what is wrong with where it lies."""
+"""Checks a tier's room and its file system, for `kvconnector doctor`."""
 
 import os
 import re
@@ -8,11 +8,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from kvconnector.backend import Health
 from kvconnector.base import defaults
-from kvconnector.cli.terminal import size
-from kvconnector.local import inventory
+from kvconnector.base.pages import whole_pages
+from kvconnector.base.units import size
 from kvconnector.local.folder import Folder
-from kvconnector.local.inventory import Inventory
+from kvconnector.local.index.queries import IndexQueries
 
 _IN_MEMORY = ("tmpfs", "ramfs", "hugetlbfs")
 _ON_A_NETWORK = ("nfs", "nfs4", "cifs", "smb3", "lustre", "gpfs", "ceph", "beegfs", "fuse.glusterfs", "fuse.sshfs")
@@ -20,39 +21,37 @@ _TOO_SMALL = 256 << 20  # a few thousand tokens of a mid-sized model
 _ENLARGE = "enlarge it (Docker: --shm-size; Kubernetes: an emptyDir with medium: Memory)"
 
 
+def check(folder: Folder, index: IndexQueries | None, wanted: int | None) -> Health:
+    """Check a tier whose size is set to `wanted`. Raises `ConfigError` or `OSError` if it cannot be used."""
+    place = defaults.nearest_existing(folder.path)
+    if not os.access(place, os.W_OK | os.X_OK):
+        raise OSError(f"{str(place)!r} cannot be written to: set {folder.variable} to another path")
+    stored, used, allocated = None, 0, 0
+    if index:
+        index.locked(lambda _: None)  # a stopped process that holds the lock keeps every save out
+        stored = index.capacity()
+        used = sum(count * whole_pages(scope.layout.block_bytes) for scope, count in index.counts().items())
+        for path in index.store.iterdir():
+            with suppress(FileNotFoundError):  # evicted meanwhile
+                allocated += path.stat().st_size
+    default = defaults.default_dram_size if folder.tier == "dram" else defaults.default_disk_size
+    usage = shutil.disk_usage(place)
+    free = usage.free if usage.total else None
+    room = _Room(folder, bool(wanted), wanted or stored or default(place), stored, allocated, free, _kind(place))
+    return Health(used, room.capacity, free, list(room.warnings()))
+
+
 @dataclass(frozen=True)
-class Room:
+class _Room:
     """`capacity` is what an engine started with these settings would get, and `stored_capacity` what there is now."""
 
     folder: Folder
     chosen: bool  # a variable sets the capacity
     capacity: int
     stored_capacity: int | None
-    used: int
     allocated: int
     free: int | None  # on the file system, unless that has no limit
     file_system: str | None
-
-    @classmethod
-    def of(cls, folder: Folder, wanted: int | None) -> "Room":
-        """Raises a `ConfigError` or an `OSError`, with the remedy, if the tier cannot be used."""
-        store, place = Inventory.of(folder), defaults.nearest_existing(folder.path)
-        if not os.access(place, os.W_OK | os.X_OK):
-            raise OSError(f"{str(place)!r} cannot be written to: set {folder.variable} to another path")
-        stored, used, allocated = None, 0, 0
-        if store:
-            store.locked(lambda _: None)  # a stopped process that holds the lock keeps every save out
-            stored = store.capacity()
-            used = sum(count * inventory.slot_bytes(scope) for scope, count in store.counts().items())
-            for path in store.store.iterdir():
-                with suppress(FileNotFoundError):  # evicted meanwhile
-                    allocated += path.stat().st_size
-        default = defaults.default_dram_size if folder.tier == "dram" else defaults.default_disk_size
-        usage = shutil.disk_usage(place)
-        free = usage.free if usage.total else None
-        return cls(
-            folder, bool(wanted), wanted or stored or default(place), stored, used, allocated, free, _kind(place)
-        )
 
     def warnings(self) -> Iterator[str]:
         """Yield each thing that will cost hits or speed, with its remedy."""

@@ -6,17 +6,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import cast
 
-import google_crc32c
-
+from kvconnector.backend import Scope, checksum
 from kvconnector.base.lazy import cached_property
-from kvconnector.keys.scope import Scope
+from kvconnector.base.pages import whole_pages
 from kvconnector.local import staging
-from kvconnector.local.blocks import Blocks, Entry
+from kvconnector.local.blocks import Blocks, Entry, scope_id
 from kvconnector.local.disk.store import Disk
 from kvconnector.local.dram.store import Dram
 from kvconnector.local.index import tables
 from kvconnector.local.index.database import Damaged
-from kvconnector.local.inventory import Inventory, scope_id, slot_bytes
+from kvconnector.local.index.queries import IndexQueries
 from kvconnector.memory import kernel
 
 _MOST_BLOCKS = 2048  # in one batch
@@ -33,11 +32,11 @@ class Checked:
     bad: dict[bytes, Entry]
 
 
-class Upkeep:
+class Maintenance:
     """Reads go through the file and not a mapping, so that they take 8 MiB of memory, or one block's worth."""
 
-    def __init__(self, inventory: Inventory) -> None:
-        self._inventory = inventory
+    def __init__(self, index: IndexQueries) -> None:
+        self._index = index
 
     def check(self, scope: Scope) -> Iterator[Checked]:
         """Check the scope's blocks."""
@@ -49,7 +48,7 @@ class Upkeep:
         query = f"SELECT blocks.* FROM json_each(:places) AS item CROSS JOIN blocks ON blocks.key = {tables.KEY}"
         for first in range(0, len(keys), count := _batch_size(scope)):
             some = keys[first : first + count]
-            with self._inventory.reading() as txn:
+            with self._index.reading() as txn:
                 found = tables.describe(txn, query, places=list(range(len(some))), keys=b"".join(some))
             if found:
                 yield self._check(*found)
@@ -57,12 +56,12 @@ class Upkeep:
     def drop(self, entries: Sequence[Entry]) -> None:
         """Remove blocks, but not the ones that have taken their places since."""
         self._store.condemn(entries)
-        self._inventory.patiently(self._store.settle)
+        self._index.patiently(self._store.settle)
 
-    def void_copies(self) -> None:
+    def cancel_writebacks(self) -> None:
         """Refuse what engines have read from DRAM and not yet written here. Call it before `remove`, after DRAM's."""
         if isinstance(self._store, Disk):
-            self._inventory.patiently(self._store.count_removal)
+            self._index.patiently(self._store.count_removal)
 
     def remove(self, scope: Scope) -> Iterator[int]:
         """Remove the scope's blocks, yielding how many went with each batch."""
@@ -70,39 +69,37 @@ class Upkeep:
             self.drop(list(entries.values()))
             yield len(entries)
         # The description names the model and the namespace, which somebody may have meant to be rid of.
-        self._inventory.locked(tables.prune_scopes)
+        self._index.locked(tables.prune_scopes)
 
     @cached_property
     def _store(self) -> Dram | Disk:
         """With no size given, the store keeps the capacity that it has."""
-        path = self._inventory.store
-        with self._inventory.explaining() as remaining:
-            return (
-                Dram(path, None, remaining, disk=0) if self._inventory.tier == "dram" else Disk(path, None, remaining)
-            )
+        path = self._index.store
+        with self._index.explaining() as remaining:
+            return Dram(path, None, remaining, disk=0) if self._index.tier == "dram" else Disk(path, None, remaining)
 
     def _batches(self, scope: Scope, count: int) -> Iterator[tuple[Blocks, dict[int, Entry]]]:
         """Walk the store once, as far as it reached at the start: an engine may go on adding for ever."""
-        with self._inventory.reading() as txn:
+        with self._index.reading() as txn:
             after, last = -1, txn.run("SELECT max(position) FROM blocks")
         while True:
-            with self._inventory.reading() as txn:
-                found = tables.describe(txn, _NEXT, id=scope_id(scope), after=after, last=last, count=count)
+            with self._index.reading() as txn:
+                found = tables.describe(txn, _NEXT, id=scope_id(scope.digest), after=after, last=last, count=count)
             if not found:
                 return
             yield found
             after = max(entry.position for entry in found[1].values())
 
     def _check(self, blocks: Blocks, entries: dict[int, Entry]) -> Checked:
-        with self._inventory.explaining():
+        with self._index.explaining():
             good = self._intact(blocks, entries)
         if suspects := {place: entry for place, entry in entries.items() if place not in good}:
-            if not self._inventory.database.intact():
-                raise OSError(f"the {self._inventory.tier} tier was deleted or replaced meanwhile: try again")
+            if not self._index.database.intact():
+                raise OSError(f"the {self._index.tier} tier was deleted or replaced meanwhile: try again")
             # Eviction deletes a file before it commits, so only the write lock shows that a block was not evicted.
-            kept = self._inventory.locked(lambda txn: tables.still_there(txn, list(suspects.values())))
-            with self._inventory.explaining():
-                first = cast(Disk, self._store).first_position() if self._inventory.tier == "disk" else 0
+            kept = self._index.locked(lambda txn: tables.still_there(txn, list(suspects.values())))
+            with self._index.explaining():
+                first = cast(Disk, self._store).first_position() if self._index.tier == "disk" else 0
             suspects = {
                 place: entry for place, entry in suspects.items() if entry.position in kept and entry.position >= first
             }
@@ -111,14 +108,14 @@ class Upkeep:
     def _intact(self, blocks: Blocks, entries: dict[int, Entry]) -> set[int]:
         with staging.staged(blocks, sorted(entries, key=entries.__getitem__)) as staged:
             whole = self._read(entries, staged)
-            contents = (kernel.bytes_at(address, blocks.size) for address in staged.addresses(whole))
-            crcs = map(google_crc32c.extend, kernel.seeds(blocks.keys_at(whole)).tolist(), contents)
+            views = (kernel.bytes_at(address, blocks.size).data for address in staged.addresses(whole))
+            crcs = map(checksum, blocks.keys_at(whole), views)
             return {place for place, crc in zip(whole, crcs, strict=True) if crc == entries[place].crc}
 
     def _read(self, entries: dict[int, Entry], staged: staging.Staged) -> list[int]:
-        if self._inventory.tier == "dram":
+        if self._index.tier == "dram":
             try:
-                descriptor = os.open(self._inventory.store / "arena", os.O_RDONLY)
+                descriptor = os.open(self._index.store / "arena", os.O_RDONLY)
             except FileNotFoundError:
                 raise Damaged("the arena is gone") from None
             try:
@@ -137,4 +134,4 @@ class Upkeep:
 
 
 def _batch_size(scope: Scope) -> int:
-    return max(1, min(_MOST_BLOCKS, staging.BATCH_BYTES // slot_bytes(scope)))
+    return max(1, min(_MOST_BLOCKS, staging.BATCH_BYTES // whole_pages(scope.layout.block_bytes)))

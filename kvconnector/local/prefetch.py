@@ -29,11 +29,11 @@ class Prefetcher:
         self._loads.append((use.name, time.monotonic()))
 
     def prefetch(self, request: Request) -> None:
-        hint, use = request._job.hint, Use.of(request)
+        hint, use = request.hint, Use.of(request, "prefetch")
         assert hint is not None
 
         def remaining() -> float:
-            overtaken = any(name == use.name and ended > hint.given for name, ended in self._loads.copy())
+            overtaken = any(name == use.name and ended > hint.created for name, ended in self._loads.copy())
             return 0.0 if overtaken else request.remaining
 
         pin = leases.Pin(secrets.randbits(62), use.name, leases.now() + int(1000 * request.remaining))
@@ -54,18 +54,19 @@ class Prefetcher:
 
     def _turn(self, request: Request, blocks: Blocks) -> list[int] | None:
         """Return the places to pin, or None while the pins of earlier requests leave too little room."""
-        remaining, part = clock_of(request), request._job
-        assert part.hint is not None
+        remaining, hint, layout = clock_of(request), request.hint, request.layout
+        assert hint is not None
+        window_blocks = -(-(layout.window or 0) // layout.block_size)
         located = list(self._reader.locate(request, blocks))
-        places = sorted(place for batch in located for tier in batch for place in tier)[-(part.window_blocks or 0) :]
+        places = sorted(place for batch in located for tier in batch for place in tier)[-window_blocks:]
         held = [entry for in_dram, _ in located for entry in in_dram.values()]
         ask = partial(Dram.room_to_pin, held=held, remaining=remaining)
         if not (room := self._dram.attempt(ask, remaining) if places else None):
             return []
         # A request needs every shard and group. The first waits for room for them all, and the others take theirs.
-        cost = blocks.slot * (1 if blocks.windowed else part.hint.token_bytes / part.token_bytes)
+        cost = blocks.slot * (1 if blocks.windowed else hint.token_bytes / (layout.block_bytes / layout.block_size))
         count = min(len(places), int(room.whole / cost))
-        if part.scope is part.hint.first and count * cost > room.free:
+        if request.scope == hint.first_scope and count * cost > room.free:
             return None
         return places[: min(count, room.free // blocks.slot)]
 

@@ -7,13 +7,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
+from kvconnector.backend import DeadlineExceeded
 from kvconnector.base.errors import ConfigError
 from kvconnector.local.blocks import Blocks, Clock, Entry
 from kvconnector.local.disk.store import Disk
 from kvconnector.local.dram.store import Dram
 from kvconnector.local.folder import Folder
 from kvconnector.local.index.database import Damaged
-from kvconnector.memory.gate import DeadlineExceeded
 
 _S = TypeVar("_S", Dram, Disk)
 _T = TypeVar("_T")

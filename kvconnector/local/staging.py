@@ -3,10 +3,11 @@
 import mmap
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 import numpy as np
 
+from kvconnector.base.pages import map_private
 from kvconnector.local.blocks import Blocks
 from kvconnector.memory import kernel
 
@@ -87,17 +88,9 @@ def staged(blocks: Blocks, places: Sequence[int]) -> Iterator[Staged]:
     """Lend staging for a batch of at most BATCH_BYTES, or for one block."""
     size = max(BATCH_BYTES, len(places) * blocks.slot)
     try:
-        memory = _spare.pop() if size == BATCH_BYTES else fresh(size)
+        memory = _spare.pop() if size == BATCH_BYTES else map_private(size)
     except IndexError:
-        memory = fresh(size)
+        memory = map_private(size)
     yield Staged(memory, blocks, places)
     if size == BATCH_BYTES and len(_spare) < _KEPT:
         _spare.append(memory)
-
-
-def fresh(size: int) -> mmap.mmap:
-    """Return private memory that suits direct reads."""
-    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    with suppress(OSError):  # huge pages make a direct read fewer, larger requests
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return memory

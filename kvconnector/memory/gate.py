@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 
 class DeadlineExceeded(TimeoutError):
-    """The call that this work belongs to is over."""
+    """The call has timed out, so the engine's memory may no longer be touched. A backend lets this pass."""
 
 
 class Gate:

@@ -34,6 +34,11 @@ def seeds(keys: Iterable[bytes]) -> Checksums:
     return np.array([google_crc32c.value(key) for key in keys], dtype=np.uint32)
 
 
+def checksum(key: bytes, block: bytes | memoryview) -> int:
+    """Return the checksum that `Request.gather` gives for a block's bytes under its stored key."""
+    return int(google_crc32c.extend(google_crc32c.value(key), np.frombuffer(block, dtype=np.uint8)))
+
+
 def bytes_at(address: int, size: int) -> NDArray[np.uint8]:
     """View raw memory, which the caller keeps alive."""
     return np.frombuffer(memoryview((ctypes.c_uint8 * size).from_address(address)), dtype=np.uint8)

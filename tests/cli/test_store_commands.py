@@ -11,9 +11,10 @@ from contextlib import closing, contextmanager
 import pytest
 
 import kvconnector as kvc
-from kvconnector.local import inventory, staging
+from kvconnector.local import staging
 from kvconnector.local.disk.store import Disk
-from kvconnector.local.maintenance import Upkeep
+from kvconnector.local.index import queries
+from kvconnector.local.maintenance import Maintenance
 from tests.cli import LLAMA, NASTY, QWEN, damage, held, put
 from tests.local import SLOT, check_arena, files, query
 from tests.plugins.attentionstore.fixtures import sdk
@@ -138,7 +139,7 @@ def test_verify_counts_the_blocks_of_a_cut_file_and_of_a_bad_sector(cli, store, 
 def test_a_block_replaced_while_verify_reads_it_is_neither_bad_nor_dropped(cli, monkeypatch):
     monkeypatch.setenv("KVC_DISK_SIZE", "0")
     put(chain(4), dram_size=4 * SLOT)
-    intact = Upkeep._intact
+    intact = Maintenance._intact
 
     def replace_first(*arguments):
         with (engine := Engine()).connect(LLAMA) as connector:
@@ -148,7 +149,7 @@ def test_a_block_replaced_while_verify_reads_it_is_neither_bad_nor_dropped(cli, 
         assert not good
         return good
 
-    monkeypatch.setattr(Upkeep, "_intact", replace_first)
+    monkeypatch.setattr(Maintenance, "_intact", replace_first)
     assert cli("verify", "--drop", "--json").json["damaged"] == []
     assert held(chain(4, name=1)) == 4
 
@@ -160,7 +161,7 @@ def test_a_segment_whose_eviction_is_not_committed_yet_is_not_bad(cli, store, mo
         for segment in files(store["disk"], "segment-*"):
             segment.unlink()
         with monkeypatch.context() as patch:
-            patch.setattr(inventory, "PATIENCE", 0.05)
+            patch.setattr(queries, "PATIENCE", 0.05)
             assert cli("verify").fails_with("holds the lock", "resume or end it")
             assert cli("doctor").fails_with("holds the lock")
         evicting.execute("COMMIT")

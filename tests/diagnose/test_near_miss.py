@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import kvconnector as kvc
 from kvconnector.diagnose import differences, near_miss
 from kvconnector.keys.scope import Scope
-from kvconnector.local import inventory
+from kvconnector.local.inventory import TierInventory
 from tests.support import Engine, chain
 
 LLAMA = kvc.ModelIdentity("weights", json.dumps({"config.json": {"rope_theta": 10000}}), "llama")
@@ -58,11 +58,11 @@ def test_connect_is_silent_about_its_own_blocks_its_other_ranks_and_other_models
 def test_a_search_that_hangs_and_then_fails_does_not_hold_up_connect(monkeypatch):
     connected = threading.Event()
 
-    def hang(_):
+    def hang(*_):
         connected.wait()
         raise RuntimeError("broken")
 
-    monkeypatch.setattr(inventory, "existing", hang)
+    monkeypatch.setattr(TierInventory, "holds", hang)
     with (engine := Engine()).connect() as connector:
         connected.set()
         assert engine.save(connector, chain(2)).blocks == 2

@@ -2,8 +2,8 @@
 
 import pytest
 
-from kvconnector.local import inventory
-from kvconnector.local.maintenance import Upkeep
+from kvconnector.local.folder import Folder
+from kvconnector.local.inventory import TierInventory
 from kvconnector.settings import Settings
 from tests.local import files
 from tests.support import Engine, chain
@@ -14,5 +14,7 @@ def test_a_missing_segment_is_damage_unless_it_was_next_to_go(store, missing, is
     with (engine := Engine()).connect(dram_size=0, disk_size="4m") as connector:
         engine.save(connector, chain(40))
     files(store["disk"], "segment-*")[missing].unlink()
-    (tier,) = inventory.existing(Settings.load(dram_size=0))
-    assert any(checked.bad for scope in tier.scopes() for checked in Upkeep(tier).check(scope)) == is_damage
+    assert (
+        any(count.bad_blocks for count in TierInventory(Folder.of(Settings.load(), "disk"), None).verify(False))
+        == is_damage
+    )

@@ -180,9 +180,9 @@ BUGS = (
         {"if not set(map(type, chain.from_iterable(rows))) <= {int}:": "if False:"},
     ),
     Bug(
-        "An env file that is not UTF-8 raises",
+        "An unreadable env file raises the wrong error",
         "test_settings.py",
-        "UnicodeDecodeError",
-        {'UnicodeDecodeError: raise ConfigError(f"{variable}': 'EOFError:\n    raise ConfigError(f"{variable}'},
+        "ValueError: ",
+        {'ValueError as error: raise ConfigError(f"{var': 'EOFError as error:\n    raise ConfigError(f"{var'},
     ),
 )

@@ -13,8 +13,8 @@ import torch
 
 import kvconnector as kvc
 from kvconnector.base import defaults
+from kvconnector.base.pages import whole_pages
 from kvconnector.cli.bench.shapes import BLOCK_SIZE, SHAPES
-from kvconnector.local.blocks import PAGE
 from kvconnector.settings import Settings
 
 MODEL = kvc.ModelIdentity("benchmark")
@@ -40,7 +40,7 @@ class Rig:
         self.name, self.shape = shape, SHAPES[shape]
         self.blocks = max(1, size // self.shape.block_bytes)
         self.size = self.blocks * self.shape.block_bytes
-        self.stored_size = self.blocks * -(-self.shape.block_bytes // PAGE) * PAGE
+        self.stored_size = self.blocks * whole_pages(self.shape.block_bytes)
         self.tensors = [self._random(piece).to(device, copy=True) for piece in range(self.shape.pieces)]
         self.cache = kvc.PagedCache.from_tensors(self.tensors, BLOCK_SIZE)
         self.ids: list[int] = np.random.default_rng(0).permutation(self.blocks).tolist()

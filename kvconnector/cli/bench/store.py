@@ -10,10 +10,10 @@ from pathlib import Path
 import torch
 
 import kvconnector as kvc
+from kvconnector.base.pages import map_private
 from kvconnector.cli.bench.rig import MODEL, Rig, Spoiled, in_full, prefix, scratch
 from kvconnector.cli.bench.shapes import BLOCK_SIZE
 from kvconnector.cli.bench.timing import Contender, Figure, cost, race, speed
-from kvconnector.local import staging
 
 _READ_BYTES = 32 << 20
 _LONG_PROMPT = 128 << 10
@@ -29,7 +29,7 @@ def disk(rig: Rig, rounds: int, threads: int) -> Iterator[Figure]:
         stored = prefix(0, rig.blocks)
         in_full(connector.save(stored, rig.ids))
         segments = sorted(Path(settings["disk_dir"]).rglob("segment-*"))
-        buffer = staging.fresh(_READ_BYTES)  # the limit gets the same kind of memory as the load
+        buffer = map_private(_READ_BYTES)  # the limit gets the same kind of memory as the load
 
         def drop_page_cache() -> None:
             for path in segments:

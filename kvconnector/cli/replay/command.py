@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
+from kvconnector.base import units
 from kvconnector.cli import terminal
 from kvconnector.cli.replay import caches, chart, runs, sizes
 from kvconnector.cli.replay import trace as traces
@@ -103,7 +104,7 @@ def _in_blocks(size: str, block_bytes: int | None) -> int:
             "--capacity needs the size of a token: add --model or --bytes-per-token, or use --capacity-blocks"
         )
     if not (blocks := _size("--capacity", size) // block_bytes):
-        raise ValueError(f"--capacity {size!r} is less than one block, which is {terminal.size(block_bytes)}: use more")
+        raise ValueError(f"--capacity {size!r} is less than one block, which is {units.size(block_bytes)}: use more")
     return min(blocks, _MOST)
 
 
@@ -134,6 +135,6 @@ def _show(report: dict[str, Any]) -> None:
         ),
     )
     terminal.say(
-        f"{terminal.counted(report['requests'], 'request')} with {terminal.counted(report['blocks'], 'full block')} of "
+        f"{units.counted(report['requests'], 'request')} with {units.counted(report['blocks'], 'full block')} of "
         f"{report['block_tokens']} tokens. Unlimited memory would hit {report['ceiling']:.4f}."
     )

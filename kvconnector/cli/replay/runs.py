@@ -6,7 +6,6 @@ from collections.abc import Callable, Container, Sequence
 from kvconnector.cli.replay.caches import Cache, Ranked
 from kvconnector.cli.replay.trace import Chain
 from kvconnector.eviction import policy
-from kvconnector.local.dram import leases
 
 Advance = Callable[[float], None]
 """Is told of each request that has been served."""
@@ -51,7 +50,7 @@ def _with_disk(
     hits = from_dram = 0
     for number, chain in enumerate(chains):
         for waiting in chains[number + len(pinned) : number + queue]:
-            budget = dram.capacity // leases.SHARE
+            budget = dram.capacity // policy.PREFETCH_SHARE
             stored = waiting[: min(leading(waiting, dram, disk), budget)]
             if len(dram.pins) + sum(key not in dram.pins for key in stored) > budget:
                 break

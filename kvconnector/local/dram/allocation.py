@@ -5,7 +5,7 @@ import errno
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from kvconnector.local.blocks import PAGE
+from kvconnector.base.pages import PAGE
 from kvconnector.local.dram import space
 from kvconnector.local.dram.arena import Arena
 from kvconnector.local.index import tables

@@ -23,8 +23,6 @@ CREATE TABLE pins (
 CREATE INDEX pinned_blocks ON blocks (slot) WHERE pins > 0;
 """
 
-SHARE = 2
-"""Pins take at most this fraction of the capacity, so that saves always find room."""
 
 _THESE = (
     "position IN (SELECT position FROM json_each(:entries) AS item CROSS JOIN blocks "

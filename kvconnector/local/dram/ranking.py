@@ -46,11 +46,10 @@ class Use:
     ended: int = 0  # on the clock of pins
 
     @classmethod
-    def of(cls, request: Request) -> Use:
-        part, size = request._job, request.layout.block_size
-        prefix, end = part.prefix, request.wanted[-1] + 1
-        prompt = Prompt(short(prefix._prompt_key), prefix._prompt_tokens // size) if prefix._prompt_key else None
-        return cls(Blocks.of(request), end, size, prompt, "warm-up" if request.transient else request._verb, part.start)
+    def of(cls, request: Request, verb: str) -> Use:
+        prompt = Prompt(short(request.prompt_key), request.prompt_blocks) if request.prompt_key else None
+        verb = "warm-up" if request.transient else verb
+        return cls(Blocks.of(request), request.wanted[-1] + 1, request.layout.block_size, prompt, verb, request.start)
 
     @property
     def name(self) -> int:

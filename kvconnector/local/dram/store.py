@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kvconnector.base import defaults
+from kvconnector.base.pages import PAGE
 from kvconnector.eviction import policy
-from kvconnector.local.blocks import PAGE, Blocks, Clock, Entry, Sink, Source
+from kvconnector.local.blocks import Blocks, Clock, Entry, Sink, Source
 from kvconnector.local.dram import allocation, leases, ranking, space
 from kvconnector.local.dram.arena import Arena
 from kvconnector.local.dram.owners import Owner
@@ -127,7 +128,7 @@ class Dram:
     def room_to_pin(self, held: Sequence[Entry], remaining: Clock) -> leases.Room:
         """Return the room for a request of which `held` is here already, and may be pinned by others."""
         with self._writing(remaining) as (txn, _):
-            whole = self._room(txn) // leases.SHARE
+            whole = self._room(txn) // policy.PREFETCH_SHARE
             return leases.Room(whole, max(0, whole - leases.pinned_bytes(txn, besides=held)))
 
     def pin(self, pin: leases.Pin, entries: Sequence[Entry], remaining: Clock) -> None:

@@ -1,0 +1,97 @@
+"""Counts what the stores hold, by tier, namespace, model and scope, for `kvconnector stats`."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import Any
+
+from kvconnector.backend import Inventory, Scope
+from kvconnector.diagnose import scope_names
+from kvconnector.diagnose.stores import Coverage, Store
+
+
+@dataclass
+class TierUsage:
+    """One tier's blocks and bytes by scope. The key None stands for blocks whose scope the store does not record."""
+
+    inventory: Inventory
+    capacity: int | None
+    blocks: Counter[Scope | None] = field(default_factory=Counter)
+    bytes: Counter[Scope | None] = field(default_factory=Counter)
+
+    @classmethod
+    def of(cls, inventory: Inventory) -> "TierUsage":
+        usage = cls(inventory, inventory.capacity())
+        for count in inventory.usage():
+            usage.blocks[count.scope] += count.blocks
+            usage.bytes[count.scope] += count.bytes
+        return usage
+
+
+@dataclass
+class Usage:
+    """What the stores answered. `listed_in` gives the names of the backends that know each scope."""
+
+    namespace: str
+    tiers: list[TierUsage] = field(default_factory=list)
+    listed_in: dict[Scope, list[str]] = field(default_factory=dict)
+    coverage: Coverage = field(default_factory=Coverage)
+
+    @classmethod
+    def of(cls, stores: Sequence[Store], namespace: str) -> "Usage":
+        """Ask every store. Raises `OSError` if none can say anything."""
+        usage = cls(namespace)
+        for store in stores:
+            scopes: set[Scope] = set()
+            with usage.coverage.asking(store):
+                tiers = [TierUsage.of(inventory) for inventory in store.countable_tiers()]
+                usage.tiers += tiers
+                scopes |= {scope for tier in tiers for scope in tier.blocks if scope}
+            with usage.coverage.asking(store):
+                scopes |= store.scopes()
+            for scope in scopes:
+                usage.listed_in.setdefault(scope, []).append(store.name)
+        if not usage.tiers and not usage.listed_in:
+            usage.coverage.require_any(stores)
+        return usage
+
+    @property
+    def scopes(self) -> list[Scope]:
+        return sorted(self.listed_in, key=scope_names.order)
+
+    def as_json(self) -> dict[str, Any]:
+        scopes = self.scopes
+        namespaces: dict[str, list[Scope | None]] = {}
+        for scope in [*scopes, *([None] if any(tier.blocks[None] for tier in self.tiers) else [])]:
+            namespaces.setdefault(scope.namespace if scope else self.namespace, []).append(scope)
+        return {
+            "tiers": [
+                {
+                    "tier": tier.inventory.tier,
+                    "folder": tier.inventory.folder and str(tier.inventory.folder),
+                    "capacity_bytes": tier.capacity,
+                    "blocks": tier.blocks.total(),
+                    "bytes": tier.bytes.total(),
+                }
+                for tier in self.tiers
+            ],
+            "namespaces": [{"namespace": name, **self._sum(namespaces[name])} for name in sorted(namespaces)],
+            "models": [
+                {"namespace": namespace, "model": model, **self._sum(list(some))}
+                for (namespace, model), some in groupby(scopes, lambda scope: scope_names.order(scope)[:2])
+            ],
+            "identities": [
+                scope_names.identity(scope) | self._sum([scope]) | {"backends": self.listed_in[scope]}
+                for scope in scopes
+            ],
+            **self.coverage.as_json(),
+        }
+
+    def _sum(self, scopes: Sequence[Scope | None]) -> dict[str, dict[str, int]]:
+        """Add up by tier. A tier is left out if its blocks of unknown scope make its share unknown."""
+        known = [tier for tier in self.tiers if None in scopes or not tier.blocks[None]]
+        return {
+            "blocks": {tier.inventory.tier: sum(tier.blocks[scope] for scope in scopes) for tier in known},
+            "bytes": {tier.inventory.tier: sum(tier.bytes[scope] for scope in scopes) for tier in known},
+        }

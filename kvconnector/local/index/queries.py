@@ -1,0 +1,150 @@
+"""Queries a tier's index from outside an engine, and turns its errors into messages with a remedy."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from kvconnector.backend import Scope
+from kvconnector.base.errors import ConfigError
+from kvconnector.local.blocks import Clock, scope_id, within
+from kvconnector.local.folder import Folder
+from kvconnector.local.index import tables
+from kvconnector.local.index.database import Damaged, Database, Transaction
+
+PATIENCE = 10.0
+"""Seconds for which a command waits for an index's lock."""
+
+_T = TypeVar("_T")
+_IN_USE = "SELECT id, description FROM scopes WHERE EXISTS (SELECT 1 FROM blocks WHERE scope = scopes.id)"
+
+
+@dataclass(frozen=True)
+class IndexQueries:
+    """One tier's store. Each query is a short transaction of its own, so running engines never wait for long."""
+
+    folder: Folder
+    store: Path
+    database: Database
+
+    @classmethod
+    def of(cls, folder: Folder) -> IndexQueries | None:
+        """Open the folder's store, if it has one."""
+        try:
+            for path in (folder.root, folder.path):
+                if {path.lstat().st_uid, path.stat().st_uid} != {os.geteuid()}:
+                    raise ConfigError(
+                        f"{str(path)!r} belongs to another user: run as that user, or set {folder.variable} "
+                        "to a folder of your own"
+                    )
+            stores = folder._stores()
+        except FileNotFoundError:
+            return None
+        except (NotADirectoryError, PermissionError) as error:
+            raise ConfigError(
+                f"{str(folder.path)!r} cannot be read ({error.strerror}): set {folder.variable} to another path"
+            ) from None
+        with _with_remedy(folder):
+            return cls(folder, stores[0], Database(stores[0] / "index.db", within(PATIENCE))) if stores else None
+
+    @property
+    def tier(self) -> str:
+        return self.folder.tier
+
+    @contextmanager
+    def reading(self) -> Iterator[Transaction]:
+        with self.explaining() as remaining, self.database.reading(remaining) as txn:
+            txn.run("BEGIN")  # one snapshot, or a scope that was pruned between two queries would pass for damage
+            yield txn
+
+    @contextmanager
+    def explaining(self) -> Iterator[Clock]:
+        """Lend a clock for one piece of work, and add the remedy to its errors."""
+        with _with_remedy(self.folder):
+            yield within(PATIENCE)
+
+    def locked(self, work: Callable[[Transaction], _T]) -> _T:
+        """Do `work` inside the index's write transaction."""
+
+        def attempt(remaining: Clock) -> _T:
+            with self.database.writing(remaining) as txn:
+                return work(txn)
+
+        return self.patiently(attempt)
+
+    def patiently(self, write: Callable[[Clock], _T]) -> _T:
+        """Keep trying for the write lock. An engine gives up on it early, but a command has nothing else to do."""
+        with self.explaining() as remaining:
+            while True:
+                try:
+                    return write(remaining)
+                except TimeoutError:
+                    if not remaining():
+                        raise
+
+    def capacity(self) -> int:
+        with self.reading() as txn:
+            return tables.counter(txn, "capacity")
+
+    def holds(self, scope: Scope) -> bool:
+        with self.reading() as txn:
+            return tables.holds(txn, scope_id(scope.digest))
+
+    def scopes(self, limit: int | None) -> list[Scope]:
+        """Return the scopes that have blocks here, or `limit` of them."""
+        with self.reading() as txn:
+            rows = txn.rows("id, description", f"{_IN_USE} LIMIT :most", most=-1 if limit is None else limit)
+            return [_scope(*row) for row in rows]
+
+    def counts(self) -> dict[Scope, int]:
+        """Return how many blocks each scope has here."""
+        counted = "SELECT scope, count(*) AS blocks FROM blocks GROUP BY scope"
+        query = f"SELECT scope, description, blocks FROM ({counted}) LEFT JOIN scopes ON id = scope"
+        with self.reading() as txn:
+            rows = txn.rows("scope, description, blocks", query)
+            return {_scope(number, description): blocks for number, description, blocks in rows}
+
+    def has_successor(self, scope: Scope, depth: int, parent: bytes | None) -> bool:
+        query = "SELECT 1 FROM blocks WHERE scope = :id AND depth = :depth AND parent IS :parent LIMIT 1"
+        with self.reading() as txn:
+            return bool(txn.run(query, id=scope_id(scope.digest), depth=depth, parent=parent))
+
+    def present(self, keys: Sequence[bytes]) -> list[int]:
+        """Return the places of those of `keys` that the index lists."""
+        query = (
+            f"SELECT item.value AS place FROM json_each(:places) AS item CROSS JOIN blocks ON blocks.key = {tables.KEY}"
+        )
+        found: list[int] = []
+        for first in range(0, len(keys), 2048):
+            some = keys[first : first + 2048]
+            with self.reading() as txn:
+                rows = txn.numbers("place", query, places=list(range(len(some))), keys=b"".join(some))
+            found += (first + place for (place,) in rows)
+        return found
+
+
+def _scope(number: int, description: str) -> Scope:
+    try:
+        scope = Scope.from_description(description)
+        if scope_id(scope.digest) != number:
+            raise ValueError("another scope's description")
+    except ValueError:
+        raise Damaged("the index holds an impossible scope") from None
+    return scope
+
+
+@contextmanager
+def _with_remedy(folder: Folder) -> Iterator[None]:
+    where = f"the {folder.tier} tier in {str(folder.root)!r}"
+    try:
+        yield
+    except Damaged as error:
+        raise OSError(
+            f"{where} cannot be used ({error}): delete {str(folder.path)!r}, which is safe beside running engines"
+        ) from None
+    except (BlockingIOError, TimeoutError):
+        raise OSError(f"another process holds the lock of {where}: resume or end it if it is stopped") from None
