@@ -9,10 +9,10 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 from vllm.distributed.kv_transfer.kv_connector.v1.multi_connector import MultiConnector
 from vllm.logger import init_logger
 
+from kvconnector_vllm.common.metrics import Exporter, Stats
 from kvconnector_vllm.messages import Report, Shard, Step
-from kvconnector_vllm.metrics import Exporter, Stats
-from kvconnector_vllm.scheduler import SchedulerSide
-from kvconnector_vllm.worker import WorkerSide
+from kvconnector_vllm.scheduler.side import SchedulerSide
+from kvconnector_vllm.worker.side import WorkerSide
 
 logger = init_logger("vllm.kvconnector")
 

@@ -11,7 +11,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 
 import kvconnector as kvc
-from kvconnector_vllm.adapters import Adapter
+from kvconnector_vllm.common.adapters import Adapter
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import kvconnector as kvc
-from kvconnector_vllm.groups import Group, Groups
+from kvconnector_vllm.common.groups import Group, Groups
+from kvconnector_vllm.common.metrics import Tally
 from kvconnector_vllm.messages import Job, Outcome
-from kvconnector_vllm.metrics import Tally
-from kvconnector_vllm.pins import Pins
-from kvconnector_vllm.tracked import Tracked
+from kvconnector_vllm.scheduler.request_state import Tracked
+from kvconnector_vllm.scheduler.retained_blocks import Pins
 
 # A save costs in proportion to the whole sequence, so generated tokens are saved once they add this share to it.
 _OUTPUT_SHARE = 32

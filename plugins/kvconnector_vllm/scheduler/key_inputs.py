@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import kvconnector as kvc
-from kvconnector_vllm.adapters import Adapter, AdapterFiles
+from kvconnector_vllm.common.adapters import Adapter, AdapterFiles
 
 _CONTENT_HASH = re.compile(r"(?:.*:)?([0-9a-f]{64,})", re.DOTALL)  # after the name of a LoRA, if that sees media too
 

@@ -6,7 +6,7 @@ import time
 from concurrent.futures import Future, wait
 
 import kvconnector as kvc
-from kvconnector_vllm.metrics import Tally
+from kvconnector_vllm.common.metrics import Tally
 
 _POLL_SECONDS = 0.02
 _FRESH_SECONDS = 0.25

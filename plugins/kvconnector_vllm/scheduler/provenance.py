@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from kvconnector_vllm.prefixes import Recipe
-from kvconnector_vllm.tracked import Tracked
+from kvconnector_vllm.scheduler.key_inputs import Recipe
+from kvconnector_vllm.scheduler.request_state import Tracked
 
 
 class Provenance:

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import kvconnector as kvc
-from kvconnector_vllm.prefixes import Recipe
-from kvconnector_vllm.search import Search
+from kvconnector_vllm.scheduler.key_inputs import Recipe
+from kvconnector_vllm.scheduler.lookup import Search
 
 
 @dataclass(eq=False)

@@ -11,17 +11,17 @@ from typing import Any
 
 from vllm.v1.request import RequestStatus
 
-from kvconnector_vllm.adapters import AdapterFiles
-from kvconnector_vllm.groups import Groups
-from kvconnector_vllm.jobs import Jobs
+from kvconnector_vllm.common.adapters import AdapterFiles
+from kvconnector_vllm.common.groups import Groups
+from kvconnector_vllm.common.metrics import Stats, Tally
 from kvconnector_vllm.messages import Step
-from kvconnector_vllm.metrics import Stats, Tally
-from kvconnector_vllm.prefixes import Recipes
-from kvconnector_vllm.provenance import Provenance
-from kvconnector_vllm.roles import Role
-from kvconnector_vllm.search import Search
-from kvconnector_vllm.store import Store
-from kvconnector_vllm.tracked import Tracked
+from kvconnector_vllm.scheduler.jobs import Jobs
+from kvconnector_vllm.scheduler.key_inputs import Recipes
+from kvconnector_vllm.scheduler.lookup import Search
+from kvconnector_vllm.scheduler.provenance import Provenance
+from kvconnector_vllm.scheduler.request_state import Tracked
+from kvconnector_vllm.scheduler.roles import Role
+from kvconnector_vllm.scheduler.store import Store
 
 # The embedded store answers far sooner than the step that asking later would cost. This is for a whole pass.
 _LOCAL_PATIENCE = 0.002

@@ -14,7 +14,7 @@ from vllm.logger import init_logger
 import kvconnector as kvc
 from kvconnector.backend import printable
 from kvconnector.settings import Settings
-from kvconnector_vllm.groups import refuse
+from kvconnector_vllm.common.groups import refuse
 from kvconnector_vllm.messages import Shard
 
 logger = init_logger("vllm.kvconnector")

@@ -16,7 +16,7 @@ from vllm.platforms import current_platform
 from vllm.v1.kv_cache_interface import UniformTypeKVCacheSpecs, compute_layer_kv_cache_shape_bytes, group_kernel_blocks
 
 import kvconnector as kvc
-from kvconnector_vllm.groups import Groups, refuse
+from kvconnector_vllm.common.groups import Groups, refuse
 
 # These place a page in memory or tell the scheduler what to do. Any other field is taken to shape the bytes.
 _PLACEMENT = {"block_stride_alignment", "max_tp_shards", "page_size_padded", "prefill_checkpoint_alignment"}

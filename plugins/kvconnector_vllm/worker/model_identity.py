@@ -13,7 +13,7 @@ from vllm.logger import init_logger
 
 import kvconnector as kvc
 from kvconnector.settings import Settings
-from kvconnector_vllm import checkpoints
+from kvconnector_vllm.worker import checkpoints
 
 logger = init_logger("vllm.kvconnector")
 

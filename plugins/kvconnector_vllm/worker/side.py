@@ -15,12 +15,12 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransfe
 from vllm.logger import init_logger
 
 import kvconnector as kvc
-from kvconnector_vllm.adapters import AdapterFiles, LoadedAdapters
-from kvconnector_vllm.caches import addresses, is_replica, paged_caches
-from kvconnector_vllm.groups import Groups
+from kvconnector_vllm.common.adapters import AdapterFiles, LoadedAdapters
+from kvconnector_vllm.common.groups import Groups
+from kvconnector_vllm.common.metrics import Stats, Tally
 from kvconnector_vllm.messages import Job, Outcome, Report, Shard, Step
-from kvconnector_vllm.metrics import Stats, Tally
-from kvconnector_vllm.model import served_model
+from kvconnector_vllm.worker.caches import addresses, is_replica, paged_caches
+from kvconnector_vllm.worker.model_identity import served_model
 
 logger = init_logger("vllm.kvconnector")
 

@@ -148,7 +148,7 @@ class _Inside:
 
     def trust_own_cache(self):
         """Undo the check that keeps vLLM's own wrong hits out of the store."""
-        from kvconnector_vllm.provenance import Provenance
+        from kvconnector_vllm.scheduler.provenance import Provenance
 
         Provenance.is_sound = lambda *_: True
 

@@ -167,6 +167,6 @@ def test_buffer_outside_every_group_is_refused_but_a_shared_layer_is_not(start):
 
 
 def test_local_store_alone_is_refused_with_workers_on_another_node(start, monkeypatch):
-    monkeypatch.setattr("kvconnector_vllm.worker.socket", type("Elsewhere", (), {"gethostname": lambda: "other"}))
+    monkeypatch.setattr("kvconnector_vllm.worker.side.socket", type("Elsewhere", (), {"gethostname": lambda: "other"}))
     with pytest.raises(kvc.ConfigError, match=r"other nodes.*KVC_BACKEND"):
         start()

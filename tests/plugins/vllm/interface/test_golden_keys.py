@@ -23,7 +23,7 @@ def committed():
 
 @pytest.fixture
 def engine(start, committed, monkeypatch):
-    monkeypatch.setattr("kvconnector_vllm.caches.get_conv_state_layout", lambda: "SD")  # vLLM chooses by the CPU
+    monkeypatch.setattr("kvconnector_vllm.worker.caches.get_conv_state_layout", lambda: "SD")  # vLLM chooses by the CPU
 
     def without_defaults(config):
         """The defaults that transformers adds to a configuration vary with its version."""

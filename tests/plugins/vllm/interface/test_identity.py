@@ -13,7 +13,7 @@ from vllm.config import LoadConfig, LoRAConfig, ParallelConfig, SpeculativeConfi
 from vllm.lora.request import LoRARequest
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
-from kvconnector_vllm import checkpoints
+from kvconnector_vllm.worker import checkpoints
 from tests.digests import Reads
 from tests.plugins.vllm import models
 from tests.plugins.vllm.interface.rig import model_config, prompt

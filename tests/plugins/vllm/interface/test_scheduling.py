@@ -75,7 +75,7 @@ def test_generated_tokens_are_saved_as_the_setting_says(start, monkeypatch, sett
 
 @pytest.mark.parametrize("kind", ["full", "sliding"])
 def test_long_output_is_saved_in_batches_and_all_of_it_in_the_end(start, faults, monkeypatch, kind):
-    monkeypatch.setattr("kvconnector_vllm.jobs._OUTPUT_SHARE", 2)
+    monkeypatch.setattr("kvconnector_vllm.scheduler.jobs._OUTPUT_SHARE", 2)
     rig = start(kind)
     probe = rig.add(TEXT, 250, cache_salt="probe")
     rig.drain()
@@ -89,7 +89,7 @@ def test_long_output_is_saved_in_batches_and_all_of_it_in_the_end(start, faults,
 
 
 def test_abort_saves_the_generated_tokens_that_were_still_waiting(start, monkeypatch):
-    monkeypatch.setattr("kvconnector_vllm.jobs._OUTPUT_SHARE", 1)
+    monkeypatch.setattr("kvconnector_vllm.scheduler.jobs._OUTPUT_SHARE", 1)
     rig = start()
     name = rig.add(TEXT, 200)
     rig.until(lambda: len(rig.generated[name]) == 60)
@@ -156,7 +156,7 @@ def test_load_that_never_returns_ends_at_the_deadline_and_cannot_write_later(sta
 
 
 def test_scheduler_pass_never_waits_for_a_stalled_store(start, faults, monkeypatch):
-    monkeypatch.setattr("kvconnector_vllm.scheduler._LOCAL_PATIENCE", 0)  # as for any remote backend
+    monkeypatch.setattr("kvconnector_vllm.scheduler.side._LOCAL_PATIENCE", 0)  # as for any remote backend
     rig = start()
     running = rig.add(TEXT, 20)
     rig.until(lambda: rig.generated[running])
@@ -186,7 +186,9 @@ def test_scheduler_pass_never_waits_for_a_stalled_store(start, faults, monkeypat
 def test_pass_shares_one_short_wait_among_all_lookups_of_the_embedded_store(start, faults, monkeypatch):
     rig, waits = start(), []
     faults.hold("lookup")
-    monkeypatch.setattr("kvconnector_vllm.search.wait", lambda _, seconds: (waits.append(seconds), time.sleep(seconds)))
+    monkeypatch.setattr(
+        "kvconnector_vllm.scheduler.lookup.wait", lambda _, seconds: (waits.append(seconds), time.sleep(seconds))
+    )
     for seed in range(50):
         rig.add(prompt(40, seed))
     rig.step()
@@ -277,7 +279,9 @@ def test_preempted_request_resumes_from_its_own_late_save_and_every_block_return
 
 
 def test_running_request_waits_for_a_save_to_free_blocks_instead_of_being_preempted(start, faults, monkeypatch):
-    monkeypatch.setattr("kvconnector_vllm.pins._SOON", 600)  # however slow the steps, the save counts as recent
+    monkeypatch.setattr(
+        "kvconnector_vllm.scheduler.retained_blocks._SOON", 600
+    )  # however slow the steps, the save counts as recent
     rig = start(blocks=34)
     _, released = faults.hold("save")
     rig.add(prompt(400, seed=1), 1)

@@ -8,8 +8,8 @@ import torch
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 
 import kvconnector as kvc
-from kvconnector_vllm import worker
-from kvconnector_vllm.provenance import Provenance
+from kvconnector_vllm.scheduler.provenance import Provenance
+from kvconnector_vllm.worker import side as worker
 from tests.plugins.vllm.interface.kinds import full
 from tests.plugins.vllm.interface.rig import OURS, prompt
 from tests.plugins.vllm.interface.worker import Worker

@@ -1,0 +1,1 @@
+"""What both the scheduler and the workers use."""
