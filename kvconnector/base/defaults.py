@@ -1,4 +1,4 @@
-"""Where the embedded store lives and how large it may grow, when the settings do not say."""
+"""The default folders and sizes of the DRAM and disk tiers."""
 
 import os
 import shutil

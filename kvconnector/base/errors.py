@@ -1,4 +1,4 @@
-"""The errors that reach a caller, and the check behind most of them."""
+"""The exceptions that kvconnector raises, and a check for integer arguments."""
 
 import operator
 from typing import Any

@@ -1,4 +1,4 @@
-"""Pending: a value that a background thread is computing."""
+"""A value that a background thread is still computing."""
 
 import os
 from collections.abc import Callable
@@ -11,7 +11,7 @@ _T = TypeVar("_T")
 
 
 class Pending(Generic[_T]):
-    """Starts `compute` at once, and starts it again in a forked child, to which the thread does not carry over."""
+    """Starts `compute` at once. A forked child does not inherit the thread, so it starts `compute` again."""
 
     def __init__(self, compute: Callable[[], _T]) -> None:
         self._compute = compute

@@ -1,4 +1,4 @@
-"""Reads torch tensors without importing torch: whoever holds one has imported it already."""
+"""Reads torch tensors without importing torch, which a caller that has a tensor has already imported."""
 
 import sys
 from collections.abc import Iterable, Iterator

@@ -1,4 +1,4 @@
-"""Bounded queues of background work, and the alarm that keeps deadlines while that work hangs."""
+"""Background threads: a thread pool with a bounded queue, and a timer that enforces deadlines."""
 
 import heapq
 import itertools
@@ -41,11 +41,11 @@ class ThreadPool:
             return True
 
     def call(self, function: Callable[[], _T]) -> Future[_T]:
-        """Run `function` in its turn, or on this thread where it cannot be queued."""
+        """Queue `function` and return its future. If it cannot be queued, run it on this thread."""
         return _hand_over(function, self.submit)
 
     def write_off(self, task: Task) -> None:
-        """Take `task` out of the queue or, if it is running, let another thread stand in for its own."""
+        """Give up on `task`: remove it from the queue or, if it is running, let a new thread replace its own."""
         with self._changed:
             if task in self._running:
                 self._stuck.add(task)
@@ -89,7 +89,7 @@ class ThreadPool:
 
 
 class Alarm:
-    """Calls each task at its time, on one thread, unless it is cancelled first."""
+    """A timer thread that calls each task at its time, unless the task is cancelled first."""
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
@@ -101,7 +101,7 @@ class Alarm:
         threading.Thread(target=self._work, name="kvconnector-alarm", daemon=True).start()
 
     def set(self, when: float, task: Task) -> int:
-        """Plan `task` for a `time.monotonic` value, and return a ticket for `cancel`."""
+        """Schedule `task` for a `time.monotonic` value, and return a ticket for `cancel`."""
         with self._changed:
             ticket = next(self._tickets)
             self._tasks[ticket] = task

@@ -1,4 +1,4 @@
-"""Each setting in force and where it came from, even when some are not valid."""
+"""Finds the value of each setting and where it came from, for `kvconnector doctor`, even if some are not valid."""
 
 import io
 import os

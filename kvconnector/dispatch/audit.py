@@ -1,4 +1,4 @@
-"""Audit: compares the KV that an engine has just computed with the stored KV for the same keys."""
+"""Compares the KV that an engine has just computed with the stored KV for the same keys."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ class Values:
 
     @property
     def tolerance(self) -> float:
-        """That of the coarsest dtype, whose rounding reaches the other tensors too."""
+        """The tolerance of the least precise dtype, since its rounding errors reach the other tensors too."""
         return max(TOLERANCES[dtype] for dtype, _ in self.pieces)
 
     def distance(self, fresh: NDArray[np.uint8], stored: NDArray[np.uint8]) -> NDArray[np.float64]:
@@ -75,7 +75,7 @@ class Values:
 
 
 class Comparison:
-    """The audit of one part, a few blocks at a time, in two buffers of at most 16 MiB or one block."""
+    """Audits one job, a few blocks at a time, in two buffers of at most 16 MiB or one block each."""
 
     def __init__(self, job: GroupJob, values: Values) -> None:
         self.job, self.values = job, values
@@ -95,7 +95,7 @@ class Comparison:
         return cls(job, values) if values else None
 
     def scratch_job(self, places: Int64s) -> GroupJob:
-        """Return a part that loads the stored blocks at `places` into the buffer, and not into the engine's memory."""
+        """Return a job that loads the stored blocks at `places` into the buffer, and not into the engine's memory."""
         scratch = self.job.only(np.zeros_like(self.job.wanted))
         scratch.keys = self.job.keys
         scratch.cache, scratch.ready, scratch.table = self._scratch, None, np.full(len(scratch.wanted), HOLE)
@@ -103,7 +103,7 @@ class Comparison:
         return scratch
 
     def compare(self, loaded: GroupJob, mover: Mover, gate: Gate) -> None:
-        """Compare what a `scratch_part` has loaded with the engine's blocks."""
+        """Compare the blocks that a `scratch_job` has loaded with the engine's."""
         job, places = self.job, np.flatnonzero(loaded.done())
         assert job.cache is not None and job.table is not None and loaded.table is not None
         fresh = self._fresh[: len(places)]

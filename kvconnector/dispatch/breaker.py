@@ -1,4 +1,4 @@
-"""Breaker: stops calling a backend that keeps failing, and tries it again now and then."""
+"""A circuit breaker, which stops calls to a backend that keeps failing, and lets a trial call through at intervals."""
 
 import threading
 import time
@@ -24,10 +24,11 @@ class _Circuit:
 
 
 class Breaker:
-    """Opens after three failures in a row. While open it admits one trial call after each pause.
+    """Opens after three failures in a row. While it is open, it admits one trial call after each pause.
 
-    Each verb has its own circuit, since a store may answer lookups while its loads hang. Failing reads also open
-    one for the whole backend. Failing saves do not: a store that cannot be written still serves hits.
+    Each kind of call has its own circuit, since a store may answer lookups while its loads hang. Failed lookups and
+    loads also open a circuit for the whole backend. Failed saves do not, since a store that cannot be written can still
+    serve hits.
     """
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
@@ -41,7 +42,7 @@ class Breaker:
             return bool(self._open(verb)) if verb else any(circuit.is_open for circuit in self._circuits.values())
 
     def admits(self, verb: str, seconds: float) -> bool:
-        """Say whether to make a call that may take `seconds`. A trial that never reports back blocks no later one."""
+        """Say whether to make a call that may take `seconds`. A trial that never ends does not block the next one."""
         with self._lock:
             now, circuits = self._clock(), self._open(verb)
             if any(now < circuit.next_trial for circuit in circuits):

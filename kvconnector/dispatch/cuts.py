@@ -1,4 +1,7 @@
-"""The arithmetic of cache groups: which blocks a call needs, and which length they add up to."""
+"""Works out the cut: the longest prefix at which every cache group on every shard can resume.
+
+A group without a window needs all blocks before the cut. A group with a window needs only the last few.
+"""
 
 import itertools
 import math
@@ -19,7 +22,7 @@ _IDS_AT_ONCE = 8192
 
 
 def alignment(layouts: Iterable[Layout], prefix: Prefix) -> int:
-    """Return how many blocks of `prefix` lie between two cuts that end a block in every group."""
+    """Return the distance between possible cuts, in blocks of `prefix`. A cut must end a block in every group."""
     if not isinstance(prefix, Prefix):
         raise ValueError(f"prefix must be a Prefix, such as from Prefix.from_tokens, not {type(prefix).__name__}")
     span = math.lcm(*(layout.block_size for layout in layouts))
@@ -63,7 +66,7 @@ def _is_integer(value: object) -> bool:
 
 
 def restorable(jobs: Sequence[GroupJob], start: int, end: int, step: int) -> int:
-    """Return the furthest cut up to `end` at which every part has what it needs, given the blocks before `start`."""
+    """Return the last cut up to `end` at which every job has the blocks it needs, given the blocks before `start`."""
     for job in jobs:
         if job.window_blocks is None and (missing := ~job.done()[start // job.ratio :]).any():
             end = min(end, start + int(missing.argmax()) * job.ratio)
@@ -80,13 +83,13 @@ def restorable(jobs: Sequence[GroupJob], start: int, end: int, step: int) -> int
 
 
 def needed_at(job: GroupJob, cut: int) -> Mask:
-    """Say which of the wanted places an engine needs in order to go on from `cut`."""
+    """Return a mask of the wanted blocks that an engine needs in order to resume at `cut`."""
     places, end = np.arange(len(job.wanted)), cut // job.ratio
     return job.wanted & (places < end) & (places >= end - (job.window_blocks or end))
 
 
 def stored(jobs: Sequence[GroupJob], start: int, end: int, step: int) -> int:
-    """Return where the run of saved blocks ends. Holes do not end it."""
+    """Return where the leading run of saved blocks ends. A block that a window group has dropped does not end it."""
     for job in jobs:
         if (pending := job.pending()).any():
             end = min(end, int(pending.argmax()) * job.ratio)
@@ -94,7 +97,7 @@ def stored(jobs: Sequence[GroupJob], start: int, end: int, step: int) -> int:
 
 
 def first_failure(jobs: Sequence[GroupJob], cut: int, otherwise: Reason) -> Reason:
-    """Return why a run stopped at `cut`: the reason of the first block past it that did not make it."""
+    """Return why a call stopped at `cut`: the reason of the first block after it that failed."""
     failures = []
     for job in jobs:
         pending = np.flatnonzero(job.pending()[cut // job.ratio :]) + cut // job.ratio
@@ -105,7 +108,7 @@ def first_failure(jobs: Sequence[GroupJob], cut: int, otherwise: Reason) -> Reas
 
 
 def transfer(jobs: Sequence[GroupJob], start: int, cut: int, reason: Reason | None) -> Transfer:
-    """Describe the run from `start` to `cut`, each block in the tiers of the first group that moved it."""
+    """Return the `Transfer` for blocks `start` to `cut`. Each counts in the tiers of the first group that moved it."""
     names = list(dict.fromkeys(name for job in jobs for name in job.tiers))
     codes = np.zeros(cut - start, dtype=np.min_scalar_type(1 << len(names)))  # a bit for each tier
     for job in sorted(jobs, key=lambda job: job.window_blocks is not None):

@@ -1,4 +1,4 @@
-"""Tier: one backend behind the boundary where its faults become statuses and counts."""
+"""Wraps one backend so that its exceptions become results and metrics, and never reach the engine."""
 
 import random
 import threading
@@ -36,7 +36,7 @@ _LEAST_TO_SET_UP = 5.0  # warming up and closing get this long, however short KV
 
 
 class GuardedBackend:
-    """Adds retries, a circuit breaker and opening on demand to a backend."""
+    """Adds retries, a circuit breaker and warm-up to a backend, and opens it again if it was down at the start."""
 
     def __init__(self, name: str, settings: Settings, mover: Mover, metrics: Metrics, lookup_only: bool) -> None:
         self.name = name
@@ -99,7 +99,7 @@ class GuardedBackend:
             return self._backend is not None
 
     def call(self, verb: Verb, jobs: Sequence[GroupJob], gate: Gate, *, own: bool = False) -> None:
-        """Have the backend work on what is pending of `parts`, which may be the core's `own` blocks. Never raises."""
+        """Have the backend work on the pending blocks of `jobs`. `own` marks the core's own blocks. Never raises."""
         transient = own and self._lookup_only  # or the backend would take it that the engine moves blocks after all
         backend, corrupt_before = self._backend, sum(_corrupt(job) for job in jobs)
         if backend is None:  # closed meanwhile
@@ -108,7 +108,7 @@ class GuardedBackend:
             for job in jobs:
                 _retried(partial(self._attempt, backend, verb, job, gate, transient), gate)
         except Exception as error:  # noqa: BLE001 - the backend boundary
-            if gate.remaining:  # once time is up, whoever keeps the deadline has the word
+            if gate.remaining:  # once time is up, the runner records the timeout
                 reason: Reason = "timeout" if isinstance(error, TimeoutError) else "unavailable"
                 give_up(jobs, reason)
                 self.blame(verb, reason, f"a {verb} failed: {_explain(error)}")
@@ -126,7 +126,7 @@ class GuardedBackend:
         return backend.record_claims(claims, scopes, gate.remaining) if (backend := self._backend) else None
 
     def attend(self, errand: Callable[[Gate], None], gate: Gate) -> None:
-        """Run work that a call can do without. Never raises, and leaves the breaker alone."""
+        """Run a step's optional work. A failure is counted, but neither raised nor held against the circuit breaker."""
         try:
             errand(gate)
         except Exception as error:  # noqa: BLE001 - the backend boundary
@@ -134,7 +134,7 @@ class GuardedBackend:
                 self._count("unavailable", _explain(error))
 
     def blame(self, verb: Verb, reason: Reason, message: str) -> None:
-        """Count a failed call against the backend."""
+        """Count a failed call in the metrics and the circuit breaker."""
         if verb != "prefetch":
             self._breaker.failed(_circuit(verb))
         self._count(reason, message)
@@ -145,7 +145,7 @@ class GuardedBackend:
         return backend is not None and self._finish("clear", backend.clear, max(self._settings.timeout, _TO_CLEAR))
 
     def close(self) -> None:
-        """Drain and close the backend. Each step has a time limit, so one that hangs is left behind."""
+        """Drain and close the backend. Each step has a time limit, after which it is abandoned."""
         with self._lock:
             self._closed = True
             backend, self._backend = self._backend, None
@@ -212,7 +212,7 @@ class GuardedBackend:
 
 
 def _retried(attempt: Callable[[], None], gate: Gate) -> None:
-    """The first try goes without tenacity, which costs as much as a small lookup."""
+    """Run `attempt`, retrying transient errors. The first try skips tenacity, which costs as much as a lookup."""
     try:
         return attempt()
     except _TRANSIENT:
@@ -228,7 +228,7 @@ def _retried(attempt: Callable[[], None], gate: Gate) -> None:
 
 
 def open_tiers(settings: Settings, mover: Mover, metrics: Metrics, lookup_only: bool) -> list[GuardedBackend]:
-    """Open the backends that KVC_BACKEND names. One that is up will do; the others are tried again later."""
+    """Open the backends in KVC_BACKEND. Raises `BackendUnavailable` if all are down. Any other is retried later."""
     tiers = [GuardedBackend(name, settings, mover, metrics, lookup_only) for name in settings.backend.split(",")]
     down = []
     with ExitStack() as undo:
@@ -247,13 +247,13 @@ def open_tiers(settings: Settings, mover: Mover, metrics: Metrics, lookup_only: 
 
 
 def give_up(jobs: Sequence[GroupJob], reason: Reason) -> None:
-    """Give `reason` to every block that is still pending."""
+    """Record `reason` as the failure of every block that is still pending."""
     for job in jobs:
         job.fail(job.pending(), reason)
 
 
 def _circuit(verb: Verb) -> Verb:
-    """Removals are too rare to close a circuit of their own again."""
+    """Return the circuit for a kind of call. Removals share that of saves, being too rare to close one of their own."""
     return "save" if verb == "remove" else verb
 
 

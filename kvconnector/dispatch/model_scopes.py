@@ -1,4 +1,4 @@
-"""Binding: a connector's model and layouts as scopes, which exist only once the model's identity is known."""
+"""Makes a connector's scopes from its model and layouts, once the model's digest is known."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -34,7 +34,7 @@ class Scopes:
 
 
 class ModelScopes:
-    """Never waits for the model's digest."""
+    """Gives the scopes for each call, without ever waiting for the model's digest."""
 
     def __init__(self, model: ModelIdentity, layouts: Sequence[Layout], settings: Settings, warnings: Warnings) -> None:
         self.model = model

@@ -1,4 +1,4 @@
-"""Calls in flight: each passes through the tiers on worker threads, and has its result by its deadline."""
+"""Runs operations on thread pools, one step at a time, and makes sure that each has a result by its deadline."""
 
 from __future__ import annotations
 
@@ -21,14 +21,14 @@ _T = TypeVar("_T")
 _GRACE = 0.25
 _AMPLE = 1.0  # seconds in which a working backend makes some progress
 
-# Threads and queue length. Each tier and verb has a lane of its own, so that a tier which hangs holds up no other,
+# Threads and queue length. Each tier has a pool for each kind of call, so that a hung tier blocks no other,
 # and no load waits behind a save.
 _POOLS: dict[Verb, tuple[int, int]] = {"lookup": (4, 4096), "load": (4, 4096), "save": (2, 256), "prefetch": (1, 1024)}
 
 
 @dataclass(frozen=True)
 class Step:
-    """One visit to one tier."""
+    """One stage of an operation: a call to one tier's backend, for the blocks that `jobs` still lack."""
 
     tier: GuardedBackend
     verb: Verb
@@ -42,11 +42,11 @@ class Step:
 
 
 Operation = Generator[Step, None, _T]
-"""Yields the visits to make, reading each one's outcome from its parts, and returns the call's result."""
+"""A generator that yields the steps to run, reads each one's outcome from its jobs, and returns the call's result."""
 
 
 class Runner:
-    """Runs the plans of one connector."""
+    """Owns one connector's thread pools and its deadline timer, and starts operations on them."""
 
     def __init__(self, tiers: Sequence[GuardedBackend], on_drop: Callable[[Verb], None]) -> None:
         self.on_drop = on_drop
@@ -55,7 +55,7 @@ class Runner:
         self.live: set[Call[Any]] = set()
 
     def start(self, operation: Operation[_T], seconds: float, timeout: float | None) -> Call[_T]:
-        """Give `plan` `seconds` in all, and each of its steps `timeout` or else its tier's own limit."""
+        """Start `operation` with `seconds` in all. Each step gets `timeout`, or else its tier's own time limit."""
         call = Call(self, operation, time.monotonic() + seconds, timeout)
         self.live.add(call)
         call.advance()
@@ -87,13 +87,13 @@ class _Visit:
         return sum(int(job.pending().sum()) for job in self.step.jobs)
 
     def stalled(self) -> bool:
-        """Say whether running out of time was the backend's fault, and not a queue's, a lock's or the job's size."""
+        """Say whether a timeout was the backend's fault, and not caused by a queue, a lock or the size of the job."""
         had_time = (self.seconds or 0) >= min(self.step.tier.time_limit(self.step.verb) / 2, _AMPLE)
         return had_time and not self.gate.held_up and self.count_pending() == self.pending
 
 
 class Call(Generic[_T]):
-    """A plan under way. Its future is set only once the gate of its last step is shut."""
+    """A running operation. Its future gets the result only after the gate of its last step has been shut."""
 
     def __init__(self, runner: Runner, operation: Operation[_T], deadline: float, timeout: float | None) -> None:
         self.future: Future[_T] = Future()
@@ -102,7 +102,7 @@ class Call(Generic[_T]):
         self._visit: _Visit | None = None
         self._task: Task = _nothing
         self._begun = self._abandoned = self._over = False
-        self.is_hint = False  # nobody waits for a prefetch, which may itself wait its turn for all of its time
+        self.is_hint = False  # a prefetch: nobody waits for it, and it may spend all its time waiting for room
 
     def result(self) -> _T:
         """Wait for the result. If the wait is interrupted, the call ends with it."""
@@ -113,7 +113,7 @@ class Call(Generic[_T]):
         return bool(wait([self.future], max(0.0, when - time.monotonic())).done)
 
     def settle(self) -> None:
-        """Return once the call is over, whether or not the alarm's thread is free to end it."""
+        """Return once the call is over. This ends it at the deadline even if the timer's thread is busy."""
         try:
             self.finishes_by(self._deadline + _GRACE)
         finally:
@@ -128,7 +128,7 @@ class Call(Generic[_T]):
         self.advance()
 
     def advance(self) -> None:
-        """Queue the plan's next step, or finish. A step that cannot be taken fails on the spot."""
+        """Queue the operation's next step, or finish. A step that cannot be queued fails at once."""
         with self._lock:
             if self._over or self._visit:
                 return
@@ -146,7 +146,7 @@ class Call(Generic[_T]):
             self.future.set_result(result)
 
     def _begin(self) -> None:
-        """From here on the future cannot be cancelled, so a cancelled one never touched the engine's memory."""
+        """Make the future impossible to cancel, so that a cancelled call has never touched the engine's memory."""
         if not self._begun:
             self._begun = True
             self._abandoned |= not self.future.set_running_or_notify_cancel()
@@ -213,4 +213,4 @@ class Call(Generic[_T]):
 
 
 def _nothing() -> None:
-    """Stand in for a finished call's task, which would keep the call alive through a cycle."""
+    """Replace a finished call's task, whose reference cycle would keep the call alive."""

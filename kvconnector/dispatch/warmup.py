@@ -1,4 +1,4 @@
-"""Warm-up: a 1 MiB block written, read back, compared and removed, before any request depends on the store."""
+"""Tests a backend before any request depends on it, by writing, reading back and removing a 1 MiB block."""
 
 import secrets
 from collections.abc import Callable
@@ -18,7 +18,7 @@ _TRIES = 3  # a busy store may evict the block before it is read
 
 
 def run(ask: Callable[[Verb, GroupJob], None], namespace: str, can_remove: bool) -> None:
-    """Raise unless the store gives back what it was given. One that says it is full has answered, which will do."""
+    """Raise `OSError` unless the store returns what it was given. A store that reports being full also passes."""
     salt = secrets.token_hex(16) if can_remove else None
     prefix = Prefix.from_tokens(range(_BLOCK_SIZE), _BLOCK_SIZE, salt=salt)
     memory = np.zeros((2, _BYTES), dtype=np.uint8)

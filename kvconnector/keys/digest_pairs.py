@@ -1,8 +1,8 @@
-"""Paired digests: the text `<full>+sampled:<sampled>`, which names weights by every byte and by samples at once.
+"""Reads and writes the text `<full>+sampled:<sampled>`, which holds two digests of the same weights.
 
-Blocks are stored under the full digest. The sampled one finds the blocks that were stored under it alone. The pair is
-text so that it survives wherever a caller embeds it, such as in the JSON of a model with a draft. It is part of the
-stored format.
+The full digest covers every byte, and new blocks are stored under it. The sampled digest finds the blocks that were
+stored under KVC_FINGERPRINT=sampled or by version 0.1. The pair is plain text so that it is still found when a caller
+embeds it, such as in the JSON for a model with a draft model. It is part of the stored format.
 """
 
 import re

@@ -1,4 +1,4 @@
-"""The canonical encoding under every digest. It is part of the stored format, so it never changes."""
+"""Encodes the fields that go into a digest. This is part of the stored format, so it never changes."""
 
 import hashlib
 import json

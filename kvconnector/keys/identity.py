@@ -1,4 +1,4 @@
-"""ModelIdentity: a model named by its content, never by its name or path."""
+"""Identifies a model by its weights and configuration, and never by its name or path."""
 
 from __future__ import annotations
 
@@ -38,17 +38,17 @@ _IRRELEVANT = frozenset(
         "use_cache",
     }
 )
-_AWAITED_BYTES = 1 << 30  # reading this much takes about a second, which spares a short program its misses
+_AWAITED_BYTES = 1 << 30  # this takes about a second to read; waiting for it lets a short program hit
 _LONGEST_WAIT = 5.0
 
 
 @dataclass(frozen=True)
 class ModelIdentity:
-    """`weights` is any digest or version that changes when the weights do, and `config` the same for the rest.
+    """Identifies a model in keys. `weights` and `config` are any texts that change whenever those parts do.
 
-    `name` only labels the model for people. It is no part of any key.
+    `name` is only shown by the commands, and is not part of any key.
 
-    The identity of a large checkpoint is computed in the background. A connector takes it without waiting, and misses
+    The identity of a large checkpoint is computed in the background. A connector accepts it without waiting, and misses
     until it is known. Reading `weights` or `config` waits for it, and so do comparing and pickling.
     """
 
@@ -94,9 +94,10 @@ class ModelIdentity:
     def from_tensors(
         cls, tensors: Mapping[str, Any], *, config: Mapping[str, Any] | None = None, name: str = "", **settings: Any
     ) -> ModelIdentity:
-        """Identify a model by the named weights that it holds in memory, and by its configuration as plain data.
+        """Identify a model by its weights in memory, given by name in `tensors`, and by `config`, which is JSON data.
 
-        The weights are read before this returns, since they may change afterwards.
+        The weights are read before this returns, since they may change afterwards. `settings` override the environment
+        as in `connect`. Raises `ConfigError` for a weight that cannot be read.
         """
         chosen = Settings.load(**settings)
 
@@ -164,7 +165,7 @@ class ModelIdentity:
 
 
 class _Awaited:
-    """Stands in for a field that an identity does not have yet. A value in the instance takes precedence over it."""
+    """Makes reading a field wait for the digest. Once the instance has the value, that takes precedence."""
 
     def __init__(self, name: str) -> None:
         self._name = name

@@ -1,4 +1,4 @@
-"""Layout: everything that gives the bytes of one stored block their meaning."""
+"""Describes how the bytes of a block are arranged: its dtypes, shapes and order in memory."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ MAX_BLOCK_BYTES = 1 << 30
 
 
 class Piece(NamedTuple):
-    """What one tensor adds to a block."""
+    """One tensor's share of a block."""
 
     dtype: str
     item_bytes: int
@@ -25,9 +25,10 @@ class Piece(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Layout:
-    """The form of one cache group on one shard. Take it from `PagedCache.layout`; send it as JSON or by pickle.
+    """The block format of one cache group on one shard. Get it from `PagedCache.layout`.
 
-    Blocks are shared only between equal layouts. `PagedCache.from_tensors` describes the fields.
+    Blocks are shared only between equal layouts. It can be sent to another process as JSON or by pickle.
+    `PagedCache.from_tensors` describes the fields.
     """
 
     block_size: int
@@ -49,7 +50,7 @@ class Layout:
 
     @cached_property
     def block_bytes(self) -> int:
-        """The size of one block: every tensor's part of it, end to end."""
+        """The size of one block in bytes, over all tensors."""
         return sum(piece.item_bytes * math.prod(piece.shape) for piece in self._pieces)
 
     def to_json(self) -> str:
@@ -60,7 +61,7 @@ class Layout:
 
     @classmethod
     def from_json(cls, text: str | bytes) -> Layout:
-        """Rebuild a layout from `to_json`."""
+        """Return the layout that `to_json` wrote as `text`. Raises `ValueError` for any other text."""
         try:
             fields = json.loads(text)
             listed = fields.pop("pieces")

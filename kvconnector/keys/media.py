@@ -1,4 +1,4 @@
-"""Media: an image, a sound or an embedding that stands behind a run of placeholder tokens."""
+"""Describes an image, a sound or an embedding that a run of placeholder tokens stands for."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from kvconnector.base.tensors import dtype_name, is_tensor, tensor_bytes
 
 @dataclass(frozen=True)
 class Media:
-    """The item behind tokens `offset` to `offset + length`. `digest` must change whenever its content does."""
+    """The item that the `length` tokens from `offset` stand for. `digest` must change whenever its content does."""
 
     offset: int
     length: int
@@ -28,7 +28,10 @@ class Media:
 
     @classmethod
     def from_data(cls, data: Any, *, offset: int, length: int) -> Media:
-        """Digest a NumPy array or a torch tensor with its shape and dtype, or the bytes of a file."""
+        """Return the item whose content is `data`: a file's bytes, a NumPy array or a torch tensor.
+
+        The digest of an array covers its shape and dtype. Raises `ValueError` for any other type.
+        """
         content: Any
         if isinstance(data, bytes | bytearray):
             heading, content = "bytes|", data

@@ -1,4 +1,4 @@
-"""Prefix: a request's full blocks, each named by a digest of everything up to its end."""
+"""Splits a request into full blocks, and gives each a key that digests every token up to the block's end."""
 
 from __future__ import annotations
 
@@ -34,11 +34,11 @@ class Prefix:
     _media: tuple[Media, ...] = field(compare=False)
     _token_count: int = field(compare=False)
     _prompt_length: int | None = field(compare=False)
-    _plain: bool = field(compare=False)  # the tokens alone tell this prefix from every other
+    _plain: bool = field(compare=False)  # no salt, adapter or media: the tokens alone identify it
     _first_block: int = field(default=0, compare=False)
     _parent: bytes | None = field(default=None, compare=False)
     _prompt_key: bytes = field(default=b"", compare=False)  # of the prompt's last full block, which `head` may cut off
-    _pairs: tuple[digest_pairs.Pair, ...] = field(default=(), compare=False)  # in the name of its adapter
+    _pairs: tuple[digest_pairs.Pair, ...] = field(default=(), compare=False)  # found in `adapter`
     _sampled: Prefix | None = field(default=None, compare=False)  # the same chain under their sampled digests
 
     def __post_init__(self) -> None:
@@ -61,10 +61,13 @@ class Prefix:
         media: Iterable[Media] | None = None,
         prompt_length: int | None = None,
     ) -> Prefix:
-        """Chain the full blocks of `token_ids`. For a save, pass only tokens whose KV has been computed.
+        """Return the prefix made of the full blocks of `token_ids`, each of `block_size` tokens.
 
-        `adapter` names a LoRA adapter by its content. Tokens from `prompt_length` on are generated ones, which
-        KVC_CACHE_OUTPUT may keep from being saved.
+        For a save, pass only tokens whose KV has been computed. Requests share blocks only if they have the same
+        `salt`, `adapter` and `media`. `adapter` identifies a LoRA adapter by its content. Tokens from `prompt_length`
+        on are generated output, which is saved only if KVC_CACHE_OUTPUT is on.
+
+        Raises `ValueError` for a wrong argument, or for more than 16,777,216 tokens.
         """
         block_size = whole_number("block_size", block_size, 1)
         items = _ordered(media)
@@ -99,11 +102,14 @@ class Prefix:
         first_block: int = 0,
         parent: bytes | str | None = None,
     ) -> Prefix:
-        """Use an engine's own block hashes, each of which must stand for all the tokens up to its block's end.
+        """Return a prefix from an engine's own block hashes, each of which must cover all tokens up to its block's end.
 
-        In the middle of a chain, `first_block` is the place of `hashes[0]` and `parent` the hash before it. Keys,
-        block ids and results then count from `hashes[0]`; media offsets, `prompt_length` and `token_count` (the
-        request's length, by default the end of the last block) count from the request's first token.
+        To start in the middle of a chain, give the index of `hashes[0]` as `first_block`, and the hash before it as
+        `parent`. Keys, block ids and results then count from `hashes[0]`. Media offsets, `prompt_length` and
+        `token_count` (the request's length, by default the end of the last block) still count from the request's first
+        token.
+
+        The other arguments and the errors are those of `from_tokens`.
         """
         block_size = whole_number("block_size", block_size, 1)
         first_block = whole_number("first_block", first_block)
@@ -135,15 +141,15 @@ class Prefix:
         return cls(block_size, tuple(keys), (), items, tokens, prompt_length, False, first_block, parent_key)
 
     def head(self, blocks: int) -> Prefix:
-        """Return the first `blocks` blocks, still as part of the same request: `reusable` answers as before."""
+        """Return the first `blocks` blocks. They still belong to the same request, so `reusable` answers as before."""
         blocks = whole_number("blocks", blocks)
         keys, tokens = self.keys[:blocks], self.token_ids[: blocks * self.block_size]
         return replace(self, keys=keys, token_ids=tokens, _sampled=self._sampled and self._sampled.head(blocks))
 
     def reusable(self, matched: int) -> int:
-        """Return how many of `matched` leading blocks an engine may skip.
+        """Return how many of the `matched` leading blocks an engine may skip.
 
-        At least one token of the request is left to compute, and the cut never falls strictly inside a media item.
+        This leaves at least one token of the request to compute, and never resumes in the middle of a media item.
         """
         size = self.block_size
         blocks = self._first_block + min(whole_number("matched", matched), len(self.keys))

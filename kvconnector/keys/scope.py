@@ -1,4 +1,4 @@
-"""Scope: the namespace, model and layout that a stored key is bound to."""
+"""Combines a namespace, a model and a layout, and turns a prefix's keys into the keys that a backend stores."""
 
 import hashlib
 import json
@@ -37,7 +37,7 @@ class Scope:
 
     @cached_property
     def digest(self) -> bytes:
-        """32 bytes that stand for the whole scope."""
+        """A 32-byte digest of the namespace, the model and the layout."""
         return encoding.digest(
             "scope",
             namespace=self.namespace,
@@ -56,7 +56,7 @@ class Scope:
         )
 
     def stored_keys(self, prefix_keys: Sequence[bytes]) -> Sequence[bytes]:
-        """Bind the keys of a `Prefix` to this scope."""
+        """Return the key under which each of `Prefix.keys` is stored in this scope."""
         before = encoding.field("scope", self.digest) + encoding.header("block", b"b", 32)
         if len(prefix_keys) > _MOST_KEPT:
             return _Derived(before, prefix_keys)

@@ -1,4 +1,4 @@
-"""PagedCache: where an engine's blocks lie in memory."""
+"""Describes where the blocks of an engine's KV cache are in memory."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ MAX_REGIONS = 1 << 20
 
 @dataclass(frozen=True, eq=False)
 class PagedCache:
-    """One cache group on one shard. Make one with `from_tensors` or `from_addresses`."""
+    """The KV cache of one cache group on one shard. Make one with `from_tensors` or `from_addresses`."""
 
     layout: Layout
     num_blocks: int
@@ -47,16 +47,17 @@ class PagedCache:
         window: int | None = None,
         value_dtype: str | None = None,
     ) -> PagedCache:
-        """Describe every K, V and scale tensor, of any dtype and strides, on the CPU or one GPU.
+        """Return the cache made of `tensors`: every K, V and scale tensor, of any dtype and strides, on one device.
 
-        Axis 0 of each is the block id. `variant` is whatever else changes the bytes, such as the attention kernel or
-        the fp8 kind behind a uint8 tensor. `group` tells a model's cache groups apart, and `shard` says which layers
-        and heads these are. `window` is how many tokens before a cut the group needs, where it does not need them
-        all: 1 for a recurrent state. `value_dtype`, such as `float8_e4m3fn`, tells an audit what the bytes of uint8
-        tensors stand for, and is no part of any key.
+        Axis 0 of each tensor is the block id, and a block holds `block_size` tokens. `variant` names whatever else
+        changes the bytes, such as the attention kernel or the fp8 type held in a uint8 tensor. `group` tells a model's
+        cache groups apart, and `shard` says which layers and heads these are. `window` is how many of the latest tokens
+        the group needs in order to resume, if not all: 1 for a recurrent state. `value_dtype`, such as `float8_e4m3fn`,
+        tells an audit how to read uint8 tensors, and is not part of any key.
 
-        A tensor that later moves, as by `share_memory_`, `resize_` or `set_`, is followed if its blocks keep their
-        layout. Otherwise loads and saves raise `ValueError`.
+        Raises `ValueError` for a tensor that cannot be copied into. A tensor whose storage later moves, as by
+        `share_memory_`, `resize_` or `set_`, is followed if its layout stays the same. Otherwise loads and saves raise
+        `ValueError`.
         """
         if is_tensor(tensors) or not isinstance(tensors, Iterable):
             raise ValueError("tensors must be a list of tensors; pass a single one as [tensor]")
@@ -74,7 +75,7 @@ class PagedCache:
         regions = np.concatenate([_regions(tensor, *run) for tensor, run in zip(listed, runs, strict=True)])
         if len(devices := {str(tensor.device) for tensor in listed}) > 1:
             raise ValueError(f"the tensors of one cache must be on one device, not on {' and '.join(sorted(devices))}")
-        # detach() pins the storage itself, which assigning to `tensor.data` would otherwise free.
+        # detach() keeps the storage alive, which assigning to `tensor.data` would otherwise free.
         owner = [tensor.detach() for tensor in listed]
         device = None
         if devices != {"cpu"}:
@@ -98,10 +99,12 @@ class PagedCache:
         window: int | None = None,
         owner: object = None,
     ) -> PagedCache:
-        """Describe memory by `(address, stride, size)`: block i has `size` bytes at `address + i * stride`.
+        """Return a cache over raw memory. In each of `regions`, block i has `size` bytes at `address + i * stride`.
 
-        The addresses cannot be checked. They must stay valid while a connector uses them; `owner` is kept alive for
-        that. Nothing but `dtype`, the sizes and `variant` describes the bytes, so put shapes and order in `variant`.
+        A region is `(address, stride, size)`. The addresses cannot be checked, and must stay valid while a connector
+        uses them; the cache keeps a reference to `owner` for that. Only `dtype`, the sizes and `variant` describe the
+        bytes, so put the shapes and their order in `variant`. The other arguments are those of `from_tensors`. Raises
+        `ValueError` for a wrong argument.
         """
         num_blocks = whole_number("num_blocks", num_blocks, 1)
         if not isinstance(dtype, str) or not dtype:
@@ -129,7 +132,7 @@ class PagedCache:
         return cls(layout, num_blocks, table, owner, cuda.of_addresses(device, table, num_blocks))
 
     def _followed(self) -> PagedCache:
-        """Return the cache as its tensors lie now. Raises `ValueError` if their layout has changed."""
+        """Return the cache at its tensors' present addresses. Raises `ValueError` if their layout has changed."""
         if _placement(self._tensors) == self._placement:
             return self
         layout, advice = self.layout, "describe the tensors again with PagedCache.from_tensors"

@@ -1,4 +1,4 @@
-"""The `flock` file that keeps copies and an engine's model steps apart."""
+"""The lock in KVC_LOCK_FILE, which keeps copies from running during an engine's model step."""
 
 import fcntl
 import os

@@ -1,4 +1,4 @@
-"""Gate: the one way to an engine's memory, shut for good before a call returns."""
+"""Guards an engine's memory, so that no copy can touch it after the call that asked for the copy has ended."""
 
 import threading
 import time
@@ -11,11 +11,11 @@ class DeadlineExceeded(TimeoutError):
 
 
 class Gate:
-    """Lets copies through until `deadline`, a `time.monotonic` value, or until it is shut."""
+    """Allows copies until `deadline`, a `time.monotonic` value, or until `shut` is called."""
 
     def __init__(self, deadline: float) -> None:
         self.deadline = deadline
-        self.held_up = False  # the engine's lock kept a copy waiting, so lateness is not the store's fault
+        self.held_up = False  # a copy had to wait for the engine, so a timeout is not the backend's fault
         self._changed = threading.Condition()
         self._inside = 0
         self._shut = False
@@ -32,7 +32,7 @@ class Gate:
 
     @contextmanager
     def passage(self) -> Iterator[None]:
-        """Keep `shut` waiting. Whatever runs inside must be short, or call `check` often."""
+        """Hold the gate open: `shut` waits for this block, so the code inside must be short or call `check` often."""
         with self._changed:
             self.check()
             self._inside += 1
@@ -44,7 +44,7 @@ class Gate:
                 self._changed.notify_all()
 
     def shut(self) -> None:
-        """Return once no copy is running and none can begin."""
+        """Refuse new copies, and return once the running ones have finished."""
         with self._changed:
             self._shut = True
             self._changed.wait_for(lambda: not self._inside)

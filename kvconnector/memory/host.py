@@ -1,4 +1,4 @@
-"""HostCopy: runs the copy kernel over host memory, on several threads."""
+"""Copies blocks between host memory and a backend's buffers, on several threads."""
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -10,13 +10,17 @@ from kvconnector.memory import kernel
 from kvconnector.memory.gate import Gate
 from kvconnector.memory.kernel import Checksums, Int64s, Mask
 
-_STEP_BYTES = 32 << 20  # one thread's work between two looks at the deadline
+_STEP_BYTES = 32 << 20  # what one thread copies between two checks of the deadline
 _SHARE_BYTES = 1 << 20  # less than this is not worth waking a thread for
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Contiguous objects to fill or, where their checksums are `expected`, to read. `crcs` is extended in place."""
+    """The backend's side of a copy: the address of a contiguous buffer for each block, in `objects`.
+
+    A load gives the `expected` checksums, and reads the buffers. A save gives none, and fills them. `crcs` starts with
+    each block's initial checksum, and is updated in place.
+    """
 
     objects: Int64s
     crcs: Checksums
@@ -30,7 +34,7 @@ class Batch:
 
 
 class HostCopy:
-    """Shared by all the calls of one connector."""
+    """Runs the copy kernel on a pool of threads that all calls of one connector share."""
 
     def __init__(self, threads: int) -> None:
         self._kernel = kernel.best()
@@ -38,7 +42,7 @@ class HostCopy:
         self._pool = ThreadPoolExecutor(max(1, threads - 1), thread_name_prefix="kvconnector-copy")
 
     def run(self, gate: Gate, regions: Int64s, block_bytes: int, blocks: Int64s, batch: Batch) -> Mask:
-        """Copy between `blocks` and the batch, and say which made it. A block that was read but failed is zeroed."""
+        """Copy between `blocks` and the batch, and return which succeeded. A load zeroes a block that failed."""
         good = np.zeros(len(batch), dtype=np.bool_)
         threads = max(1, min(self._threads, len(batch), len(batch) * block_bytes // _SHARE_BYTES))
         step = max(1, min(_STEP_BYTES // block_bytes, -(-len(batch) // threads)))

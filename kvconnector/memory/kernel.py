@@ -1,4 +1,4 @@
-"""Chooses between the C kernel and its portable twin, which give the same bytes and checksums."""
+"""Chooses the routine that copies and checksums blocks: the C kernel, or a slower fallback in Python."""
 
 import ctypes
 import functools
@@ -30,7 +30,7 @@ class Kernel:
 
 
 def seeds(keys: Iterable[bytes]) -> Checksums:
-    """Start each checksum with its block's key, so that intact bytes under another key fail."""
+    """Return each block's initial checksum. It comes from the key, so that intact bytes under another key fail."""
     return np.array([google_crc32c.value(key) for key in keys], dtype=np.uint32)
 
 

@@ -1,4 +1,4 @@
-"""Mover: the way to an engine's cache, in host or device memory, behind the gate and the engine's lock."""
+"""Copies blocks to or from an engine's cache, on the host or a GPU, respecting the gate and the engine's lock."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _POLL_SECONDS = 0.0002
 
 
 class Mover:
-    """Shared by all the calls of one connector."""
+    """Chooses the host or the GPU path for each copy. All calls of one connector share it."""
 
     def __init__(self, threads: int, lock_file: Path | None) -> None:
         self._host = HostCopy(threads)
@@ -31,13 +31,13 @@ class Mover:
         self._lock = threading.Lock()
 
     def move(self, gate: Gate, cache: PagedCache, ready: Event | None, blocks: Int64s, batch: Batch) -> Mask:
-        """Copy between `blocks` and the batch once `ready` has passed, and say which blocks made it.
+        """Copy between `blocks` and the batch once the GPU event `ready` has passed, and return which blocks succeeded.
 
-        A block that was read but failed its checksum is zeroed.
+        A load zeroes a block that failed its checksum. Raises `DeadlineExceeded` if the gate shuts first.
         """
         device = cache._device
         with ExitStack() as held:
-            # This wait comes before the passage, so that shutting the gate never waits for a model step.
+            # Wait before entering the gate, so that shutting the gate never waits for a model step.
             while ready and not ready.query():
                 gate.held_up = True
                 gate.check()

@@ -19,7 +19,7 @@ _Totals = dict[tuple[str, str, str], dict[tuple[str, tuple[tuple[str, str], ...]
 
 
 class _Sum:
-    """The counts of a closed connector stay in the sum, or Prometheus would take the drop for a restart."""
+    """Adds up the connectors' metrics. A closed connector stays in the sum, since a drop would look like a restart."""
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
@@ -72,7 +72,7 @@ def serve(registry: CollectorRegistry, address: str) -> None:
 
 
 def retire(registry: CollectorRegistry) -> None:
-    """Keep a closed connector's counts, and let go of the rest."""
+    """Stop reading a closed connector's registry, but keep its counts in the totals."""
     for summed in [server.summed for server in list(_servers.values())]:
         with summed.lock:
             if registry in summed.live:

@@ -1,4 +1,4 @@
-"""Warnings that neither flood the log nor leak a password into it."""
+"""The logger, with rate-limited warnings and a filter that hides passwords."""
 
 import logging
 import re

@@ -6,7 +6,7 @@ _BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 
 
 
 class Metrics:
-    """Labels are operations, reasons and the names of tiers: never a user's text."""
+    """The counters of one connector. Labels are operations, reasons and tier names, and never text from a user."""
 
     def __init__(self) -> None:
         self.registry = CollectorRegistry(auto_describe=True)

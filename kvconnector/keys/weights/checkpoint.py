@@ -135,7 +135,7 @@ def indexed_files(folder: Path) -> set[Path]:
         files = {folder / name for name in json.loads(index.read_bytes())["weight_map"].values()}
     except (AttributeError, KeyError, OSError, TypeError, ValueError) as error:
         raise ConfigError(f"{str(index)!r} is not an index of weights: {printable(error)}") from None
-    # An index with none of its files is what a streamed or dummy load leaves.
+    # A streamed or dummy load leaves an index without any of its files.
     return files if any(map(Path.exists, files)) else set()
 
 

@@ -28,7 +28,7 @@ _EARLIEST_REAL_TIME = 10**18  # nanoseconds, in 2001; read-only images give ever
 
 @dataclass(frozen=True)
 class WeightFile:
-    """A file as it was at one moment. Writing to a file changes its ctime, which no program can set back."""
+    """A file's path and status at one moment. A write changes its ctime, which no program can set back."""
 
     path: Path
     size: int
@@ -50,7 +50,7 @@ class WeightFile:
             raise ConfigError(f"{str(self.path)!r} changed while its digest was computed: start the engine again")
 
     def is_on_tmpfs(self) -> bool:
-        """There a write through a mapping changes no timestamp."""
+        """Say whether the file is on a tmpfs, where a write through a memory mapping changes no timestamp."""
         device = f"{os.major(self.device)}:{os.minor(self.device)}".encode()
         with suppress(OSError):
             mounts = Path("/proc/self/mountinfo").read_bytes().splitlines()
@@ -113,7 +113,7 @@ class Task:
 
 
 class Remembered:
-    """The digests that this host's processes have computed, one small file each, in the first usable of `folders`."""
+    """The digests that this host's processes have computed. Each is a small file in the first usable of `folders`."""
 
     def __init__(self, folders: Sequence[Path]) -> None:
         self._folder = next(filter(_prepare, folders), None)
@@ -126,7 +126,7 @@ class Remembered:
         if self._folder is None:
             return None
         with suppress(OSError):
-            # For a file whose changes do not show, only a process that is reading it at the same time can be believed.
+            # If a file can change without a new timestamp, trust only a digest that is being computed at the same time.
             if (self._folder / task.key).stat().st_mtime_ns < self._asked_at and task.file.is_on_tmpfs():
                 return None
             record = (self._folder / task.key).read_bytes()
@@ -201,7 +201,7 @@ def _prepare(folder: Path) -> bool:
 
 
 def _make_changes_visible(file: WeightFile) -> None:
-    """See to it that the next write to the file changes its ctime."""
+    """Make sure that the next write to the file changes its ctime."""
     with suppress(OSError), file.path.open("rb") as opened:
         os.fdatasync(opened.fileno())  # a write through a mapping is noticed only on a clean page
     # Nor is one noticed within the same tick of the file system's clock.

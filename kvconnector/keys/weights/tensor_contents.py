@@ -1,6 +1,6 @@
-"""Takes a weight apart, however it is held, into dense tensors and a description of the rest.
+"""Splits a weight of any kind (quantized, packed, a subclass) into dense tensors and a description of the rest.
 
-The description enters keys, so it is part of the stored format. It never holds an address or a device's number.
+The description goes into keys, so it is part of the stored format. It never holds an address or a device's number.
 """
 
 import enum
@@ -74,7 +74,7 @@ class _Reader:
         ignored = _MARKS | {"module"} if kind.__module__.startswith("bitsandbytes.") else _MARKS
         attributes = {name: held for name, held in _attributes(tensor).items() if name not in ignored}
         if kind in (torch.Tensor, torch.nn.Parameter):
-            # Engines hang loaders and flags on plain tensors. Only attributes that bring data of their own count.
+            # Engines attach loaders and flags to plain tensors. Only attributes that hold data of their own count.
             attributes = {name: held for name, held in attributes.items() if _holds_tensor(held, {id(tensor)})}
             data = self._data(tensor)
             return ["annotated", data, self.describe(attributes)] if attributes else data

@@ -35,7 +35,7 @@ _known: dict[bytes, bytes] = {}
 
 @dataclass
 class Hash:
-    """The SHA-256 of a tensor's elements in logical order. `value` is set when the `Hasher` has been left."""
+    """The SHA-256 of a tensor's elements in logical order. `value` is set when the `Hasher` context exits."""
 
     value: bytes = b""
 

@@ -13,22 +13,23 @@ from kvconnector.keys.weights import checkpoint, file_digests, fingerprint
 from kvconnector.keys.weights.file_digests import Remembered, Task, WeightFile
 from kvconnector.settings import Settings
 
-# Up to this size a checkpoint is read on the spot, tensor by tensor. The limit is part of the stored format.
+# Up to this size a checkpoint is read at once, tensor by tensor. The limit is part of the stored format.
 SMALL_BYTES = 64 << 20
 _MOST_THREADS = 16
 
 
 class WeightDigest:
-    """The work of digesting one folder. The constructor reads the samples, and raises `ConfigError` for a bad file.
+    """Digests the weights in one folder. The constructor reads the samples, and raises `ConfigError` for a bad file.
 
-    `loaded` lists the files that the engine loads, if it has said. `unread_bytes` is how much `result` has to read.
+    `loaded` lists the files that the engine loads, where that is known. `unread_bytes` is how much `result` has to
+    read.
     """
 
     def __init__(self, folder: Path, loaded: Collection[Path] | None, settings: Settings) -> None:
         self._folder, self._settings = folder, settings
         usual = checkpoint.weight_files(folder)
         if not usual and settings.weights_version is not None:
-            loaded = None  # the version alone has always named such a model
+            loaded = None  # KVC_WEIGHTS_VERSION alone identifies such a model
         covered = _covered(folder, usual, loaded, settings.fingerprint)
         files = [WeightFile.at(path) for path in sorted(covered)]
         self._samples = checkpoint.sampled_digests(usual)

@@ -27,7 +27,7 @@ class _Stream:
 
 @dataclass(frozen=True)
 class Cuda:
-    """One GPU. All but `mark` run on our own threads, which must leave GPU 0 or they would make a context on it."""
+    """One GPU. All methods but `mark` run on our own threads, and select it so as not to create a context on GPU 0."""
 
     device: torch.device
 

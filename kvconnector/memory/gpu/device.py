@@ -1,4 +1,4 @@
-"""DeviceMemory: gathers and scatters a cache's blocks on its own device, with a few indexing kernels a chunk."""
+"""Gathers and scatters a cache's blocks on the GPU, with a few torch indexing calls for each chunk."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class Stream(Protocol):
 
 
 class Runtime(Protocol):
-    """All that differs between a GPU and the simulated device that tests run on."""
+    """The device operations that the copy path needs. CUDA implements them, and so does the tests' simulated device."""
 
     def stream(self) -> Stream: ...
 
@@ -51,7 +51,7 @@ class _Band:
 
 
 class DeviceMemory:
-    """A cache's regions within `allocations`, flat uint8 tensors that do not overlap."""
+    """A cache in device memory. Its regions lie in `allocations`, which are flat uint8 tensors that do not overlap."""
 
     def __init__(self, runtime: Runtime, allocations: Sequence[torch.Tensor], regions: Int64s, num_blocks: int) -> None:
         self.runtime = runtime

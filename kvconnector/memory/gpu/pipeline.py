@@ -1,4 +1,4 @@
-"""Pipeline: moves blocks to or from a device in chunks, the host's verified copy of one overlapping another's DMA."""
+"""Moves blocks to or from a GPU in chunks, so that verifying one chunk on the host overlaps the DMA of another."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ class Pipeline:
 
     @contextmanager
     def turn(self, gate: Gate) -> Iterator[Pipeline]:
-        """Wait for the buffers while `gate` is open."""
+        """Wait for exclusive use of the buffers. Raises `DeadlineExceeded` if the gate's deadline passes first."""
         if not self._lock.acquire(timeout=gate.remaining):
             gate.held_up = True
             raise DeadlineExceeded("the deadline passed while other transfers had the device")
@@ -57,7 +57,7 @@ class Pipeline:
             self._lock.release()
 
     def run(self, gate: Gate, memory: DeviceMemory, blocks: Int64s, batch: Batch) -> Mask:
-        """Copy between `blocks` and the batch, during a `turn`. However this ends, the device is done with them."""
+        """Copy between `blocks` and the batch, inside `turn`. Even after an error, no device work is left running."""
         size = memory.block_bytes
         if not self._buffers or len(self._buffers[0].objects) < size:
             pinned = self._runtime.pinned
