@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 MOST_MARKS = 1 << 15
 KEY_BYTES = 8
-_LATELY = 48  # requests
+_RECENT_REQUESTS = 48  # requests
 
 
 class Mark(NamedTuple):
@@ -33,7 +33,7 @@ def _keys(rows: NDArray[np.int64]) -> list[bytes]:
     return list(rows[:, _KEY].astype("<i8").view(f"V{KEY_BYTES}").tolist())
 
 
-def short(key: bytes) -> int:
+def key_id(key: bytes) -> int:
     return int.from_bytes(key[:KEY_BYTES], "little", signed=True)
 
 
@@ -63,7 +63,7 @@ class History:
         self._open.update(zip(_keys(rows[waiting]), slots[waiting].tolist(), strict=True))
         self.next_serial = max(self.next_serial, int(rows[:, _SERIAL].max(initial=-1)) + 1)
 
-    def adopt(self, rows: NDArray[np.int64], latest: int) -> None:
+    def put_valid(self, rows: NDArray[np.int64], latest: int) -> None:
         """Put in marks that were read from a file, bar any that make no sense. No time or count is past `latest`."""
         mark = dict(zip(Mark._fields, rows.T, strict=True))
         sound = (mark["size"] > 0) & (mark["size"] < 1 << 56) & (mark["born"] > 0) & (mark["kind"] >= 0)
@@ -71,10 +71,10 @@ class History:
             sound &= (mark[name] >= 0) & (mark[name] <= most * latest + 1000)
         self.put(rows[sound])
 
-    def pace(self, now: int) -> float:
+    def bytes_per_request(self, now: int) -> float:
         """Return the bytes that each of the latest requests touched."""
         born, size = self.columns("born", "size")
-        return float(size[born > now - _LATELY].sum(dtype=np.float64)) / min(max(now, 1), _LATELY)
+        return float(size[born > now - _RECENT_REQUESTS].sum(dtype=np.float64)) / min(max(now, 1), _RECENT_REQUESTS)
 
     def columns(self, *names: str) -> list[NDArray[np.int64]]:
         """Return some fields of every mark."""

@@ -21,7 +21,7 @@ _Floats = NDArray[np.float64]
 _LEVELS = 32  # of each trait
 _LIFETIMES = np.unique(np.round([0, *2 ** (np.arange(54) / 3)])).astype(np.int64)
 _AGES, _WIDTHS = _LIFETIMES[1:], np.diff(_LIFETIMES)  # where each span of age ends, and how long it is
-_DOUBT = 3.0  # returns that must be seen before a trait is half believed
+_PRIOR_RETURNS = 3.0  # returns that must be seen before a trait is half believed
 _SWEEPS = 3
 _USUAL_SWING = 1.5  # of the bytes that requests touch
 _FADE_TURNOVERS, _FADE_AT_LEAST = 8, 500  # the half-life of what was seen, so that a new workload is learned
@@ -49,7 +49,7 @@ def is_shared(kind: int) -> bool:
     return bool(kind & 1)
 
 
-class Reuse:
+class ReuseModel:
     """The model as of one moment. Times are in requests."""
 
     def __init__(self, history: History, now: int, capacity: int) -> None:
@@ -63,10 +63,10 @@ class Reuse:
         self._fit(kinds, *_tally(member, ages, returned > 0, weight * (2 * counted / weight.sum())))
         arriving = np.bincount(member, size * fresh) / counted
         # Lifetimes that overfill the store cost far more than ones that leave room, so a surge counts at once.
-        arriving *= max(1.0, history.pace(now) / _USUAL_SWING / float(arriving.sum()))
-        self.pace = float(arriving.sum())
+        arriving *= max(1.0, history.bytes_per_request(now) / _USUAL_SWING / float(arriving.sum()))
+        self.bytes_per_request = float(arriving.sum())
         """The bytes that a request is expected to touch."""
-        self.turnover = max(1.0, capacity / self.pace)
+        self.turnover = max(1.0, capacity / self.bytes_per_request)
         """How many requests it takes to touch as many bytes as the store holds."""
         hits, held = self._curves(kinds)
         self._prices = _prices(hits, held, arriving, capacity)
@@ -74,9 +74,9 @@ class Reuse:
         self.horizon = int(np.interp(capacity, filled, _LIFETIMES))
         """How long LRU would keep everything."""
         best = sum(share * hits[_best(hits, held, price)] for price, share in self._prices.items())
-        gain = float((arriving * best).sum() - np.interp(capacity, filled, earned)) / self.pace
+        gain = float((arriving * best).sum() - np.interp(capacity, filled, earned)) / self.bytes_per_request
         # Where there is little to gain, a wrong price costs more than a right one earns.
-        self._trust = min(1.0, max(0.0, gain / _CLEAR_GAIN))
+        self._model_weight = min(1.0, max(0.0, gain / _CLEAR_GAIN))
         self._lifetimes: dict[int, int] = {}
 
     def lifetime(self, kind: int) -> int:
@@ -84,7 +84,9 @@ class Reuse:
         if kind not in self._lifetimes:
             hits, held = self._curves(np.array([kind]))
             best = sum(share * int(_LIFETIMES[_best(hits, held, price)[1][0]]) for price, share in self._prices.items())
-            self._lifetimes[kind] = round((1 + best) ** self._trust * (1 + self.horizon) ** (1 - self._trust)) - 1
+            self._lifetimes[kind] = (
+                round((1 + best) ** self._model_weight * (1 + self.horizon) ** (1 - self._model_weight)) - 1
+            )
         return self._lifetimes[kind]
 
     def _fit(self, kinds: _Ints, returns: _Floats, exposure: _Floats) -> None:
@@ -95,12 +97,12 @@ class Reuse:
         expected = exposure.copy()
         for _ in range(_SWEEPS):
             expected /= self._by_age[shared]
-            seen, risked = _by_side(shared, returns), _by_side(shared, expected)
-            self._by_age = (seen + 1e-9) / (risked + _DOUBT * _WIDTHS)
+            seen, risked = _by_sharing(shared, returns), _by_sharing(shared, expected)
+            self._by_age = (seen + 1e-9) / (risked + _PRIOR_RETURNS * _WIDTHS)
             expected *= self._by_age[shared]
             for factors, cell in zip(self._factors, cells, strict=True):
                 expected /= factors[cell, None]
-                factors[:] = (_sums(cell, returns) + _DOUBT) / (_sums(cell, expected) + _DOUBT)
+                factors[:] = (_sums(cell, returns) + _PRIOR_RETURNS) / (_sums(cell, expected) + _PRIOR_RETURNS)
                 expected *= factors[cell, None]
 
     def _curves(self, kinds: _Ints) -> tuple[_Floats, _Floats]:
@@ -140,7 +142,7 @@ def _sums(cell: _Ints, values: _Floats) -> _Floats:
     return np.bincount(cell, values.sum(axis=1), 2 * _LEVELS).astype(np.float64)
 
 
-def _by_side(shared: _Ints, values: _Floats) -> _Floats:
+def _by_sharing(shared: _Ints, values: _Floats) -> _Floats:
     """Add up the kinds that are not shared and those that are, smoothing over neighbouring ages."""
     return np.array([np.convolve(values[shared == side].sum(axis=0), [0.25, 0.5, 0.25], "same") for side in (0, 1)])
 

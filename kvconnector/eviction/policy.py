@@ -13,16 +13,16 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple, Protocol
 
-from kvconnector.eviction.history import History, Mark, short
-from kvconnector.eviction.lifetimes import Reuse, Traits, is_shared
+from kvconnector.eviction.history import History, Mark, key_id
+from kvconnector.eviction.lifetimes import ReuseModel, Traits, is_shared
 
-ANY_RANK = (1 << 63) - 1
+_ANY_RANK = (1 << 63) - 1
 PREFETCH_SHARE = 2  # queued requests may keep 1 / PREFETCH_SHARE of the capacity from eviction
 _DEPTHS = 1 << 24
-_OWED = 8  # a save may take this fraction of the capacity from blocks that outrank it
+_GUARANTEED_SHARE = 8  # a save may take this fraction of the capacity from blocks that outrank it
 _HALF_LIFE = 3  # of a visit, in turnovers of the store
 _SOONEST_FIT, _LATEST_FIT = 16, 256  # requests between two fits
-_LONGEST_LEAP = 1 << 18  # more than any lifetime
+_LONGEST_ADVANCE = 1 << 18  # more than any lifetime
 _SURGE = 2  # requests this much larger than expected call for a new fit
 _MOST_UNDER_WAY = 4096
 _MOST_FORKS = 16  # marked on one chain
@@ -37,9 +37,9 @@ class Now(NamedTuple):
     def ticked(self, requests: int = 1) -> Now:
         return Now(self.clock + requests, self.lead)
 
-    def nearer(self, rank: int, share: float) -> Now:
+    def advanced_towards(self, rank: int, share: float) -> Now:
         """Move a share of the way to the time of `rank`, if that is still to come."""
-        ahead = min(max(0, rank // _DEPTHS - self.clock - self.lead), _LONGEST_LEAP)
+        ahead = min(max(0, rank // _DEPTHS - self.clock - self.lead), _LONGEST_ADVANCE)
         return Now(self.clock, self.lead + math.ceil(share * ahead))
 
 
@@ -62,6 +62,7 @@ class Visit:
     prompt: Prompt | None  # None for a prompt shorter than a block
     found: int  # leading blocks that were stored already
     is_load: bool
+    is_prefetch: bool = False
 
 
 @dataclass(frozen=True)
@@ -90,22 +91,26 @@ class Ranking:
         One that goes early shows that more was promised than fits, as when traffic has changed. Time then runs
         faster, or blocks that are no longer used would keep their places for their whole lifetimes.
         """
-        return self.now.nearer(rank, 0.5)
+        return self.now if self.visit.is_prefetch else self.now.advanced_towards(rank, 0.5)
 
     def ceilings(self, places: Sequence[int], written: int, capacity: int) -> list[int]:
         """Return the highest rank that each block may evict, when its call has `written` blocks already.
 
         So one large save of a chain that is unlikely to come back does not flush those that are.
         """
-        owed = max(0, -(-capacity // (_OWED * self.visit.block_bytes)) - written)
-        return [ANY_RANK] * min(owed, len(places)) + [rank | _DEPTHS - 1 for rank in self.ranks(places[owed:])]
+        if self.visit.is_prefetch:
+            return [_ANY_RANK] * len(places)
+        guaranteed = max(0, -(-capacity // (_GUARANTEED_SHARE * self.visit.block_bytes)) - written)
+        return [_ANY_RANK] * min(guaranteed, len(places)) + [
+            rank | _DEPTHS - 1 for rank in self.ranks(places[guaranteed:])
+        ]
 
 
 class Policy(Protocol):
     def rank(self, visit: Visit, now: Now, capacity: int) -> Ranking:
         """Rank a visit to a store of `capacity` bytes. The result has the time after it."""
 
-    def hold(self, visit: Visit, now: Now) -> Ranking:
+    def rank_as_lru(self, visit: Visit, now: Now) -> Ranking:
         """Keep a chain for as long as LRU would, learning nothing from the visit."""
 
 
@@ -113,9 +118,9 @@ class Lru:
     """Least recently used."""
 
     def rank(self, visit: Visit, now: Now, capacity: int) -> Ranking:
-        return self.hold(visit, now.ticked())
+        return self.rank_as_lru(visit, now.ticked())
 
-    def hold(self, visit: Visit, now: Now) -> Ranking:
+    def rank_as_lru(self, visit: Visit, now: Now) -> Ranking:
         return Ranking(visit, now, [len(visit.keys)], [0])
 
 
@@ -124,13 +129,13 @@ class Learned:
 
     def __init__(self) -> None:
         self.history = History()
-        self._reuse: Reuse | None = None
+        self._model: ReuseModel | None = None
         self._until_fit = 0
         self._under_way: dict[tuple[bytes, int], tuple[int, bool]] = {}  # what a request found, and if it loaded
 
     def rank(self, visit: Visit, now: Now, capacity: int) -> Ranking:
         if visit.prompt is None or visit.first:
-            return self.hold(visit, now.ticked())
+            return self.rank_as_lru(visit, now.ticked())
         request = (visit.keys[0], visit.prompt.id)
         begun = self._under_way.pop(request, None)
         found, loaded = begun or (visit.found, visit.is_load)
@@ -139,36 +144,42 @@ class Learned:
             self._under_way[request] = found, loaded
             if len(self._under_way) > _MOST_UNDER_WAY:
                 del self._under_way[next(iter(self._under_way))]
-            return self.hold(visit, now.ticked(not begun))
+            return self.rank_as_lru(visit, now.ticked(not begun))
         known = self.history.along(visit.keys)
         is_new = loaded or visit.is_load or not (found and known and known[max(known)].prompt == visit.prompt.id)
         if not is_new:
-            marks, changed = _continued(visit, known)
+            marks, changed = _extend_last_mark(visit, known)
         else:
             now = now.ticked(not begun)
-            marks = self._begun(visit, visit.prompt, known, found, now.clock)
+            marks = self._mark_new_request(visit, visit.prompt, known, found, now.clock)
             changed = [*(mark._replace(returned=now.clock) for mark in known.values()), *marks.values()]
         self.history.put(changed)
         if is_new:
             self._fit_if_due(now.clock, capacity)
-        lifetimes = [self._reuse.lifetime(mark.kind) if self._reuse else 0 for mark in marks.values()]
+        lifetimes = [self._model.lifetime(mark.kind) if self._model else 0 for mark in marks.values()]
         lifetimes = list(accumulate(reversed(lifetimes), max))[::-1]  # no block is of use without those before it
         shared = max((depth for depth, mark in marks.items() if is_shared(mark.kind)), default=0)
         return Ranking(visit, now, list(marks), lifetimes, shared, changed)
 
-    def hold(self, visit: Visit, now: Now) -> Ranking:
-        horizon = self._reuse.horizon if self._reuse else 0
+    def rank_as_lru(self, visit: Visit, now: Now) -> Ranking:
+        horizon = self._model.horizon if self._model else 0
         return Ranking(visit, now, [len(visit.keys)], [horizon], shared=len(visit.keys))
 
     def _fit_if_due(self, clock: int, capacity: int) -> None:
         self._until_fit -= 1
-        if self._reuse and self._until_fit % _SOONEST_FIT == 0 and self.history.pace(clock) > _SURGE * self._reuse.pace:
+        if (
+            self._model
+            and self._until_fit % _SOONEST_FIT == 0
+            and self.history.bytes_per_request(clock) > _SURGE * self._model.bytes_per_request
+        ):
             self._until_fit = -1
         if self._until_fit < 0 and clock >= _SOONEST_FIT:
-            self._reuse = Reuse(self.history, clock, capacity)
+            self._model = ReuseModel(self.history, clock, capacity)
             self._until_fit = min(max(_SOONEST_FIT, clock // 8), _LATEST_FIT)
 
-    def _begun(self, visit: Visit, prompt: Prompt, known: dict[int, Mark], found: int, clock: int) -> dict[int, Mark]:
+    def _mark_new_request(
+        self, visit: Visit, prompt: Prompt, known: dict[int, Mark], found: int, clock: int
+    ) -> dict[int, Mark]:
         """Mark a new request's chain: at its end, where it leaves the stored ones, and at each power of two."""
         length, deepest = len(visit.keys), max(known, default=0)
         # A conversation's next turn goes on from the end of its last.
@@ -176,7 +187,7 @@ class Learned:
         turns, added = last.turns if last else 0, max(0, length - max(deepest, found))
         forks = [depth for depth, mark in known.items() if is_shared(mark.kind)][-_MOST_FORKS:]
         forks += [min(found, length)] * (found > deepest)
-        half_life = _HALF_LIFE * self._reuse.turnover if self._reuse else math.inf
+        half_life = _HALF_LIFE * self._model.turnover if self._model else math.inf
         marks, start = {}, 0
         for serial, depth in enumerate(
             sorted({length, *forks, *(1 << bit for bit in range(length.bit_length()))}), self.history.next_serial
@@ -193,7 +204,7 @@ class Learned:
                 added=0 if shared else (added * visit.block_tokens >> 7).bit_length(),
                 length=((depth if shared else length) * visit.block_tokens >> 7).bit_length(),
             )
-            key, size = short(visit.keys[depth - 1]), (depth - start) * visit.block_bytes
+            key, size = key_id(visit.keys[depth - 1]), (depth - start) * visit.block_bytes
             turn = turns + 1 if depth == length and not shared else 0
             marks[depth], start = (
                 Mark(serial, key, prompt.id, clock, 0, size, traits.kind, visits + 1, turn, heat),
@@ -207,9 +218,9 @@ def named(name: str) -> Policy:
     return Lru() if name == "lru" else Learned()
 
 
-def _continued(visit: Visit, known: dict[int, Mark]) -> tuple[dict[int, Mark], list[Mark]]:
+def _extend_last_mark(visit: Visit, known: dict[int, Mark]) -> tuple[dict[int, Mark], list[Mark]]:
     """Move a request's last mark to the end of what it has generated since. Returns all, and the one that changed."""
     marks, length = dict(known), len(visit.keys)
     depth, last = marks.popitem()
-    grown = last._replace(key=short(visit.keys[-1]), size=last.size + (length - depth) * visit.block_bytes)
+    grown = last._replace(key=key_id(visit.keys[-1]), size=last.size + (length - depth) * visit.block_bytes)
     return marks | {length: grown}, [grown] if length > depth else []

@@ -10,15 +10,15 @@ from kvconnector.local.blocks import Blocks, clock_of, scope_id, within
 from kvconnector.local.claims import record
 from kvconnector.local.disk.store import Disk
 from kvconnector.local.dram.allocation import Evict
-from kvconnector.local.dram.ranking import Use
+from kvconnector.local.dram.ranking import Access, Verb
 from kvconnector.local.dram.store import Dram, Written
 from kvconnector.local.folder import Folder
 from kvconnector.local.index import tables
 from kvconnector.local.inventory import TierInventory
 from kvconnector.local.prefetch import Prefetcher
 from kvconnector.local.reader import Reader
-from kvconnector.local.recovery import Handle, raise_if_all_down
-from kvconnector.local.writeback import BRIEF, Writeback
+from kvconnector.local.recovery import RecoveringStore, raise_if_all_down
+from kvconnector.local.writeback import BRIEF_SECONDS, Writeback
 from kvconnector.settings import Settings
 
 _WRITE_BYTES = 128 << 20
@@ -35,9 +35,11 @@ class LocalBackend(Backend):
         super().__init__(settings)
         _tier_sizes(settings)
         dram, disk = Folder.of(settings, "dram"), Folder.of(settings, "disk")
-        mark = 0 if settings.disk_size == 0 else disk.mark
-        self._dram = Handle(Dram, dram, settings.dram_size, self.count_fault, disk=mark, eviction=settings.eviction)
-        self._disk = Handle(Disk, disk, settings.disk_size, self.count_fault)
+        disk_id = 0 if settings.disk_size == 0 else disk.id
+        self._dram = RecoveringStore(
+            Dram, dram, settings.dram_size, self.count_fault, disk=disk_id, eviction=settings.eviction
+        )
+        self._disk = RecoveringStore(Disk, disk, settings.disk_size, self.count_fault)
         self._dram.open(within(_OPEN_SECONDS))
         self._disk.open(within(_OPEN_SECONDS))
         raise_if_all_down(self._dram, self._disk)
@@ -51,38 +53,38 @@ class LocalBackend(Backend):
             request.report(list(on_disk), Status.OK, "disk")
 
     def load(self, request: Request) -> None:
-        use, damaged, located = Use.of(request, "load"), False, False
+        access, damaged, located = Access.of(request, Verb.LOAD), False, False
         # Damage does not end the load: only a block that was read can be found corrupt, and so be stored afresh.
-        for in_dram, on_disk in self._reader.locate(request, use.blocks):
+        for in_dram, on_disk in self._reader.locate(request, access.blocks):
             if in_dram or on_disk:
-                use.found, located = max([*in_dram, *on_disk]) + 1, True
-            good, bad = self._reader.read_dram(request, use.blocks, in_dram)
+                access.found, located = max([*in_dram, *on_disk]) + 1, True
+            good, bad = self._reader.read_dram(request, access.blocks, in_dram)
             rest = sorted({*in_dram, *on_disk} - set(good))
-            recovered, bad_on_disk = self._reader.read_disk(request, use, rest, request.scatter)
+            recovered, bad_on_disk = self._reader.read_disk(request, access, rest, request.scatter)
             corrupt = {*bad, *bad_on_disk} - set(recovered)
             request.report(sorted(corrupt), Status.CORRUPT)
             if bad and not corrupt:
                 self.count_fault("corrupt", "a block in DRAM was damaged, and was read from the disk instead")
             damaged = damaged or bool(bad or corrupt)
         if damaged:
-            self._writeback.settle(within(BRIEF, clock_of(request)))
-        self._prefetcher.note_load(use)
+            self._writeback.commit_deferred(within(BRIEF_SECONDS, clock_of(request)))
+        self._prefetcher.note_load(access)
         if located and not request.transient:
-            self._writeback.used(use)
+            self._writeback.note_access(access)
 
     def save(self, request: Request) -> None:
-        use, remaining = Use.of(request, "save"), clock_of(request)
-        blocks = use.blocks
+        access, remaining = Access.of(request, Verb.SAVE), clock_of(request)
+        blocks = access.blocks
         overflow = 0  # blocks that went straight to the disk
         for wanted in blocks.batches(request.wanted):
             known = self._dram.find(blocks, wanted, remaining)
             request.report(list(known), Status.OK, "dram")
-            while use.found in known:
-                use.found += 1
+            while access.found in known:
+                access.found += 1
             waiting = [place for place in wanted if place not in known]
             while waiting and not overflow:
                 batch = waiting[: max(1, _WRITE_BYTES // blocks.slot)]
-                waiting = waiting[(written := self._write_dram(request, use, batch)) :]
+                waiting = waiting[(written := self._write_dram(request, access, batch)) :]
                 if written < len(batch):
                     break
             written = self._write_disk(request, blocks, waiting, overflow) if waiting else 0
@@ -92,14 +94,14 @@ class LocalBackend(Backend):
                 request.report(waiting[written:], Status.FULL)
                 break
         if not request.transient:
-            self._writeback.used(use)
+            self._writeback.note_access(access)
 
     def remove(self, request: Request) -> None:
         blocks, remaining = Blocks.of(request), clock_of(request)
 
         def remove_from(store: Dram | Disk) -> None:
-            store.condemn(list(store.find(blocks, request.wanted, remaining).values()))
-            store.settle(remaining)
+            store.schedule_removal(list(store.find(blocks, request.wanted, remaining).values()))
+            store.commit_deferred(remaining)
 
         self._dram.attempt(remove_from, remaining)
         if not request.transient:  # which is never dirty
@@ -121,8 +123,8 @@ class LocalBackend(Backend):
                 with store.database.writing(remaining) as txn:
                     tables.prune_scopes(txn)
                     entries = tables.in_namespace(txn, self.settings.namespace)
-                store.condemn(entries)
-                store.settle(remaining)
+                store.schedule_removal(entries)
+                store.commit_deferred(remaining)
                 if not entries:
                     return True
             return False
@@ -159,20 +161,20 @@ class LocalBackend(Backend):
         # The claim is made even in an empty store, which an older engine may be about to fill.
         return record([folder for folder, _ in seen], claims) and any(holds for _, holds in seen)
 
-    def _write_dram(self, request: Request, use: Use, places: Sequence[int]) -> int:
+    def _write_dram(self, request: Request, access: Access, places: Sequence[int]) -> int:
         """Store leading `places`, first writing to the disk any block in the way. Returns how many were stored."""
         remaining, done = clock_of(request), 0
         dirty = self._disk.enabled and not request.transient
 
         def write(dram: Dram) -> Written:
             evict = Evict.NONE if request.transient else Evict.CLEAN if self._writeback.is_keeping_up() else Evict.ANY
-            return dram.write(use, places[done:], request.gather, remaining, dirty=dirty, evict=evict)
+            return dram.write(access, places[done:], request.gather, remaining, dirty=dirty, evict=evict)
 
         while done < len(places) and (written := self._dram.attempt(write, remaining)):
             request.report(written.places, Status.OK, "dram")
             done += len(written.places)
-            if written.met_dirty and remaining():
-                self._writeback.make_way(remaining)
+            if written.blocked_by_dirty and remaining():
+                self._writeback.flush_next_victims(remaining)
             elif not written.places:
                 break
         return done
@@ -186,7 +188,7 @@ class LocalBackend(Backend):
             for batch in blocks.batches(
                 places[: max(0, disk.usable_bytes() // blocks.slot - earlier)], staging.BATCH_BYTES
             ):
-                stored = disk.safe(blocks, batch, remaining)
+                stored = disk.far_from_eviction(blocks, batch, remaining)
                 if waiting := [place for place in batch if place not in stored]:
                     with staging.staged(blocks, waiting) as staged:
                         crcs = dict(zip(waiting, request.gather(waiting, staged.addresses(waiting)), strict=True))

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from kvconnector.backend import Request
 from kvconnector.base.pages import whole_pages
 
-_MOST_BLOCKS = 2048  # in one batch
+BATCH_BLOCKS = 2048  # the most blocks in one batch
 
 Source = Callable[[Sequence[int], Sequence[int]], list[int]]
 """Copies the blocks at some places to some addresses and returns their checksums, as `Request.gather` does."""
@@ -35,6 +35,11 @@ def clock_of(request: Request) -> Clock:
 def scope_id(digest: bytes) -> int:
     """Return the number by which an index knows the scope with this digest."""
     return int.from_bytes(digest[:8], "little", signed=True)
+
+
+def batch_length(block_bytes: int, most_bytes: int) -> int:
+    """Return how many blocks of `block_bytes` go in a batch of `most_bytes`: from 1 to `BATCH_BLOCKS`."""
+    return max(1, min(most_bytes // whole_pages(block_bytes), BATCH_BLOCKS))
 
 
 class Entry(NamedTuple):
@@ -80,5 +85,5 @@ class Blocks:
 
     def batches(self, places: Sequence[int], most_bytes: int = 1 << 60) -> list[Sequence[int]]:
         """Split `places` into batches of up to `most_bytes`, or of one block."""
-        count = max(1, min(most_bytes // self.slot, _MOST_BLOCKS))
+        count = batch_length(self.size, most_bytes)
         return [places[first : first + count] for first in range(0, len(places), count)]

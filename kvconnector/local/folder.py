@@ -29,6 +29,11 @@ def open_private(path: Path, flags: int) -> int:
     return os.open(path, flags | os.O_NOFOLLOW, 0o600)
 
 
+def is_own(path: Path) -> bool:
+    """Say whether this user owns `path` and, if it is a symbolic link, its target too."""
+    return {path.lstat().st_uid, path.stat().st_uid} == {os.geteuid()}
+
+
 @dataclass(frozen=True)
 class Folder:
     """`root` is the value of `variable`, which may hold other things. Only its subfolder `tier` is ours.
@@ -53,18 +58,18 @@ class Folder:
         return self.root / self.tier
 
     @property
-    def mark(self) -> int:
+    def id(self) -> int:
         """A number that stands for this folder, and is never 0."""
         return int.from_bytes(hashlib.sha256(os.fsencode(os.path.realpath(self.path))).digest()[:6], "little") + 1
 
     def store(self, create: Callable[[Path], None], remaining: Clock) -> Path:
         """Return the store, having `create` fill a new one if there is none."""
         self._prepare()
-        stores = self._stores()
+        stores = self.existing_stores()
         if len(stores) == 1:
             return stores[0]
         with self._locked(remaining):
-            stores = self._stores()
+            stores = self.existing_stores()
             for leftover in [*stores[1:], *(path for path in self.path.iterdir() if _SCRAP.fullmatch(path.name))]:
                 shutil.rmtree(leftover, ignore_errors=True)
             if stores:
@@ -88,7 +93,7 @@ class Folder:
                 raise ConfigError(
                     f"{str(folder)!r} cannot be made a folder ({error.strerror}): set {self.variable} to another path"
                 ) from None
-            if {folder.lstat().st_uid, folder.stat().st_uid} != {os.geteuid()}:
+            if not is_own(folder):
                 raise ConfigError(
                     f"{str(folder)!r} belongs to another user, and KV gives away prompts: "
                     f"set {self.variable} to a folder of your own, or to one that does not exist yet"
@@ -96,7 +101,7 @@ class Folder:
         if stat.S_IMODE(self.path.stat().st_mode) != 0o700:
             self.path.chmod(0o700)
 
-    def _stores(self) -> list[Path]:
+    def existing_stores(self) -> list[Path]:
         found = [(int(match[1]), path) for path in self.path.iterdir() if (match := _STORE.fullmatch(path.name))]
         for version, path in found:
             if version > FORMAT:

@@ -8,9 +8,8 @@ from typing import cast
 
 from kvconnector.backend import Scope, checksum
 from kvconnector.base.lazy import cached_property
-from kvconnector.base.pages import whole_pages
 from kvconnector.local import staging
-from kvconnector.local.blocks import Blocks, Entry, scope_id
+from kvconnector.local.blocks import BATCH_BLOCKS, Blocks, Entry, batch_length, scope_id
 from kvconnector.local.disk.store import Disk
 from kvconnector.local.dram.store import Dram
 from kvconnector.local.index import tables
@@ -18,7 +17,6 @@ from kvconnector.local.index.database import Damaged
 from kvconnector.local.index.queries import IndexQueries
 from kvconnector.memory import kernel
 
-_MOST_BLOCKS = 2048  # in one batch
 _NEXT = (
     "SELECT * FROM blocks WHERE scope = :id AND position > :after AND position <= :last ORDER BY position LIMIT :count"
 )
@@ -55,17 +53,17 @@ class Maintenance:
 
     def drop(self, entries: Sequence[Entry]) -> None:
         """Remove blocks, but not the ones that have taken their places since."""
-        self._store.condemn(entries)
-        self._index.patiently(self._store.settle)
+        self._store.schedule_removal(entries)
+        self._index.retry_on_timeout(self._store.commit_deferred)
 
     def cancel_writebacks(self) -> None:
         """Refuse what engines have read from DRAM and not yet written here. Call it before `remove`, after DRAM's."""
         if isinstance(self._store, Disk):
-            self._index.patiently(self._store.count_removal)
+            self._index.retry_on_timeout(self._store.count_removal)
 
     def remove(self, scope: Scope) -> Iterator[int]:
         """Remove the scope's blocks, yielding how many went with each batch."""
-        for _, entries in self._batches(scope, _MOST_BLOCKS):
+        for _, entries in self._batches(scope, BATCH_BLOCKS):
             self.drop(list(entries.values()))
             yield len(entries)
         # The description names the model and the namespace, which somebody may have meant to be rid of.
@@ -75,7 +73,7 @@ class Maintenance:
     def _store(self) -> Dram | Disk:
         """With no size given, the store keeps the capacity that it has."""
         path = self._index.store
-        with self._index.explaining() as remaining:
+        with self._index.with_remedy() as remaining:
             return Dram(path, None, remaining, disk=0) if self._index.tier == "dram" else Disk(path, None, remaining)
 
     def _batches(self, scope: Scope, count: int) -> Iterator[tuple[Blocks, dict[int, Entry]]]:
@@ -91,14 +89,14 @@ class Maintenance:
             after = max(entry.position for entry in found[1].values())
 
     def _check(self, blocks: Blocks, entries: dict[int, Entry]) -> Checked:
-        with self._index.explaining():
+        with self._index.with_remedy():
             good = self._intact(blocks, entries)
         if suspects := {place: entry for place, entry in entries.items() if place not in good}:
             if not self._index.database.intact():
                 raise OSError(f"the {self._index.tier} tier was deleted or replaced meanwhile: try again")
             # Eviction deletes a file before it commits, so only the write lock shows that a block was not evicted.
             kept = self._index.locked(lambda txn: tables.still_there(txn, list(suspects.values())))
-            with self._index.explaining():
+            with self._index.with_remedy():
                 first = cast(Disk, self._store).first_position() if self._index.tier == "disk" else 0
             suspects = {
                 place: entry for place, entry in suspects.items() if entry.position in kept and entry.position >= first
@@ -134,4 +132,4 @@ class Maintenance:
 
 
 def _batch_size(scope: Scope) -> int:
-    return max(1, min(_MOST_BLOCKS, staging.BATCH_BYTES // whole_pages(scope.layout.block_bytes)))
+    return batch_length(scope.layout.block_bytes, staging.BATCH_BYTES)

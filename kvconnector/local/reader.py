@@ -7,10 +7,10 @@ from kvconnector.backend import Request, Status
 from kvconnector.local.blocks import Blocks, Entry, Sink, clock_of, within
 from kvconnector.local.disk import readahead
 from kvconnector.local.disk.store import Disk
-from kvconnector.local.dram.ranking import Use
+from kvconnector.local.dram.ranking import Access
 from kvconnector.local.dram.store import Dram
-from kvconnector.local.recovery import Handle, raise_if_all_down
-from kvconnector.local.writeback import BRIEF, Writeback
+from kvconnector.local.recovery import RecoveringStore, raise_if_all_down
+from kvconnector.local.writeback import BRIEF_SECONDS, Writeback
 
 _READ_BYTES = 256 << 20  # between two reports
 
@@ -18,7 +18,7 @@ _READ_BYTES = 256 << 20  # between two reports
 class Reader:
     """What it reads from the disk, it promotes."""
 
-    def __init__(self, dram: Handle[Dram], disk: Handle[Disk], writeback: Writeback) -> None:
+    def __init__(self, dram: RecoveringStore[Dram], disk: RecoveringStore[Disk], writeback: Writeback) -> None:
         self._dram, self._disk, self._writeback = dram, disk, writeback
 
     def locate(self, request: Request, blocks: Blocks) -> Iterator[tuple[dict[int, Entry], dict[int, Entry]]]:
@@ -49,7 +49,7 @@ class Reader:
         return loaded, corrupt
 
     def read_disk(
-        self, request: Request, use: Use, places: Sequence[int], sink: Sink | None
+        self, request: Request, access: Access, places: Sequence[int], sink: Sink | None
     ) -> tuple[list[int], list[int]]:
         """Promote blocks and, given a `sink`, load and report them. Returns the good places and the corrupt ones."""
         remaining = clock_of(request)
@@ -57,20 +57,20 @@ class Reader:
         corrupt: list[int] = []
 
         def read(disk: Disk) -> None:
-            entries = disk.find(use.blocks, sorted(set(places) - set(loaded)), remaining)
-            for staged, whole in readahead.batches(disk, use.blocks, entries):
+            entries = disk.find(access.blocks, sorted(set(places) - set(loaded)), remaining)
+            for staged, whole in readahead.batches(disk, access.blocks, entries):
                 if sink:
                     verdicts = sink(list(whole), staged.addresses(list(whole)), [each.crc for each in whole.values()])
                     bad = [place for place, verified in zip(whole, verdicts, strict=True) if not verified]
-                    disk.condemn([whole.pop(place) for place in bad])
+                    disk.schedule_removal([whole.pop(place) for place in bad])
                     corrupt.extend(bad)
                     loaded.extend(whole)
                     request.report(list(whole), Status.OK, "disk")
-                elif use.overflowed or not remaining():
+                elif access.overflowed or not remaining():
                     return
                 if not request.transient:
                     self._writeback.promote(
-                        use, whole, staged, within(min(BRIEF, remaining() / 10)) if sink else remaining
+                        access, whole, staged, within(min(BRIEF_SECONDS, remaining() / 10)) if sink else remaining
                     )
 
         if places:

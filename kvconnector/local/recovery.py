@@ -20,7 +20,7 @@ _T = TypeVar("_T")
 _NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
-class Handle(Generic[_S]):
+class RecoveringStore(Generic[_S]):
     """A store's files close when the last call that uses them returns, so replacing it waits for nobody."""
 
     def __init__(
@@ -42,12 +42,12 @@ class Handle(Generic[_S]):
     def open(self, remaining: Clock) -> None:
         """Open the store and record its capacity. Only a `ConfigError` is raised."""
         if self.enabled:
-            self._tolerantly(lambda store: store.settle(remaining), remaining)
+            self._run_counting_faults(lambda store: store.commit_deferred(remaining), remaining)
 
     def attempt(self, work: Callable[[_S], _T], remaining: Clock) -> _T | None:
         """Return what `work` makes of the store, or None if the tier is off or has a fault, which is counted."""
         try:
-            return self._tolerantly(work, remaining) if self.enabled else None
+            return self._run_counting_faults(work, remaining) if self.enabled else None
         except ConfigError as error:
             self.outage = str(error)
             self._on_fault("unavailable", self.outage)
@@ -59,7 +59,7 @@ class Handle(Generic[_S]):
     def close(self) -> None:
         self.enabled, self._store = False, None
 
-    def _tolerantly(self, work: Callable[[_S], _T], remaining: Clock) -> _T | None:
+    def _run_counting_faults(self, work: Callable[[_S], _T], remaining: Clock) -> _T | None:
         try:
             try:
                 result = self._run(work, remaining)
@@ -118,7 +118,7 @@ class Handle(Generic[_S]):
         self._on_fault("damaged", f"the store in {str(self._folder.path)!r} starts again empty: {cause}")
 
 
-def raise_if_all_down(*handles: Handle[Any]) -> None:
-    outages = [handle.outage for handle in handles if handle.enabled]
+def raise_if_all_down(*tiers: RecoveringStore[Any]) -> None:
+    outages = [tier.outage for tier in tiers if tier.enabled]
     if all(outages):
         raise OSError("; ".join(filter(None, outages)) or "the store is closed")

@@ -10,43 +10,43 @@ from kvconnector.local import staging
 from kvconnector.local.blocks import Blocks, Clock, Entry, within
 from kvconnector.local.disk.store import Disk
 from kvconnector.local.dram.allocation import Evict
-from kvconnector.local.dram.ranking import Use, drained, remember
+from kvconnector.local.dram.ranking import Access, Verb, append_bounded, take_all
 from kvconnector.local.dram.store import Dram
-from kvconnector.local.recovery import Handle
+from kvconnector.local.recovery import RecoveringStore
 from kvconnector.local.staging import Staged
 
-BRIEF = 0.5
+BRIEF_SECONDS = 0.5
 """Seconds to wait for a lock, for work that a call can do without."""
 
 _IDLE_SECONDS = 1.0
-_GATHER_SECONDS = 0.05  # lets a burst of calls share one transaction
-_CHORE_SECONDS = 2.0
-_REST_SECONDS = 2.0
+_BATCHING_SECONDS = 0.05  # lets a burst of calls share one transaction
+_BACKGROUND_SECONDS = 2.0
+_BACKOFF_SECONDS = 2.0
 _AMPLE_SECONDS = 1.0
 
 
 class Writeback:
     """Which blocks are dirty is kept in the DRAM index, so any process finishes what a killed one left."""
 
-    def __init__(self, dram: Handle[Dram], disk: Handle[Disk]) -> None:
+    def __init__(self, dram: RecoveringStore[Dram], disk: RecoveringStore[Disk]) -> None:
         self._dram, self._disk = dram, disk
         self._both = dram.enabled and disk.enabled
         self._flushing = threading.Lock()  # two threads would pick the same blocks
-        self._used: deque[Use] = deque(maxlen=1024)
-        self._rest_until = 0.0
+        self._accesses: deque[Access] = deque(maxlen=1024)
+        self._backoff_until = 0.0
         self._left_to_drain: int | None = None
         self._wanted, self._stopped = threading.Event(), threading.Event()
         self._working = threading.Lock()
         start_thread("writeback", self._work)
 
-    def used(self, use: Use) -> None:
+    def note_access(self, access: Access) -> None:
         """Note that a call used a chain. This waits for no lock."""
         if dram := self._dram.opened:
-            dram.touch(use)
+            dram.note_access(access)
         if self._both:
-            remember(self._used, use)
+            append_bounded(self._accesses, access)
         # After a load the engine wants the interpreter for its first token, so that use waits for the next round.
-        if use.verb != "load" and (self._both or not use.ranked):
+        if access.verb is not Verb.LOAD and (self._both or not access.ranked):
             self._wanted.set()
 
     def wake(self) -> None:
@@ -55,13 +55,13 @@ class Writeback:
 
     def is_keeping_up(self) -> bool:
         """Say whether a dirty block is worth waiting for. It is not for a while after the disk has failed."""
-        return self._both and time.monotonic() >= self._rest_until
+        return self._both and time.monotonic() >= self._backoff_until
 
-    def make_way(self, remaining: Clock) -> None:
+    def flush_next_victims(self, remaining: Clock) -> None:
         """Write the next blocks to be evicted to the disk, within half of the time left."""
         self._flush(within(remaining() / 2))
 
-    def promote(self, use: Use, entries: dict[int, Entry], staged: Staged, remaining: Clock) -> None:
+    def promote(self, access: Access, entries: dict[int, Entry], staged: Staged, remaining: Clock) -> None:
         """Copy blocks that were read from the disk to DRAM, as far as there is room."""
 
         def source(places: Sequence[int], addresses: Sequence[int]) -> list[int]:
@@ -71,27 +71,27 @@ class Writeback:
         def write(dram: Dram) -> bool:
             waiting = list(entries)
             while True:
-                written = dram.write(use, waiting, source, remaining, dirty=False, evict=Evict.CLEAN)
+                written = dram.write(access, waiting, source, remaining, dirty=False, evict=Evict.CLEAN)
                 waiting = waiting[len(written.places) :]
                 # A load has a caller waiting. A prefetch has the time to write the blocks in its way to the disk.
-                is_blocked = bool(waiting) and written.met_dirty and use.verb == "prefetch"
-                if not (is_blocked and remaining() and self._flush(within(_CHORE_SECONDS))):
+                is_blocked = bool(waiting) and written.blocked_by_dirty and access.verb is Verb.PREFETCH
+                if not (is_blocked and remaining() and self._flush(within(_BACKGROUND_SECONDS))):
                     return not waiting
 
-        if entries and not use.overflowed:
-            use.overflowed = not self._dram.attempt(write, remaining)
+        if entries and not access.overflowed:
+            access.overflowed = not self._dram.attempt(write, remaining)
 
-    def settle(self, remaining: Clock) -> None:
+    def commit_deferred(self, remaining: Clock) -> None:
         """Write to each index what has been put off."""
-        self._dram.attempt(lambda dram: dram.settle(remaining), remaining)
-        self._disk.attempt(lambda disk: disk.settle(remaining), remaining)
+        self._dram.attempt(lambda dram: dram.commit_deferred(remaining), remaining)
+        self._disk.attempt(lambda disk: disk.commit_deferred(remaining), remaining)
 
     def drain(self, seconds: float) -> bool:
         """Work off what was dirty at the first call, though others may keep adding. Says whether more is left."""
         if self._left_to_drain is None:
             self.stop()
-            self._catch_up()
-            counted = self._dram.attempt(lambda dram: dram.count_dirty(within(BRIEF)), within(BRIEF))
+            self._write_deferred()
+            counted = self._dram.attempt(lambda dram: dram.count_dirty(within(BRIEF_SECONDS)), within(BRIEF_SECONDS))
             self._left_to_drain = (counted or 0) if self._both else 0
         remaining = within(seconds)
         while self._left_to_drain > 0 and remaining():
@@ -103,33 +103,33 @@ class Writeback:
         """End the background thread's work."""
         self._stopped.set()
         self._wanted.set()
-        if self._working.acquire(timeout=_CHORE_SECONDS):
+        if self._working.acquire(timeout=_BACKGROUND_SECONDS):
             self._working.release()
 
     def _work(self) -> None:
-        while not self._stopped.wait(_GATHER_SECONDS):
+        while not self._stopped.wait(_BATCHING_SECONDS):
             with self._working:
                 self._wanted.clear()
                 while not self._stopped.is_set():
-                    self._catch_up()
-                    if not (self.is_keeping_up() and self._flush(within(_CHORE_SECONDS))):
+                    self._write_deferred()
+                    if not (self.is_keeping_up() and self._flush(within(_BACKGROUND_SECONDS))):
                         break
             if not self._stopped.is_set():
                 self._wanted.wait(_IDLE_SECONDS)
 
-    def _catch_up(self) -> None:
-        self.settle(within(BRIEF))
-        for use in drained(self._used):
-            self._refresh(use.blocks, use.end, within(BRIEF))
+    def _write_deferred(self) -> None:
+        self.commit_deferred(within(BRIEF_SECONDS))
+        for access in take_all(self._accesses):
+            self._rewrite_at_risk(access.blocks, access.end, within(BRIEF_SECONDS))
 
-    def _refresh(self, blocks: Blocks, end: int, remaining: Clock) -> None:
+    def _rewrite_at_risk(self, blocks: Blocks, end: int, remaining: Clock) -> None:
         """Mark the blocks of a chain in use as dirty where the disk has lost them, or soon will."""
 
         # A chain that fills the log would push out its own blocks each time that it was written again.
         fit = (self._disk.attempt(Disk.usable_bytes, remaining) or 0) // 2 // blocks.slot
 
         def refresh(places: Sequence[int]) -> None:
-            safe = self._disk.attempt(lambda disk: disk.safe(blocks, places, remaining), remaining)
+            safe = self._disk.attempt(lambda disk: disk.far_from_eviction(blocks, places, remaining), remaining)
             if safe is not None and (at_risk := sorted(set(places) - safe)):
                 self._dram.attempt(lambda dram: dram.make_dirty(blocks, at_risk, remaining), remaining)
 
@@ -146,16 +146,24 @@ class Writeback:
                 self._flushing.release()
         # A rest lets saves evict what is not on the disk yet, so a caller's short deadline must not begin one.
         if flushed is None and (had_time or remaining()):
-            self._rest_until = time.monotonic() + _REST_SECONDS
+            self._backoff_until = time.monotonic() + _BACKOFF_SECONDS
         return flushed or 0
 
     def _flush_from(self, dram: Dram, remaining: Clock) -> int | None:
-        if not (dirty := dram.dirty_blocks(staging.BATCH_BYTES, remaining)):
-            return 0
-        blocks, entries = dirty
+        while dirty := dram.dirty_blocks(staging.BATCH_BYTES, remaining):
+            blocks, entries = dirty
+            went_through = self._copy_to_disk(dram, blocks, list(entries), remaining)
+            if went_through:
+                dram.make_clean(list(entries.values()), remaining)
+                return len(entries)
+            if went_through is None or not remaining():
+                return None
+        return 0
+
+    def _copy_to_disk(self, dram: Dram, blocks: Blocks, places: Sequence[int], remaining: Clock) -> bool | None:
         if (removals := self._disk.attempt(lambda disk: disk.removals(remaining), remaining)) is None:
             return None
-        readable = dram.find(blocks, list(entries), remaining)
+        readable = dram.find(blocks, places, remaining)
         with staging.staged(blocks, list(readable)) as staged:
             good = dram.read(blocks, readable, staged.scatter, remaining)[0] if readable else []
             crcs = {place: readable[place].crc for place in good}
@@ -164,9 +172,4 @@ class Writeback:
                 stored = disk.append(blocks, crcs, staged, remaining, removals=removals)
                 return bool(stored) or disk.removals(remaining) == removals
 
-            if (went_through := self._disk.attempt(append, remaining)) is None:
-                return None
-        if not went_through:
-            return self._flush_from(dram, remaining) if remaining() else None
-        dram.make_clean(list(entries.values()), remaining)
-        return len(entries)
+            return self._disk.attempt(append, remaining)

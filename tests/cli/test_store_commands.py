@@ -161,7 +161,7 @@ def test_a_segment_whose_eviction_is_not_committed_yet_is_not_bad(cli, store, mo
         for segment in files(store["disk"], "segment-*"):
             segment.unlink()
         with monkeypatch.context() as patch:
-            patch.setattr(queries, "PATIENCE", 0.05)
+            patch.setattr(queries, "LOCK_WAIT_SECONDS", 0.05)
             assert cli("verify").fails_with("holds the lock", "resume or end it")
             assert cli("doctor").fails_with("holds the lock")
         evicting.execute("COMMIT")

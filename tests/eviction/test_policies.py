@@ -22,7 +22,7 @@ def by_the_book(trace, name, capacity):
 
 @settings(max_examples=60)
 @given(st.lists(st.text("12", min_size=1, max_size=6), min_size=1, max_size=25), st.integers(1, 15))
-def test_the_yardsticks_agree_with_their_definitions(prompts, capacity):
+def test_the_baselines_agree_with_their_definitions(prompts, capacity):
     trace = [[int(prompt[:end]) for end in range(1, len(prompt) + 1)] for prompt in prompts]
     for name in ("lru", "fifo", "clairvoyant"):
         assert hit_rate(trace, name, capacity) == by_the_book(trace, name, capacity)
@@ -47,13 +47,13 @@ def test_a_new_workload_is_learned_after_an_old_one():
 def test_the_history_forgets_its_oldest_marks(monkeypatch):
     monkeypatch.setattr(history, "MOST_MARKS", 64)
     learned, trace = policy.Learned(), chains(documents(300))
-    runs.hit_rate(trace, caches.Ranked(learned, 100, 16), lambda _: None)
+    runs.hit_rate(trace, caches.RankedCache(learned, 100, 16), lambda _: None)
     assert len(learned.history._open) <= len(learned.history.columns("born")[0]) == 64
     assert len(trace[-1]) in learned.history.along(trace[-1])
     assert len(trace[0]) not in learned.history.along(trace[0])
 
 
-def test_a_queue_in_view_moves_hits_from_the_disk_to_dram():
+def test_prefetching_the_queue_moves_hits_from_the_disk_to_dram():
     trace = chains(chat(600))
     result = runs.with_queue(trace, "lru", 200, 16, 10**6, 8, lambda _: None)
     assert result["hit_rate_with_disk"] == pytest.approx(1 - runs.distinct_blocks(trace) / sum(map(len, trace)))
@@ -61,6 +61,6 @@ def test_a_queue_in_view_moves_hits_from_the_disk_to_dram():
     assert result["dram_share_with_prefetch"] > 0.99
 
 
-def test_blocks_that_are_no_longer_used_soon_make_way_when_traffic_changes():
+def test_blocks_that_are_no_longer_used_are_soon_evicted_when_traffic_changes():
     hot = [[number * 7 % 211 + 10**6] for number in range(1500)]
     assert hit_rate(hot + recent(500), "default", 200) > hit_rate(hot + recent(500), "lru", 200) - 0.03

@@ -1,4 +1,4 @@
-"""What the tests of the embedded store share."""
+"""Helpers that the tests of the `local` backend share."""
 
 import sqlite3
 from contextlib import closing

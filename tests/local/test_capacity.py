@@ -205,6 +205,6 @@ def test_a_save_that_runs_out_of_time_costs_no_other_its_place_on_the_disk():
         writeback.stop()
         engine.save(connector, chain(16))
         with writeback._flushing:
-            writeback.make_way(lambda: 0.002)
+            writeback.flush_next_victims(lambda: 0.002)
         engine.save(connector, chain(16, 1))
         assert engine.load(connector, chain(16)).by_tier == {"disk": 16}

@@ -26,7 +26,7 @@ def locate(store, tier, depth):
 
 @each_tier
 @pytest.mark.parametrize("offset", [0, 5000, SLOT - 1])
-def test_a_flipped_byte_ends_the_run_and_the_next_save_mends_it(store, tier, offset):
+def test_a_flipped_byte_ends_the_run_and_the_next_save_repairs_it(store, tier, offset):
     engine = Engine()
     with engine.connect(**ONLY[tier]) as connector, engine.connect(**ONLY[tier]) as other:
         engine.save(connector, chain(8))

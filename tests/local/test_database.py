@@ -1,4 +1,4 @@
-"""The index under a file that is cut in mid-query, a reader that never ends, and rows that were lost."""
+"""Tests the index against a file that is truncated during a query, a reader that never ends, and lost rows."""
 
 import gc
 import os
@@ -52,12 +52,12 @@ def test_a_bus_error_outside_a_query_still_ends_the_process(tmp_path):
     code = """
         import mmap, resource
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        from kvconnector.local.index.sigbus import shielded
+        from kvconnector.local.index.sigbus import sigbus_guard
         with open(sys.argv[1], "w+b") as file:
             file.truncate(4096)
             mapped = mmap.mmap(file.fileno(), 0)
             file.truncate(0)
-        with shielded(print):
+        with sigbus_guard(print):
             pass
         if not os.fork():
             os._exit(mapped[0])

@@ -21,8 +21,8 @@ def connector(engine):
 
 
 @pytest.fixture
-def await_pins(store):
-    """Waits until the blocks' pins add up to a number."""
+def await_leases(store):
+    """Waits until the blocks' lease counts add up to a number."""
     return lambda count: eventually(lambda: query(store["dram"], "SELECT total(pins) FROM blocks") == [(count,)])
 
 
@@ -32,28 +32,28 @@ def flood(engine, connector, name):
     return connector.lookup(chain(8))
 
 
-def test_a_prefetch_brings_blocks_up_from_the_disk_and_keeps_them(engine, await_pins):
+def test_a_prefetch_brings_blocks_up_from_the_disk_and_keeps_them(engine, await_leases):
     with engine.connect(dram_size=0) as connector:
         engine.save(connector, chain(9))
     with engine.connect(dram_size=32 * SLOT, prefetch_timeout=600) as connector:
         connector.prefetch(chain(12))
-        await_pins(9)
+        await_leases(9)
         assert engine.save(connector, chain(40, 1)).by_tier == {"dram": 23, "disk": 17}
         assert engine.load(connector, chain(9)).by_tier == {"dram": 9}
 
 
-def test_blocks_are_spared_until_every_hint_is_withdrawn(engine, connector, await_pins):
+def test_blocks_are_spared_until_every_hint_is_withdrawn(engine, connector, await_leases):
     hints = [connector.prefetch(chain(8)), connector.prefetch(chain(8))]
-    await_pins(16)
+    await_leases(16)
     for name, (hint, left) in enumerate(zip(hints, (8, 0), strict=True), 1):
         hint.withdraw()
         hint.withdraw()
         assert flood(engine, connector, name) == left
 
 
-def test_blocks_are_spared_until_their_request_loads_them_elsewhere(engine, connector, await_pins):
+def test_blocks_are_spared_until_their_request_loads_them_elsewhere(engine, connector, await_leases):
     connector.prefetch(chain(12))
-    await_pins(8)
+    await_leases(8)
     with engine.connect(**CAPS) as worker:
         engine.load(worker, chain(9))  # another request with the same beginning
         assert flood(engine, worker, 1) == 8
@@ -63,81 +63,81 @@ def test_blocks_are_spared_until_their_request_loads_them_elsewhere(engine, conn
 
 @pytest.mark.parametrize("seconds", [601, -3600])
 def test_blocks_are_spared_until_the_time_is_up_or_the_clock_is_set_back(
-    engine, connector, await_pins, monkeypatch, seconds
+    engine, connector, await_leases, monkeypatch, seconds
 ):
     connector.prefetch(chain(8))
-    await_pins(8)
+    await_leases(8)
     assert flood(engine, connector, 1) == 8
     later = leases.now() + 1000 * seconds
     monkeypatch.setattr(leases, "now", lambda: later)
     assert flood(engine, connector, 2) == 0
 
 
-def test_a_killed_process_spares_nothing(engine, connector, await_pins):
+def test_a_killed_process_spares_nothing(engine, connector, await_leases):
     with spawn(f"connector = Engine().connect(**{CAPS})\nconnector.prefetch(chain(8))\ninput()") as process:
         try:
-            await_pins(8)
+            await_leases(8)
             assert flood(engine, connector, 1) == 8
         finally:
             process.kill()
     assert flood(engine, connector, 2) == 0
 
 
-def test_pins_take_half_of_the_store_and_later_requests_wait_their_turn(engine, connector, await_pins, store):
+def test_leases_take_half_of_the_store_and_later_requests_wait_their_turn(engine, connector, await_leases, store):
     engine.save(connector, chain(20, 1))
     first = connector.prefetch(chain(8))
     connector.prefetch(chain(20, 1))
     connector.prefetch(chain(8))  # still waiting when the connector closes
-    await_pins(8)
+    await_leases(8)
     first.withdraw()
-    await_pins(16)
+    await_leases(16)
     assert flood(engine, connector, 2) == 0
     assert connector.lookup(chain(20, 1)) == 16
     assert metric(connector, "backend_faults_total", backend="local", kind="timeout") == 0
 
 
-def test_a_prefetch_writes_the_blocks_in_its_way_to_the_disk(engine, await_pins):
+def test_a_prefetch_writes_the_blocks_in_its_way_to_the_disk(engine, await_leases):
     with engine.connect(dram_size=0) as connector:
         engine.save(connector, chain(8))
     with engine.connect(dram_size=32 * SLOT, prefetch_timeout=600) as connector:
         connector._session._tiers[0]._backend._writeback.stop()
         engine.save(connector, chain(32, 1))
         connector.prefetch(chain(8))
-        await_pins(8)
+        await_leases(8)
         assert engine.load(connector, chain(32, 1)).by_tier == {"dram": 24, "disk": 8}
 
 
-def test_shards_share_the_room_for_pins_and_a_window_takes_only_its_own(await_pins):
+def test_shards_share_the_room_for_leases_and_a_window_takes_only_its_own(await_leases):
     engines = [Engine(shard="0"), Engine(shard="1"), Engine(window=32)]
     with kvc.connect(MODEL, [engine.cache for engine in engines], **CAPS | {"dram_size": 100 * SLOT}) as connector:
         connector.save(chain(30), [engine.compute(chain(30)) for engine in engines])
         connector.with_cache([engines[2].cache]).prefetch(chain(30))
-        await_pins(2)
+        await_leases(2)
         connector.with_cache([engines[2].cache]).load(chain(30), engines[2].ids)
-        await_pins(0)
+        await_leases(0)
         connector.with_cache([engine.cache for engine in engines[:2]]).prefetch(chain(30))
-        await_pins(50)
+        await_leases(50)
         engines[0].save(connector.with_cache(engines[0].cache), chain(64, 1))
         assert connector.with_cache([engine.cache for engine in engines[:2]]).lookup(chain(30)) == 25
 
 
-def test_a_load_that_overtakes_its_prefetch_leaves_no_pin(engine, connector, await_pins):
+def test_a_load_that_overtakes_its_prefetch_leaves_no_lease(engine, connector, await_leases):
     engine.save(connector, chain(12, 1))
     engine.save(connector, chain(5, 2))
     for prefix in (chain(8), chain(12, 1), chain(5, 2)):
         connector.prefetch(prefix)
-    await_pins(8)
+    await_leases(8)
     engine.load(connector, chain(12, 1))
     engine.load(connector, chain(8))
-    await_pins(5)
+    await_leases(5)
 
 
-def test_a_load_ends_no_pin_that_came_after_it(engine, connector, await_pins, monkeypatch):
+def test_a_load_ends_no_lease_that_came_after_it(engine, connector, await_leases, monkeypatch):
     with engine.connect(**CAPS) as worker:
         worker._session._tiers[0]._backend._writeback.stop()
         engine.load(worker, chain(8))
         later = leases.now() + 1000
         monkeypatch.setattr(leases, "now", lambda: later)
         connector.prefetch(chain(8))
-        await_pins(8)
+        await_leases(8)
         assert flood(engine, worker, 1) == 8

@@ -154,5 +154,5 @@ def test_a_writer_paused_with_the_index_locked_stops_no_load_and_no_connect(monk
             with engine.connect(**CAPS) as newcomer:
                 assert engine.load(newcomer, chain(8, 1)).blocks == 8
         # The save may meet the connector's own thread at the lock, catching up.
-        monkeypatch.setattr("kvconnector.local.index.database._PATIENCE_AGAIN", 60)
+        monkeypatch.setattr("kvconnector.local.index.database._LEAST_LOCK_WAIT_SECONDS", 60)
         assert engine.save(connector, chain(8, 2)).by_tier == {"dram": 8}

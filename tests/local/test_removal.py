@@ -1,4 +1,4 @@
-"""What is removed stays removed, though a connector was just taking it to the disk."""
+"""A removed block stays removed, even if a connector was in the middle of writing it to the disk."""
 
 import threading
 

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from kvconnector.base import defaults
+from kvconnector.base.optional import require
 from kvconnector.cli import terminal
 from kvconnector.cli.bench.shapes import SHAPES
 from kvconnector.cli.bench.timing import Figure
@@ -52,6 +53,7 @@ def bench(
 
 
 def _measure(shapes: list[str], size: int, rounds: int, threads: int, device: str, full: bool) -> Iterator[Figure]:
+    require("bench", "torch", "safetensors")
     import torch
 
     from kvconnector.cli.bench import copies, processes, store

@@ -11,8 +11,8 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 
 import kvconnector as kvc
-from kvconnector.cli.bench.rig import MODEL, Rig, in_full, prefix, scratch
-from kvconnector.cli.bench.timing import Contender, Figure, race, speed
+from kvconnector.cli.bench.rig import MODEL, Rig, prefix, require_complete, scratch
+from kvconnector.cli.bench.timing import Contender, Figure, speed, time_interleaved
 
 
 def measure(rig: Rig, rounds: int, threads: int) -> Iterator[Figure]:
@@ -33,8 +33,8 @@ def measure(rig: Rig, rounds: int, threads: int) -> Iterator[Figure]:
 
         save, load = (f"{verb}, {backend}" for verb in ("save", "load"))
         contenders = {
-            save: Contender(lambda: in_full(connector.save(current, rig.ids)), renew),
-            load: Contender(lambda: in_full(connector.load(current, rig.ids))),
+            save: Contender(lambda: require_complete(connector.save(current, rig.ids)), renew),
+            load: Contender(lambda: require_complete(connector.load(current, rig.ids))),
         }
         if rig.tensors[0].is_cuda:
             limits = dict(zip((save, load), up_and_down := _pinned_copies(rig), strict=True))
@@ -46,8 +46,8 @@ def measure(rig: Rig, rounds: int, threads: int) -> Iterator[Figure]:
         raw = {}
         for entry in entry_points(group="kvconnector.benchmarks", name=backend) if not rig.tensors[0].is_cuda else ():
             raw = stack.enter_context(entry.load()(list(map(tuple, rig.cache._regions.tolist())), rig.ids))
-        seconds = race(contenders | {name: Contender(run) for name, run in raw.items()}, rounds)
-        rig.prove(connector, current)
+        seconds = time_interleaved(contenders | {name: Contender(run) for name, run in raw.items()}, rounds)
+        rig.check_round_trip(connector, current)
     for name, limit in [*limits.items(), *((load, name) for name in raw)]:
         yield speed(rig.name, name, seconds[name], limit, seconds[limit], rig.size)
 

@@ -8,8 +8,8 @@ from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import kvconnector as kvc
-from kvconnector.cli.bench.rig import MODEL, Rig, in_full, prefix, scratch
-from kvconnector.cli.bench.timing import Contender, Figure, race, speed
+from kvconnector.cli.bench.rig import MODEL, Rig, prefix, require_complete, scratch
+from kvconnector.cli.bench.timing import Contender, Figure, speed, time_interleaved
 
 _PROCESSES = 4
 _SPAWN = multiprocessing.get_context("spawn")
@@ -21,7 +21,7 @@ def measure(rig: Rig, rounds: int, threads: int) -> Iterator[Figure]:
         kvc.connect(MODEL, rig.cache, **settings) as connector,
     ):
         stored = prefix(0, rig.blocks)
-        in_full(connector.save(stored, rig.ids))
+        require_complete(connector.save(stored, rig.ids))
         firsts = []
         for _ in range(rounds):
             with ProcessPoolExecutor(1, _SPAWN) as pool:
@@ -31,12 +31,14 @@ def measure(rig: Rig, rounds: int, threads: int) -> Iterator[Figure]:
 
         with _SPAWN.Manager() as shared, ProcessPoolExecutor(_PROCESSES, _SPAWN) as pool:
             barrier = shared.Barrier(_PROCESSES, timeout=300)
-            jobs = [pool.submit(_in_step, rig.name, rig.size, settings, rounds, barrier) for _ in range(_PROCESSES)]
+            jobs = [
+                pool.submit(_load_in_lockstep, rig.name, rig.size, settings, rounds, barrier) for _ in range(_PROCESSES)
+            ]
             seconds = [job.result() for job in jobs][0]  # noqa: RUF015 - every process must have succeeded
         name = f"load, {_PROCESSES} processes at once"
         yield speed(rig.name, name, seconds["load"], "as many memmoves", seconds["memmove"], _PROCESSES * rig.size)
 
-        yield from _beside_python(rig, lambda: in_full(connector.load(stored, rig.ids)), rounds)
+        yield from _beside_python(rig, lambda: require_complete(connector.load(stored, rig.ids)), rounds)
 
 
 def _first_load(shape: str, size: int, settings: dict[str, Any]) -> tuple[float, float]:
@@ -44,12 +46,14 @@ def _first_load(shape: str, size: int, settings: dict[str, Any]) -> tuple[float,
     rig.memmove()
     with kvc.connect(MODEL, rig.cache, **settings) as connector:
         stored = prefix(0, rig.blocks)
-        load = Contender(lambda: in_full(connector.load(stored, rig.ids)))
-        seconds = race({"memmove": Contender(rig.memmove), "load": load}, 1, warm_ups=0)
+        load = Contender(lambda: require_complete(connector.load(stored, rig.ids)))
+        seconds = time_interleaved({"memmove": Contender(rig.memmove), "load": load}, 1, warm_ups=0)
     return seconds["load"][0], seconds["memmove"][0]
 
 
-def _in_step(shape: str, size: int, settings: dict[str, Any], rounds: int, barrier: Any) -> dict[str, list[float]]:
+def _load_in_lockstep(
+    shape: str, size: int, settings: dict[str, Any], rounds: int, barrier: Any
+) -> dict[str, list[float]]:
     rig = Rig(shape, size)
     with kvc.connect(MODEL, rig.cache, **settings) as connector:
         stored = prefix(0, rig.blocks)
@@ -57,8 +61,8 @@ def _in_step(shape: str, size: int, settings: dict[str, Any], rounds: int, barri
         def together(work: Callable[[], object]) -> Contender:
             return Contender(lambda: (work(), barrier.wait()), barrier.wait)
 
-        load = together(lambda: in_full(connector.load(stored, rig.ids)))
-        return race({"memmove": together(rig.memmove), "load": load}, rounds)
+        load = together(lambda: require_complete(connector.load(stored, rig.ids)))
+        return time_interleaved({"memmove": together(rig.memmove), "load": load}, rounds)
 
 
 def _beside_python(rig: Rig, load: Callable[[], None], rounds: int) -> Iterator[Figure]:
@@ -73,7 +77,7 @@ def _beside_python(rig: Rig, load: Callable[[], None], rounds: int) -> Iterator[
 
     alone, beside, idle_turns, busy_turns = [], [], [], []
     for _ in range(rounds):
-        alone += race({"load": Contender(load)}, 1, warm_ups=0)["load"]
+        alone += time_interleaved({"load": Contender(load)}, 1, warm_ups=0)["load"]
         took, turn = spin_during(load)
         beside.append(took)
         busy_turns.append(turn)

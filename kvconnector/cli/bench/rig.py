@@ -20,7 +20,7 @@ from kvconnector.settings import Settings
 MODEL = kvc.ModelIdentity("benchmark")
 
 
-class Spoiled(OSError):
+class InvalidMeasurement(OSError):
     """A transfer fell short, so its time would mean nothing."""
 
 
@@ -28,9 +28,11 @@ def prefix(number: int, blocks: int) -> kvc.Prefix:
     return kvc.Prefix.from_tokens(np.arange(blocks * BLOCK_SIZE) + (number << 24), BLOCK_SIZE)
 
 
-def in_full(transfer: kvc.Transfer) -> None:
+def require_complete(transfer: kvc.Transfer) -> None:
     if transfer.reason:
-        raise Spoiled(f"a transfer stopped after {transfer.blocks} blocks ({transfer.reason}): try a smaller --size")
+        raise InvalidMeasurement(
+            f"a transfer stopped after {transfer.blocks} blocks ({transfer.reason}): try a smaller --size"
+        )
 
 
 class Rig:
@@ -51,13 +53,13 @@ class Rig:
         self._plain = self._plain or [torch.ones(self.size, dtype=torch.uint8) for _ in range(2)]
         ctypes.memmove(self._plain[0].data_ptr(), self._plain[1].data_ptr(), self.size)
 
-    def prove(self, connector: kvc.Connector, stored: kvc.Prefix) -> None:
+    def check_round_trip(self, connector: kvc.Connector, stored: kvc.Prefix) -> None:
         """Check that a load really brings the bytes back."""
         for tensor in self.tensors:
             tensor.zero_()
-        in_full(connector.load(stored, self.ids))
+        require_complete(connector.load(stored, self.ids))
         if not all(torch.equal(tensor.cpu(), self._random(piece)) for piece, tensor in enumerate(self.tensors)):
-            raise Spoiled("a load brought back other bytes than were saved")
+            raise InvalidMeasurement("a load brought back other bytes than were saved")
 
     def _random(self, piece: int) -> torch.Tensor:
         words = np.random.default_rng(piece).integers(1 << 63, size=(self.blocks, self.shape.piece_bytes // 8))

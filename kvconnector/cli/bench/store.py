@@ -11,9 +11,9 @@ import torch
 
 import kvconnector as kvc
 from kvconnector.base.pages import map_private
-from kvconnector.cli.bench.rig import MODEL, Rig, Spoiled, in_full, prefix, scratch
+from kvconnector.cli.bench.rig import MODEL, InvalidMeasurement, Rig, prefix, require_complete, scratch
 from kvconnector.cli.bench.shapes import BLOCK_SIZE
-from kvconnector.cli.bench.timing import Contender, Figure, cost, race, speed
+from kvconnector.cli.bench.timing import Contender, Figure, cost, speed, time_interleaved
 
 _READ_BYTES = 32 << 20
 _LONG_PROMPT = 128 << 10
@@ -27,7 +27,7 @@ def disk(rig: Rig, rounds: int, threads: int) -> Iterator[Figure]:
         kvc.connect(MODEL, rig.cache, **settings) as connector,
     ):
         stored = prefix(0, rig.blocks)
-        in_full(connector.save(stored, rig.ids))
+        require_complete(connector.save(stored, rig.ids))
         segments = sorted(Path(settings["disk_dir"]).rglob("segment-*"))
         buffer = map_private(_READ_BYTES)  # the limit gets the same kind of memory as the load
 
@@ -43,9 +43,9 @@ def disk(rig: Rig, rounds: int, threads: int) -> Iterator[Figure]:
                     while file.readinto(buffer):
                         pass
 
-        load = Contender(lambda: in_full(connector.load(stored, rig.ids)), drop_page_cache)
-        seconds = race({"direct": Contender(read_directly, drop_page_cache), "load": load}, rounds)
-        rig.prove(connector, stored)
+        load = Contender(lambda: require_complete(connector.load(stored, rig.ids)), drop_page_cache)
+        seconds = time_interleaved({"direct": Contender(read_directly, drop_page_cache), "load": load}, rounds)
+        rig.check_round_trip(connector, stored)
     name, limit = "load from disk, page cache dropped", "a direct sequential read"
     yield speed(rig.name, name, seconds["load"], limit, seconds["direct"], rig.size)
 
@@ -59,15 +59,15 @@ def long_lookup(rig: Rig, rounds: int, threads: int) -> Iterator[Figure]:
         kvc.connect(MODEL, _small_cache(blocks), **settings) as small,
     ):
         stored = prefix(0, rig.blocks)
-        in_full(real.save(stored, rig.ids))
-        in_full(small.save(kvc.Prefix.from_tokens(tokens, BLOCK_SIZE), range(blocks)))
+        require_complete(real.save(stored, rig.ids))
+        require_complete(small.save(kvc.Prefix.from_tokens(tokens, BLOCK_SIZE), range(blocks)))
 
         def look_up() -> None:
             if small.lookup(kvc.Prefix.from_tokens(tokens, BLOCK_SIZE)) != blocks:
-                raise Spoiled("a lookup missed blocks that were stored")
+                raise InvalidMeasurement("a lookup missed blocks that were stored")
 
-        load = Contender(lambda: in_full(real.load(stored, rig.ids)))
-        seconds = race({"lookup": Contender(look_up), "load": load}, rounds)
+        load = Contender(lambda: require_complete(real.load(stored, rig.ids)))
+        seconds = time_interleaved({"lookup": Contender(look_up), "load": load}, rounds)
     loads = [took * blocks / rig.blocks for took in seconds["load"]]
     yield cost(rig.name, "keys and lookup for 128k tokens", seconds["lookup"], "loading them", loads)
 
@@ -81,7 +81,7 @@ def large_index(rounds: int, threads: int) -> Iterator[Figure]:
             settings = stack.enter_context(scratch(backend="local", dram_size=blocks * 4096, threads=threads))
             connector = stack.enter_context(kvc.connect(MODEL, cache, **settings))
             for number in range(blocks // _CHAIN):
-                in_full(connector.save(prefix(number, _CHAIN), range(_CHAIN)))
+                require_complete(connector.save(prefix(number, _CHAIN), range(_CHAIN)))
             chosen: list[kvc.Prefix] = []
 
             def choose() -> None:
@@ -91,11 +91,11 @@ def large_index(rounds: int, threads: int) -> Iterator[Figure]:
             def look_up_and_load() -> None:
                 for chain in chosen:
                     connector.lookup(chain)
-                    in_full(connector.load(chain, range(_CHAIN)))
+                    require_complete(connector.load(chain, range(_CHAIN)))
 
             return Contender(look_up_and_load, choose)
 
-        seconds = race({"few": filled(_FEW), "many": filled(_MANY)}, rounds)
+        seconds = time_interleaved({"few": filled(_FEW), "many": filled(_MANY)}, rounds)
     name = f"lookup and load, {_MANY:,} blocks stored"
     yield cost("4 KiB blocks", name, seconds["many"], f"that with {_FEW:,}", seconds["few"])
 

@@ -26,7 +26,7 @@ class Figure:
     gib_per_second: float | None
 
 
-def race(contenders: Mapping[str, Contender], rounds: int, warm_ups: int = 1) -> dict[str, list[float]]:
+def time_interleaved(contenders: Mapping[str, Contender], rounds: int, warm_ups: int = 1) -> dict[str, list[float]]:
     """Return each contender's seconds in each round."""
     seconds: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(warm_ups + rounds):

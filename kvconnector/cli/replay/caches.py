@@ -7,11 +7,11 @@ from typing import Protocol
 
 from kvconnector.cli.replay.trace import Chain
 from kvconnector.eviction import policy
-from kvconnector.eviction.history import short
+from kvconnector.eviction.history import key_id
 from kvconnector.eviction.policy import Now, Policy, Prompt, Ranking, Visit
 
-OF_THE_STORE = ("default", "lru")
-POLICIES = (*OF_THE_STORE, "fifo", "clairvoyant")
+LOCAL_POLICIES = ("default", "lru")
+POLICIES = (*LOCAL_POLICIES, "fifo", "clairvoyant")
 
 
 class Cache(Protocol):
@@ -21,13 +21,13 @@ class Cache(Protocol):
         """Serve the next request, which `found` so many leading blocks, and keep what the policy chooses."""
 
 
-class Ranked:
+class RankedCache:
     """The DRAM tier's index, in blocks of one size. `pins` counts the queued requests that each block is spared for."""
 
-    def __init__(self, ranker: Policy, capacity: int, block_tokens: int) -> None:
+    def __init__(self, eviction: Policy, capacity: int, block_tokens: int) -> None:
         self.capacity = capacity
-        self.pins: Counter[bytes] = Counter()
-        self._policy, self._block_tokens = ranker, block_tokens
+        self.leases: Counter[bytes] = Counter()
+        self._policy, self._block_tokens = eviction, block_tokens
         self._blocks: dict[bytes, tuple[int, int, bytes]] = {}  # rank, last use and key
         self._lowest: list[tuple[int, int, bytes]] = []  # a heap, with outdated entries
         self._now, self._tick = Now(), 0
@@ -36,25 +36,25 @@ class Ranked:
         return key in self._blocks
 
     def offer(self, chain: Chain, found: int) -> None:
-        visit = Visit(chain, 0, self._block_tokens, 1, False, Prompt(short(chain[-1]), len(chain)), found, True)
+        visit = Visit(chain, 0, self._block_tokens, 1, False, Prompt(key_id(chain[-1]), len(chain)), found, True)
         ranking = self._policy.rank(visit, self._now, self.capacity)
-        self._store(ranking, insist=False)
+        self._store(ranking)
 
-    def pin(self, chain: Chain) -> None:
+    def add_lease(self, chain: Chain) -> None:
         """Bring a queued request's blocks up from the disk, and spare them."""
-        self.pins.update(chain)
-        visit = Visit(chain, 0, self._block_tokens, 1, False, None, len(chain), True)
-        self._store(self._policy.hold(visit, self._now), insist=True)
+        self.leases.update(chain)
+        visit = Visit(chain, 0, self._block_tokens, 1, False, None, len(chain), is_load=True, is_prefetch=True)
+        self._store(self._policy.rank_as_lru(visit, self._now))
 
-    def unpin(self, chain: Chain) -> None:
+    def release_lease(self, chain: Chain) -> None:
         for key in chain:
-            self.pins[key] -= 1
-            if not self.pins[key]:
-                del self.pins[key]
+            self.leases[key] -= 1
+            if not self.leases[key]:
+                del self.leases[key]
                 if key in self._blocks:
                     heapq.heappush(self._lowest, self._blocks[key])
 
-    def _store(self, ranking: Ranking, *, insist: bool) -> None:
+    def _store(self, ranking: Ranking) -> None:
         self._now, self._tick = ranking.now, self._tick + 1
         keys, blocks = ranking.visit.keys, self._blocks
         ranks, lacking = ranking.ranks(range(len(keys))), []
@@ -63,13 +63,12 @@ class Ranked:
                 blocks[key] = (max(rank, entry[0]) if place < ranking.shared else rank, self._tick, key)
             else:
                 lacking.append(place)
-        ceilings = [policy.ANY_RANK] * len(lacking) if insist else ranking.ceilings(lacking, 0, self.capacity)
+        ceilings = ranking.ceilings(lacking, 0, self.capacity)
         for place, ceiling in zip(lacking, ceilings, strict=True):
             if len(blocks) >= self.capacity:
                 if (evicted := self._evict(ceiling)) is None:
                     break
-                if not insist:
-                    self._now = ranking.after_evicting(evicted)
+                self._now = ranking.after_evicting(evicted)
             blocks[keys[place]] = (ranks[place], self._tick, keys[place])
         for key in keys:  # only now, so that a chain never evicts itself
             if entry := blocks.get(key):
@@ -81,13 +80,13 @@ class Ranked:
         """Remove the lowest-ranked block, and return its rank."""
         while self._lowest and (entry := self._lowest[0])[0] <= ceiling:
             key = heapq.heappop(self._lowest)[2]
-            if self._blocks.get(key) is entry and key not in self.pins:
+            if self._blocks.get(key) is entry and key not in self.leases:
                 del self._blocks[key]
                 return entry[0]
         return None
 
 
-class _Yardstick:
+class _Baseline:
     """Evicts the block with the lowest score, which may be one that it was just offered."""
 
     def __init__(self, capacity: int) -> None:
@@ -108,7 +107,7 @@ class _Yardstick:
                 del self._blocks[entry[2]]
 
 
-class Fifo(_Yardstick):
+class Fifo(_Baseline):
     """Evicts in the order of arrival, a request's deepest block first."""
 
     _served = 0
@@ -118,7 +117,7 @@ class Fifo(_Yardstick):
         self._keep([(self._served, -depth, key) for depth, key in enumerate(chain) if key not in self])
 
 
-class Clairvoyant(_Yardstick):
+class Clairvoyant(_Baseline):
     """Knows the trace, and evicts the block whose next use is farthest away."""
 
     def __init__(self, capacity: int, chains: Sequence[Chain]) -> None:
@@ -138,4 +137,4 @@ def make(name: str, capacity: int, chains: Sequence[Chain], block_tokens: int) -
     """Return an empty cache with one of the POLICIES."""
     if name == "clairvoyant":
         return Clairvoyant(capacity, chains)
-    return Fifo(capacity) if name == "fifo" else Ranked(policy.named(name), capacity, block_tokens)
+    return Fifo(capacity) if name == "fifo" else RankedCache(policy.named(name), capacity, block_tokens)

@@ -63,7 +63,7 @@ def replay(
         "ceiling": 1 - distinct / blocks,
         "results": [],
     }
-    passes = sum(3 if queue and name in caches.OF_THE_STORE else 1 for name, _ in tried)
+    passes = sum(3 if queue and name in caches.LOCAL_POLICIES else 1 for name, _ in tried)
     with terminal.progress("Replaying", passes * len(chains)) as advance:
         for name, size in tried:
             result = {
@@ -72,7 +72,7 @@ def replay(
                 "hit_rate": runs.hit_rate(chains, caches.make(name, size, chains, block_tokens), advance),
                 "capacity_gib": block_bytes and size * block_bytes / 2**30,
             }
-            if queue and name in caches.OF_THE_STORE:
+            if queue and name in caches.LOCAL_POLICIES:
                 result |= runs.with_queue(chains, name, size, block_tokens, disk_blocks or distinct, queue, advance)
             report["results"].append(result)
     if as_json:

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Container, Sequence
 
-from kvconnector.cli.replay.caches import Cache, Ranked
+from kvconnector.cli.replay.caches import Cache, RankedCache
 from kvconnector.cli.replay.trace import Chain
 from kvconnector.eviction import policy
 
@@ -35,32 +35,32 @@ def with_queue(
 ) -> dict[str, float]:
     """Serve from DRAM over a disk, without and then with the next `queue` requests prefetched."""
     (hits, share), (_, prefetched) = (
-        _with_disk(chains, Ranked(policy.named(name), capacity, block_tokens), disk_blocks, in_view, advance)
+        _with_disk(chains, RankedCache(policy.named(name), capacity, block_tokens), disk_blocks, in_view, advance)
         for in_view in (0, queue)
     )
     return {"hit_rate_with_disk": hits, "dram_share": share, "dram_share_with_prefetch": prefetched}
 
 
 def _with_disk(
-    chains: Sequence[Chain], dram: Ranked, disk_blocks: int, queue: int, advance: Advance
+    chains: Sequence[Chain], dram: RankedCache, disk_blocks: int, queue: int, advance: Advance
 ) -> tuple[float, float]:
     """Return the hit rate, and the share of the hits that DRAM served. The disk evicts as LRU does."""
-    disk = Ranked(policy.Lru(), disk_blocks, 1)
-    pinned: deque[Chain] = deque()  # for each request whose prefetch has had its turn, from the next to be served
+    disk = RankedCache(policy.Lru(), disk_blocks, 1)
+    leased: deque[Chain] = deque()  # for each request whose prefetch has had its turn, from the next to be served
     hits = from_dram = 0
     for number, chain in enumerate(chains):
-        for waiting in chains[number + len(pinned) : number + queue]:
+        for waiting in chains[number + len(leased) : number + queue]:
             budget = dram.capacity // policy.PREFETCH_SHARE
             stored = waiting[: min(leading(waiting, dram, disk), budget)]
-            if len(dram.pins) + sum(key not in dram.pins for key in stored) > budget:
+            if len(dram.leases) + sum(key not in dram.leases for key in stored) > budget:
                 break
-            pinned.append(stored)
+            leased.append(stored)
             if stored:
-                dram.pin(stored)
+                dram.add_lease(stored)
         found = leading(chain, dram, disk)
         hits, from_dram = hits + found, from_dram + sum(key in dram for key in chain[:found])
-        if pinned:
-            dram.unpin(pinned.popleft())
+        if leased:
+            dram.release_lease(leased.popleft())
         dram.offer(chain, found)
         disk.offer(chain, found)
         advance(1)

@@ -37,8 +37,8 @@ class Disk:
         with self.database.reading(remaining) as txn:
             stored = tables.counter(txn, "capacity")
         self.capacity = size or stored or defaults.default_disk_size(store)
-        self._unsettled = self.capacity != stored
-        self._condemned: set[Entry] = set()
+        self._capacity_unrecorded = self.capacity != stored
+        self._to_remove: set[Entry] = set()
 
     def intact(self) -> bool:
         return self.database.intact()
@@ -48,10 +48,10 @@ class Disk:
         with self.database.reading(remaining) as txn:
             return self._find(txn, blocks, places)
 
-    def safe(self, blocks: Blocks, places: Sequence[int], remaining: Clock) -> set[int]:
+    def far_from_eviction(self, blocks: Blocks, places: Sequence[int], remaining: Clock) -> set[int]:
         """Return the places that are stored and not near eviction. Appending the others again makes the log an LRU."""
         with self.database.reading(remaining) as txn:
-            return self._safe(txn, blocks, places)
+            return self._far_from_eviction(txn, blocks, places)
 
     def read(self, entries: dict[int, Entry], staged: Staged, uncached: set[int] | None = None) -> list[int]:
         """Read blocks into `staged`, unverified, and return the places that were there in full.
@@ -69,7 +69,7 @@ class Disk:
                     whole += _read_directly(descriptor, offsets, staged) if direct else staged.read(descriptor, offsets)
             except OSError as error:
                 if error.errno == errno.EIO:  # a bad sector: the next save has to store these somewhere else
-                    self.condemn([entries[place] for place in offsets])
+                    self.schedule_removal([entries[place] for place in offsets])
                 raise
         return sorted(whole)
 
@@ -90,7 +90,7 @@ class Disk:
         with self._writing(remaining) as (txn, segments):
             if removals not in (None, tables.counter(txn, "removals")):
                 return []
-            stored = self._safe(txn, blocks, list(crcs))
+            stored = self._far_from_eviction(txn, blocks, list(crcs))
             waiting = [place for place in crcs if place not in stored]
             if not evict and sum(segments.values()) + len(waiting) * blocks.slot > self._budget():
                 waiting = []
@@ -126,27 +126,27 @@ class Disk:
         budget = self._budget()
         return budget - self._segment_bytes(budget)
 
-    def condemn(self, entries: Sequence[Entry]) -> None:
+    def schedule_removal(self, entries: Sequence[Entry]) -> None:
         """Note blocks for the next write transaction to remove."""
-        self._condemned.update(entries)
+        self._to_remove.update(entries)
 
-    def settle(self, remaining: Clock) -> None:
+    def commit_deferred(self, remaining: Clock) -> None:
         """Write what has been put off, if anything has."""
-        if self._condemned or self._unsettled:
+        if self._to_remove or self._capacity_unrecorded:
             with self._writing(remaining):
                 pass
 
     def _find(self, txn: Transaction, blocks: Blocks, places: Sequence[int]) -> dict[int, Entry]:
-        found, condemned = tables.find(txn, blocks, places), self._condemned.copy()
+        found, to_remove = tables.find(txn, blocks, places), self._to_remove.copy()
         segments = {entry.position // _SPAN for entry in found.values()}
         ends = {segment: segment * _SPAN + self._file_size(segment) for segment in segments}
         return {
             place: entry
             for place, entry in found.items()
-            if entry.position + blocks.slot <= ends[entry.position // _SPAN] and entry not in condemned
+            if entry.position + blocks.slot <= ends[entry.position // _SPAN] and entry not in to_remove
         }
 
-    def _safe(self, txn: Transaction, blocks: Blocks, places: Sequence[int]) -> set[int]:
+    def _far_from_eviction(self, txn: Transaction, blocks: Blocks, places: Sequence[int]) -> set[int]:
         budget = self._budget()
         newest = txn.run("SELECT max(id) FROM segments") or 0
         oldest_safe = newest - max(1, budget // max(self._segment_bytes(budget), blocks.slot) * 3 // 4)
@@ -169,7 +169,7 @@ class Disk:
             return 0
         fit = max(1, self._segment_bytes(budget) // slot)
         if not segments or segments[max(segments)] + slot > fit * slot:
-            self._take_stock(txn, segments)
+            self._reconcile_with_files(txn, segments)
             self._begin_segment(txn, segments)
         count = min(wanted, (fit * slot - segments[max(segments)]) // slot)
         self._evict(txn, segments, budget - count * slot)
@@ -195,24 +195,24 @@ class Disk:
     def _writing(self, remaining: Clock) -> Iterator[tuple[Transaction, dict[int, int]]]:
         self.database.keep_log_under(self.capacity // 4)
         with self.database.writing(remaining) as txn:
-            if self._unsettled:
+            if self._capacity_unrecorded:
                 tables.set_counter(txn, "capacity", self.capacity)
             self.capacity = tables.counter(txn, "capacity")
-            condemned = list(self._condemned.copy())
-            tables.delete(txn, list(tables.still_there(txn, condemned)) if condemned else [])
+            to_remove = list(self._to_remove.copy())
+            tables.delete(txn, list(tables.still_there(txn, to_remove)) if to_remove else [])
             segments = txn.mapping("id, size", "SELECT * FROM segments")
             newest = tables.counter(txn, "end")
             if newest >= (1 << 62) // _SPAN or max(segments, default=0) != newest:
                 raise Damaged("the index has lost track of the segments")
             if not all(segment > 0 and 0 <= size < _SPAN for segment, size in segments.items()):
                 raise Damaged("the index holds an impossible segment")
-            self._mend(txn, segments, newest)
+            self._repair_tail(txn, segments, newest)
             self._evict(txn, segments, self._budget())
             yield txn, segments
-        self._unsettled = False
-        self._condemned.difference_update(condemned)
+        self._capacity_unrecorded = False
+        self._to_remove.difference_update(to_remove)
 
-    def _mend(self, txn: Transaction, segments: dict[int, int], newest: int) -> None:
+    def _repair_tail(self, txn: Transaction, segments: dict[int, int], newest: int) -> None:
         """Remove what a killed append left behind, and append no more to a segment that was cut."""
         unrecorded = newest + 1
         while self._path(unrecorded).exists():
@@ -225,7 +225,7 @@ class Disk:
         elif size < recorded:
             self._begin_segment(txn, segments)
 
-    def _take_stock(self, txn: Transaction, segments: dict[int, int]) -> None:
+    def _reconcile_with_files(self, txn: Transaction, segments: dict[int, int]) -> None:
         """Hold the index to the files. One that was damaged, or lost its last transactions, may know too few bytes."""
         for segment in self._files():
             if segment not in segments:

@@ -29,7 +29,7 @@ class Evict(enum.Enum):
 
 
 @dataclass
-class Search:
+class SlotSearch:
     """One search for slots, inside a write transaction. It spares pinned blocks, and those used since `tick`."""
 
     txn: Transaction
@@ -40,7 +40,7 @@ class Search:
     evict: Evict
     disk: int  # a block that waits for another disk cannot be written from here, so it counts as clean
     floor: int  # every block that may go is ranked at least this, so a long save passes over its own chain only once
-    met_dirty: bool = False  # a block that is not on disk yet stood in the way
+    blocked_by_dirty: bool = False  # a block that is not on disk yet stood in the way
     out_of_room: bool = False  # the file system is full before the capacity is
 
     @property
@@ -55,15 +55,15 @@ class Search:
         if self.evict is Evict.NONE or self.slot > tables.counter(self.txn, "end"):
             return found
         # Scattered small blocks may never add up to a large hole, so there is a bound on how many go in vain.
-        patience = 2 * (self.count - len(found)) * self.slot
+        waste_allowance = 2 * (self.count - len(found)) * self.slot
         while len(found) < self.count and (victims := self._victims(len(found))):
-            if patience <= 0 and victims[0][1] < self.slot:
-                victims = self._neighbourhood(victims[0][0], self.ceilings[len(found)]) or victims
+            if waste_allowance <= 0 and victims[0][1] < self.slot:
+                victims = self._victims_around(victims[0][0], self.ceilings[len(found)]) or victims
                 self.floor = 0
             tables.delete(self.txn, [position for position, _ in victims])
             found += [position for position, size in victims if size == self.slot]
             if others := [victim for victim in victims if victim[1] != self.slot]:
-                patience -= sum(size for _, size in others)
+                waste_allowance -= sum(size for _, size in others)
                 space.free(self.txn, others)
                 found += space.take(self.txn, self.slot, self.count - len(found))
         return found
@@ -101,13 +101,13 @@ class Search:
             if gained >= self.count * self.slot or rank > self.ceilings[gained // self.slot]:
                 break
             if dirty == self.disk != 0 and self.evict is Evict.CLEAN:
-                self.met_dirty = True
+                self.blocked_by_dirty = True
                 break
             victims.append((position, size))
             gained, self.floor = gained + size, rank
         return victims
 
-    def _neighbourhood(self, position: int, ceiling: int) -> list[tuple[int, int]]:
+    def _victims_around(self, position: int, ceiling: int) -> list[tuple[int, int]]:
         """Return the blocks in one slot's span from `position`, or none if any of them must stay."""
         start = min(position, tables.counter(self.txn, "end") - self.slot)
         span = {"start": start, "end": start + self.slot}

@@ -24,14 +24,14 @@ CREATE INDEX pinned_blocks ON blocks (slot) WHERE pins > 0;
 """
 
 
-_THESE = (
+_MATCHES_ENTRIES = (
     "position IN (SELECT position FROM json_each(:entries) AS item CROSS JOIN blocks "
     f"ON position = {tables.column(0)} AND generation = {tables.column(2)})"
 )
 
 
 @dataclass(frozen=True)
-class Pin:
+class Lease:
     """One prefetch's claim. `until` is in milliseconds of the wall clock, the only one that all processes share."""
 
     id: int
@@ -39,10 +39,10 @@ class Pin:
     until: int
 
 
-class Room(NamedTuple):
+class Budget(NamedTuple):
     """The bytes that pins may take, and what is left of them."""
 
-    whole: int
+    total: int
     free: int
 
 
@@ -50,39 +50,39 @@ def now() -> int:
     return time.time_ns() // 1_000_000
 
 
-def pinned_bytes(txn: Transaction, besides: Sequence[Entry]) -> int:
+def leased_bytes(txn: Transaction, besides: Sequence[Entry]) -> int:
     """Return the space of the pinned blocks that are not among `besides`."""
     total = "SELECT total(slot) FROM blocks WHERE pins > 0"
-    return int(txn.run(f"SELECT ({total}) - ({total} AND {_THESE})", entries=list(besides)))
+    return int(txn.run(f"SELECT ({total}) - ({total} AND {_MATCHES_ENTRIES})", entries=list(besides)))
 
 
-def add(txn: Transaction, pin: Pin, owner: Owner, entries: Sequence[Entry]) -> None:
-    txn.run(f"UPDATE blocks SET pins = pins + 1 WHERE {_THESE}", entries=list(entries))
+def add(txn: Transaction, lease: Lease, owner: Owner, entries: Sequence[Entry]) -> None:
+    txn.run(f"UPDATE blocks SET pins = pins + 1 WHERE {_MATCHES_ENTRIES}", entries=list(entries))
     txn.run(
         "INSERT INTO pins VALUES (:id, :request, :owner, :since, :until, :entries)",
-        id=pin.id,
-        request=pin.request,
+        id=lease.id,
+        request=lease.request,
         owner=owner.id,
         since=now(),
-        until=pin.until,
+        until=lease.until,
         entries=list(entries),
     )
 
 
-def release_over(txn: Transaction, owner: Owner, withdrawn: Sequence[int], loaded: Sequence[tuple[int, int]]) -> None:
+def release_ended(txn: Transaction, owner: Owner, withdrawn: Sequence[int], loaded: Sequence[tuple[int, int]]) -> None:
     """End the pins that were withdrawn, have run out or lost their process, and one for each request loaded since."""
-    pins = txn.numbers("rowid, id, request, owner, since, until", "SELECT rowid, * FROM pins")
-    dead = {other for other in {pin[3] for pin in pins} if other != owner.id and not owner.is_alive(other)}
+    rows = txn.numbers("rowid, id, request, owner, since, until", "SELECT rowid, * FROM pins")
+    dead = {other for other in {lease[3] for lease in rows} if other != owner.id and not owner.is_alive(other)}
     moment, over, waiting = now(), set(withdrawn), list(loaded)
-    for _, number, request, holder, since, until in pins:
+    for _, number, request, holder, since, until in rows:
         if holder in dead or not since <= moment <= until:
             over.add(number)
         elif number not in over and (loads := [load for load in waiting if load[0] == request and load[1] >= since]):
             waiting.remove(loads[0])
             over.add(number)
-    for row in (pin[0] for pin in pins if pin[1] in over):
+    for row in (lease[0] for lease in rows if lease[1] in over):
         entries = txn.run("SELECT entries FROM pins WHERE rowid = :row", row=row)
         if not isinstance(entries, str) or not isinstance(json.loads(entries), list):
-            raise Damaged("the index holds an impossible pin")
-        txn.run(f"UPDATE blocks SET pins = max(0, pins - 1) WHERE {_THESE}", entries=entries)
+            raise Damaged("the index holds an impossible lease")
+        txn.run(f"UPDATE blocks SET pins = max(0, pins - 1) WHERE {_MATCHES_ENTRIES}", entries=entries)
         txn.run("DELETE FROM pins WHERE rowid = :row", row=row)

@@ -11,13 +11,13 @@ from kvconnector.local.folder import open_private
 _held: set[int] = set()
 
 
-def _let_go_in_child() -> None:
+def _close_in_child() -> None:
     """Keep a forked child from holding its parent's locks after the parent has died."""
     while _held:
         os.close(_held.pop())
 
 
-os.register_at_fork(after_in_child=_let_go_in_child)
+os.register_at_fork(after_in_child=_close_in_child)
 
 
 class Owner:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ import numpy as np
 
 from kvconnector.backend import Request
 from kvconnector.eviction import policy
-from kvconnector.eviction.history import MOST_MARKS, Mark, short
+from kvconnector.eviction.history import MOST_MARKS, Mark, key_id
 from kvconnector.eviction.policy import Now, Prompt, Ranking, Visit
 from kvconnector.local.blocks import Blocks
 from kvconnector.local.index import tables
@@ -29,42 +30,51 @@ _MOST_DEFERRED_KEYS = 1 << 17
 _MARK_BYTES = 8 * len(Mark._fields)
 
 
+class Verb(enum.Enum):
+    """The kind of call that accessed a chain. `WARM_UP` stands for any request that is `transient`."""
+
+    LOAD = enum.auto()
+    SAVE = enum.auto()
+    PREFETCH = enum.auto()
+    WARM_UP = enum.auto()
+
+
 @dataclass(eq=False)
-class Use:
+class Access:
     """One call's use of a chain, up to `end`. It is ranked when it first reaches the index."""
 
     blocks: Blocks
     end: int
     block_tokens: int
     prompt: Prompt | None
-    verb: str
+    verb: Verb
     found: int = 0  # leading blocks that were stored already
     written: int = 0
     floor: int = 0  # the rank of the last block that it evicted
     overflowed: bool = False  # DRAM had no room for part of it
-    ranked: Ranked | None = None
+    ranked: RecordedRanking | None = None
     ended: int = 0  # on the clock of pins
 
     @classmethod
-    def of(cls, request: Request, verb: str) -> Use:
-        prompt = Prompt(short(request.prompt_key), request.prompt_blocks) if request.prompt_key else None
-        verb = "warm-up" if request.transient else verb
+    def of(cls, request: Request, verb: Verb) -> Access:
+        prompt = Prompt(key_id(request.prompt_key), request.prompt_blocks) if request.prompt_key else None
+        verb = Verb.WARM_UP if request.transient else verb
         return cls(Blocks.of(request), request.wanted[-1] + 1, request.layout.block_size, prompt, verb, request.start)
 
     @property
-    def name(self) -> int:
+    def request_id(self) -> int:
         """A number that the prefetch and the load of one request have in common."""
-        return self.blocks.scope ^ (self.prompt.id if self.prompt else short(self.blocks.keys[0]))
+        return self.blocks.scope ^ (self.prompt.id if self.prompt else key_id(self.blocks.keys[0]))
 
 
 @dataclass(frozen=True)
-class Ranked:
+class RecordedRanking:
     store: Path
     tick: int
     ranking: Ranking
 
 
-class Ranker:
+class RankWriter:
     """Runs a policy for one store, inside write transactions. Each process keeps a copy of the shared history."""
 
     def __init__(self, store: Path, name: str) -> None:
@@ -72,36 +82,45 @@ class Ranker:
         self._policy = policy.named(name)
         self._read_at = 0  # the tick up to which the copy is complete
 
-    def has_ranked(self, use: Use) -> bool:
-        return use.ranked is not None and use.ranked.store == self._store
+    def has_ranked(self, access: Access) -> bool:
+        return access.ranked is not None and access.ranked.store == self._store
 
-    def rank(self, txn: Transaction, use: Use, capacity: int) -> Ranked:
+    def rank(self, txn: Transaction, access: Access, capacity: int) -> RecordedRanking:
         """Give the stored blocks of a use their new ranks, unless that has been done."""
-        if use.ranked and self.has_ranked(use):
-            return use.ranked
-        blocks, tick = use.blocks, tables.next_tick(txn)
+        if access.ranked and self.has_ranked(access):
+            return access.ranked
+        blocks, tick = access.blocks, tables.next_tick(txn)
         now = Now(tables.counter(txn, "clock"), tables.counter(txn, "lead"))
         if now.clock >= tick or now.lead >= 1 << 37:
             raise Damaged("the index's clock runs ahead")
         if isinstance(self._policy, policy.Lru):  # blocks that the other policy ranked may lie in the future
             highest = txn.numbers("rank", "SELECT rank FROM blocks WHERE pins = 0 ORDER BY rank DESC LIMIT 1")
-            now = now.nearer(highest[0][0], 1) if highest else now
-        keys, first = blocks.keys[: use.end], blocks.depths[0]
-        is_load = use.verb == "load"
-        visit = Visit(keys, first, use.block_tokens, blocks.slot, blocks.windowed, use.prompt, use.found, is_load)
-        if use.verb not in ("load", "save"):
-            ranking = self._policy.hold(visit, now)
+            now = now.advanced_towards(highest[0][0], 1) if highest else now
+        keys, first = blocks.keys[: access.end], blocks.depths[0]
+        visit = Visit(
+            keys,
+            first,
+            access.block_tokens,
+            blocks.slot,
+            blocks.windowed,
+            access.prompt,
+            access.found,
+            is_load=access.verb is Verb.LOAD,
+            is_prefetch=access.verb is Verb.PREFETCH,
+        )
+        if access.verb not in (Verb.LOAD, Verb.SAVE):
+            ranking = self._policy.rank_as_lru(visit, now)
         else:
             self._read_history(txn, tick)
             ranking = self._policy.rank(visit, now, capacity)
             self._write_history(txn, tick, ranking)
         advance(txn, ranking.now)
-        for places in blocks.batches(range(use.end)):
+        for places in blocks.batches(range(access.end)):
             tables.set_ranks(txn, blocks.keys_at(places), ranking.ranks(places), ranking.shared - places[0], tick)
         if (parent := blocks.parent_of(0)) and not blocks.windowed:
             tables.raise_ancestors(txn, parent, ranking.ranks([0])[0] + first, tick)
-        use.ranked = Ranked(self._store, tick, ranking)
-        return use.ranked
+        access.ranked = RecordedRanking(self._store, tick, ranking)
+        return access.ranked
 
     def _read_history(self, txn: Transaction, tick: int) -> None:
         if not isinstance(self._policy, policy.Learned):
@@ -111,7 +130,7 @@ class Ranker:
         if len(content) % _MARK_BYTES or len(content) > MOST_MARKS * _MARK_BYTES:
             raise Damaged("the index holds an impossible history")
         if content:
-            self._policy.history.adopt(np.frombuffer(content, dtype="<i8").reshape(-1, len(Mark._fields)), tick)
+            self._policy.history.put_valid(np.frombuffer(content, dtype="<i8").reshape(-1, len(Mark._fields)), tick)
         self._read_at = tick
 
     def _write_history(self, txn: Transaction, tick: int, ranking: Ranking) -> None:
@@ -133,16 +152,16 @@ def advance(txn: Transaction, now: Now) -> None:
             tables.set_counter(txn, name, value)
 
 
-def remember(uses: deque[Use], use: Use) -> None:
+def append_bounded(accesses: deque[Access], access: Access) -> None:
     """Append to a queue, forgetting the oldest uses while it holds too many keys."""
-    uses.append(use)
-    excess = sum(len(other.blocks.keys) for other in uses.copy()) - _MOST_DEFERRED_KEYS
+    accesses.append(access)
+    excess = sum(len(other.blocks.keys) for other in accesses.copy()) - _MOST_DEFERRED_KEYS
     with suppress(IndexError):  # another thread emptied it
-        while excess > 0 and len(uses) > 1:
-            excess -= len(uses.popleft().blocks.keys)
+        while excess > 0 and len(accesses) > 1:
+            excess -= len(accesses.popleft().blocks.keys)
 
 
-def drained(waiting: deque[_T]) -> list[_T]:
+def take_all(waiting: deque[_T]) -> list[_T]:
     taken = []
     with suppress(IndexError):
         for _ in range(len(waiting)):

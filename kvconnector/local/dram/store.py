@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from kvconnector.backend import printable
 from kvconnector.base import defaults
 from kvconnector.base.pages import PAGE
 from kvconnector.eviction import policy
@@ -14,17 +15,17 @@ from kvconnector.local.blocks import Blocks, Clock, Entry, Sink, Source
 from kvconnector.local.dram import allocation, leases, ranking, space
 from kvconnector.local.dram.arena import Arena
 from kvconnector.local.dram.owners import Owner
-from kvconnector.local.dram.ranking import Ranker, Use, drained, remember
+from kvconnector.local.dram.ranking import Access, RankWriter, Verb, append_bounded, take_all
 from kvconnector.local.folder import open_private
 from kvconnector.local.index import tables
 from kvconnector.local.index.database import Damaged, Database, Transaction
-from kvconnector.telemetry.logs import logger, printable
+from kvconnector.telemetry.logs import logger
 
 
 @dataclass(frozen=True)
 class Written:
     places: Sequence[int]
-    met_dirty: bool
+    blocked_by_dirty: bool
 
 
 class Dram:
@@ -46,15 +47,15 @@ class Dram:
         with self.database.reading(remaining) as txn:
             stored = tables.counter(txn, "capacity")
         self._capacity = size or stored or defaults.default_dram_size(store)
-        self._unsettled = self._capacity != stored
+        self._capacity_unrecorded = self._capacity != stored
         self._arena = Arena(store / "arena", self._capacity)
         self._owner: Owner | None = None
-        self._uses: deque[Use] = deque(maxlen=1024)
-        self._condemned: set[Entry] = set()  # hidden from `find` until their removal is committed
+        self._accesses: deque[Access] = deque(maxlen=1024)
+        self._to_remove: set[Entry] = set()  # hidden from `find` until their removal is committed
         self._abandoned: deque[int] = deque()  # slots reserved for a write that failed
         self._withdrawn: deque[int] = deque()  # pins to release
-        self._ranker = Ranker(store, eviction)
-        self._cramped = False  # the file system filled up before the capacity did
+        self._rank_writer = RankWriter(store, eviction)
+        self._file_system_full = False  # the file system filled up before the capacity did
 
     def intact(self) -> bool:
         return self.database.intact() and self._arena.intact()
@@ -63,8 +64,8 @@ class Dram:
         """Return the entries of `places`, less those known to be damaged or beyond the end of a cut file."""
         with self.database.reading(remaining) as txn:
             found = tables.find(txn, blocks, places)
-        last, condemned = self._arena.size - blocks.slot, self._condemned.copy()
-        return {place: entry for place, entry in found.items() if entry.position <= last and entry not in condemned}
+        last, to_remove = self._arena.size - blocks.slot, self._to_remove.copy()
+        return {place: entry for place, entry in found.items() if entry.position <= last and entry not in to_remove}
 
     def read(
         self, blocks: Blocks, entries: dict[int, Entry], sink: Sink, remaining: Clock
@@ -75,33 +76,36 @@ class Dram:
             unchanged = tables.still_there(txn, list(entries.values()))
         kept = [place for place, entry in entries.items() if entry.position in unchanged]
         corrupt = [place for place in kept if place not in verified]
-        self.condemn([entries[place] for place in corrupt])
+        self.schedule_removal([entries[place] for place in corrupt])
         return [place for place in kept if place in verified], corrupt
 
     def write(
-        self, use: Use, places: Sequence[int], source: Source, remaining: Clock, *, dirty: bool, evict: allocation.Evict
+        self,
+        access: Access,
+        places: Sequence[int],
+        source: Source,
+        remaining: Clock,
+        *,
+        dirty: bool,
+        evict: allocation.Evict,
     ) -> Written:
         """Store as many leading `places` as there is room for."""
-        blocks = use.blocks
+        blocks = access.blocks
         with self._writing(remaining) as (txn, owner):
-            room = self._room(txn)
-            ranked = self._ranker.rank(txn, use, room)
-            insists = use.verb == "prefetch"
-            ceilings = (
-                [policy.ANY_RANK] * len(places) if insists else ranked.ranking.ceilings(places, use.written, room)
-            )
-            search = allocation.Search(
-                txn, self._arena, blocks.slot, ceilings, ranked.tick, evict, self._disk, use.floor
+            room = self._usable_bytes(txn)
+            ranked = self._rank_writer.rank(txn, access, room)
+            ceilings = ranked.ranking.ceilings(places, access.written, room)
+            search = allocation.SlotSearch(
+                txn, self._arena, blocks.slot, ceilings, ranked.tick, evict, self._disk, access.floor
             )
             positions = dict(zip(places, sorted(search.run()), strict=False))
-            if not insists:
-                ranking.advance(txn, ranked.ranking.after_evicting(search.floor))
+            ranking.advance(txn, ranked.ranking.after_evicting(search.floor))
             if any(not 0 <= position <= self._arena.size - blocks.slot for position in positions.values()):
                 raise Damaged("the index offers space beyond the arena")
             space.reserve(txn, list(positions.values()), blocks.slot, owner.id)
-        use.floor, use.written = search.floor, use.written + len(positions)
-        if search.out_of_room and not self._cramped:
-            self._cramped = True
+        access.floor, access.written = search.floor, access.written + len(positions)
+        if search.out_of_room and not self._file_system_full:
+            self._file_system_full = True
             logger.warning(
                 "the file system of %s is full, so the DRAM tier stays at %d MiB: enlarge it (with Docker, "
                 "--shm-size), or set KVC_DRAM_DIR to a larger tmpfs",
@@ -109,7 +113,7 @@ class Dram:
                 self._arena.size >> 20,
             )
         if not positions:
-            return Written([], search.met_dirty)
+            return Written([], search.blocked_by_dirty)
         published = None
         try:
             crcs = self._arena.write(blocks, positions, source)
@@ -117,35 +121,35 @@ class Dram:
         finally:
             if published is None:
                 self._abandoned.extend(positions.values())
-        return Written(published, search.met_dirty)
+        return Written(published, search.blocked_by_dirty)
 
-    def touch(self, use: Use) -> None:
+    def note_access(self, access: Access) -> None:
         """Note a use, for the next write transaction."""
-        use.ended = leases.now()
-        if use.verb == "load" or not self._ranker.has_ranked(use):
-            remember(self._uses, use)
+        access.ended = leases.now()
+        if access.verb is Verb.LOAD or not self._rank_writer.has_ranked(access):
+            append_bounded(self._accesses, access)
 
-    def room_to_pin(self, held: Sequence[Entry], remaining: Clock) -> leases.Room:
+    def lease_budget(self, held: Sequence[Entry], remaining: Clock) -> leases.Budget:
         """Return the room for a request of which `held` is here already, and may be pinned by others."""
         with self._writing(remaining) as (txn, _):
-            whole = self._room(txn) // policy.PREFETCH_SHARE
-            return leases.Room(whole, max(0, whole - leases.pinned_bytes(txn, besides=held)))
+            total = self._usable_bytes(txn) // policy.PREFETCH_SHARE
+            return leases.Budget(total, max(0, total - leases.leased_bytes(txn, besides=held)))
 
-    def pin(self, pin: leases.Pin, entries: Sequence[Entry], remaining: Clock) -> None:
+    def add_lease(self, lease: leases.Lease, entries: Sequence[Entry], remaining: Clock) -> None:
         with self._writing(remaining) as (txn, owner):
-            leases.add(txn, pin, owner, entries)
+            leases.add(txn, lease, owner, entries)
 
-    def unpin(self, pin: leases.Pin) -> None:
+    def withdraw_lease(self, lease: leases.Lease) -> None:
         """Note a pin for the next write transaction to release."""
-        self._withdrawn.append(pin.id)
+        self._withdrawn.append(lease.id)
 
-    def condemn(self, entries: Sequence[Entry]) -> None:
+    def schedule_removal(self, entries: Sequence[Entry]) -> None:
         """Note blocks for the next write transaction to remove."""
-        self._condemned.update(entries)
+        self._to_remove.update(entries)
 
-    def settle(self, remaining: Clock) -> None:
+    def commit_deferred(self, remaining: Clock) -> None:
         """Write what has been put off, if anything has."""
-        if self._uses or self._condemned or self._abandoned or self._withdrawn or self._unsettled:
+        if self._accesses or self._to_remove or self._abandoned or self._withdrawn or self._capacity_unrecorded:
             with self._writing(remaining):
                 pass
 
@@ -180,7 +184,7 @@ class Dram:
     def _publish(
         self,
         blocks: Blocks,
-        ranked: ranking.Ranked,
+        ranked: ranking.RecordedRanking,
         positions: dict[int, int],
         crcs: list[int],
         dirty: bool,
@@ -189,17 +193,17 @@ class Dram:
     ) -> list[int]:
         with self.database.writing(remaining) as txn:
             mine = space.unreserve(txn, writer, list(positions.values()))
-            rivals = tables.find(txn, blocks, list(positions))  # another writer was quicker
+            duplicates = tables.find(txn, blocks, list(positions))  # another writer was quicker
             generation = tables.next_tick(txn)
             entries = {
                 place: Entry(position, crc, generation)
                 for (place, position), crc in zip(positions.items(), crcs, strict=True)
-                if position in mine and place not in rivals
+                if position in mine and place not in duplicates
             }
             ranks = ranked.ranking.ranks(list(entries))
             tables.insert(txn, blocks, entries, ranks, used=ranked.tick, dirty=self._disk * dirty)
-            space.free(txn, [(positions[place], blocks.slot) for place in rivals if positions[place] in mine])
-        return [place for place in positions if place in entries or place in rivals]
+            space.free(txn, [(positions[place], blocks.slot) for place in duplicates if positions[place] in mine])
+        return [place for place in positions if place in entries or place in duplicates]
 
     @contextmanager
     def _writing(self, remaining: Clock) -> Iterator[tuple[Transaction, Owner]]:
@@ -209,28 +213,28 @@ class Dram:
             with self.database.writing(remaining) as txn:
                 owner = self._owner if self._owner and self._owner.is_alive(self._owner.id) else Owner(self.store)
                 self._owner = owner
-                if self._unsettled:
+                if self._capacity_unrecorded:
                     tables.set_counter(txn, "capacity", self._capacity)
-                condemned, abandoned = list(self._condemned.copy()), drained(self._abandoned)
-                self._reclaim(txn, owner, condemned, abandoned)
-                self._fit(txn)
-                waiting = drained(self._uses)
-                for use in waiting:
-                    self._ranker.rank(txn, use, self._room(txn))
-                loaded = [(use.name, use.ended) for use in waiting if use.verb == "load"]
-                leases.release_over(txn, owner, drained(self._withdrawn), loaded)
+                to_remove, abandoned = list(self._to_remove.copy()), take_all(self._abandoned)
+                self._reclaim(txn, owner, to_remove, abandoned)
+                self._fit_arena(txn)
+                waiting = take_all(self._accesses)
+                for access in waiting:
+                    self._rank_writer.rank(txn, access, self._usable_bytes(txn))
+                loaded = [(access.request_id, access.ended) for access in waiting if access.verb is Verb.LOAD]
+                leases.release_ended(txn, owner, take_all(self._withdrawn), loaded)
                 yield txn, owner
-            self._unsettled, abandoned = False, []
-            self._condemned.difference_update(condemned)
+            self._capacity_unrecorded, abandoned = False, []
+            self._to_remove.difference_update(to_remove)
         finally:
             self._abandoned.extend(abandoned)
 
-    def _room(self, txn: Transaction) -> int:
+    def _usable_bytes(self, txn: Transaction) -> int:
         """Return the bytes that the arena can hold."""
-        return max(PAGE, tables.counter(txn, "end" if self._cramped else "capacity"))
+        return max(PAGE, tables.counter(txn, "end" if self._file_system_full else "capacity"))
 
-    def _reclaim(self, txn: Transaction, owner: Owner, condemned: list[Entry], abandoned: list[int]) -> None:
-        freed = tables.still_there(txn, condemned) if condemned else {}
+    def _reclaim(self, txn: Transaction, owner: Owner, to_remove: list[Entry], abandoned: list[int]) -> None:
+        freed = tables.still_there(txn, to_remove) if to_remove else {}
         tables.delete(txn, list(freed))
         if abandoned:
             freed |= space.unreserve(txn, owner.id, abandoned)
@@ -239,7 +243,7 @@ class Dram:
                 freed |= space.unreserve(txn, other)
         space.free(txn, freed.items())
 
-    def _fit(self, txn: Transaction) -> None:
+    def _fit_arena(self, txn: Transaction) -> None:
         """Give up the end of the arena when the capacity was lowered, or when somebody cut the file."""
         end, size = tables.counter(txn, "end"), self._arena.size
         limit = min(end, size, tables.counter(txn, "capacity")) // PAGE * PAGE

@@ -18,14 +18,14 @@ from typing import Any
 from kvconnector.local.blocks import Clock, within
 from kvconnector.local.folder import open_private
 from kvconnector.local.index import forks
-from kvconnector.local.index.sigbus import shielded
+from kvconnector.local.index.sigbus import sigbus_guard
 
 _WAL_BYTES = 1 << 20
 _LONGEST_WAL = (4 << 20, 32 << 20)  # for the smallest stores and for the largest
-_PATIENCE = 2.0  # seconds; whoever holds the write lock for longer is probably stopped
-_PATIENCE_AGAIN = 0.05
+_LOCK_WAIT_SECONDS = 2.0  # seconds; whoever holds the write lock for longer is probably stopped
+_LEAST_LOCK_WAIT_SECONDS = 0.05
 _BUSY = ("locked", "locking protocol", "busy")
-_PASSING = ("unable to open", "readonly", "out of memory", "interrupted")
+_TEMPORARY = ("unable to open", "readonly", "out of memory", "interrupted")
 _as_json = json.JSONEncoder(check_circular=False, separators=(",", ":")).encode
 _databases: "weakref.WeakSet[Database]" = weakref.WeakSet()
 
@@ -88,21 +88,20 @@ class Database:
     @staticmethod
     def create(path: Path, schema: str) -> None:
         os.close(open_private(path, os.O_CREAT | os.O_WRONLY))
-        with forks.held_off(), _translated(path), closing(sqlite3.connect(path, isolation_level=None)) as connection:
+        with forks.postponed(), _translated(path), closing(sqlite3.connect(path, isolation_level=None)) as connection:
             connection.executescript(f"PRAGMA synchronous = NORMAL; BEGIN; {schema} COMMIT; PRAGMA journal_mode = WAL;")
 
     def __init__(self, path: Path, remaining: Clock) -> None:
         # SQLite would take the locks of a parent process for its own while any inherited connection is open.
         for other in list(_databases):
-            if other._pid != os.getpid():
-                _close_all(other._idle)
+            other.close_if_inherited()
         self._path = path
         self._pid: int = os.getpid()
         self._files = [f"{path}{ending}" for ending in ("", "-wal", "-shm")]
         self._idle: list[sqlite3.Connection] = []
-        self._shared = _SharedIndex()
+        self._shared = _SharedMemoryFile()
         self._waited = 0.0  # for the write lock, in vain, since it was last had
-        self._turn = threading.Lock()  # this process's writers wait here, which costs less than polling SQLite
+        self._write_lock = threading.Lock()  # this process's writers wait here, which costs less than polling SQLite
         self._most_wal_bytes = _LONGEST_WAL[1]
         weakref.finalize(self, _release, self._pid, self._idle, self._shared).atexit = False
         _databases.add(self)
@@ -115,6 +114,11 @@ class Database:
             self._inodes = [os.stat(file).st_ino for file in self._files]
         except FileNotFoundError:
             raise Damaged("the index is gone") from None
+
+    def close_if_inherited(self) -> None:
+        """Close the idle connections if a parent process opened them before it forked."""
+        if self._pid != os.getpid():
+            _close_all(self._idle)
 
     def intact(self) -> bool:
         """Say whether the files are still the ones that were opened. SQLite removes none while it is connected."""
@@ -135,7 +139,7 @@ class Database:
     @contextmanager
     def reading(self, remaining: Clock) -> Iterator[Transaction]:
         """Lend a session, each of whose statements sees one consistent state."""
-        with forks.held_off(), _translated(self._path), shielded(self._shared.lose):
+        with forks.postponed(), _translated(self._path), sigbus_guard(self._shared.report_truncation):
             try:
                 connection = self._idle.pop()
             except IndexError:
@@ -153,17 +157,17 @@ class Database:
     @contextmanager
     def writing(self, remaining: Clock) -> Iterator[Transaction]:
         """Lend a session inside the store's one write transaction."""
-        patience = within(max(_PATIENCE_AGAIN, _PATIENCE - self._waited))
+        lock_wait = within(max(_LEAST_LOCK_WAIT_SECONDS, _LOCK_WAIT_SECONDS - self._waited))
         began = time.monotonic()
 
         def waiting() -> float:
-            return min(patience(), remaining())
+            return min(lock_wait(), remaining())
 
         with ExitStack() as held:
             try:
-                if not self._turn.acquire(timeout=waiting()):
+                if not self._write_lock.acquire(timeout=waiting()):
                     raise TimeoutError("another call holds the index's lock")
-                held.callback(self._turn.release)
+                held.callback(self._write_lock.release)
                 txn = held.enter_context(self.reading(remaining))
                 self._shorten_log(txn, waiting)
                 txn.begin(waiting)
@@ -191,7 +195,7 @@ class Database:
         return connection
 
 
-class _SharedIndex:
+class _SharedMemoryFile:
     """SQLite maps its `-shm` file, so one that was cut would end the process with SIGBUS, even on close."""
 
     def __init__(self) -> None:
@@ -203,7 +207,7 @@ class _SharedIndex:
         self.descriptor = os.open(path, os.O_PATH)
         self.intact()
 
-    def lose(self) -> None:
+    def report_truncation(self) -> None:
         self._cut = True
         raise Damaged("the index's shared memory was cut in the middle of a query")
 
@@ -221,11 +225,11 @@ class _SharedIndex:
 
 def _close_all(connections: list[sqlite3.Connection]) -> None:
     while connections:
-        with forks.held_off(), suppress(sqlite3.Error), shielded(lambda: None):
+        with forks.postponed(), suppress(sqlite3.Error), sigbus_guard(lambda: None):
             connections.pop().close()
 
 
-def _release(pid: int, connections: list[sqlite3.Connection], shared: _SharedIndex) -> None:
+def _release(pid: int, connections: list[sqlite3.Connection], shared: _SharedMemoryFile) -> None:
     if pid == os.getpid():
         with suppress(OSError):
             shared.intact()
@@ -246,6 +250,6 @@ def _translated(path: Path) -> Iterator[None]:
             raise OSError(errno.ENOSPC, f"no space is left for the index in {str(path.parent)!r}") from None
         if "readonly" in text and os.access(path, os.W_OK):
             raise Damaged(f"the index's header is damaged: {text}") from None
-        if any(word in text for word in (*_PASSING, *_BUSY)):
+        if any(word in text for word in (*_TEMPORARY, *_BUSY)):
             raise OSError(f"the index {str(path)!r} cannot be used now: {text}") from None
         raise Damaged(f"the index is damaged: {text}") from None

@@ -5,10 +5,10 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_PATIENCE = 3.0  # seconds for which a fork waits; a transaction takes milliseconds
+_WAIT_SECONDS = 3.0  # seconds for which a fork waits; a transaction takes milliseconds
 
 
-class _Fence:
+class _ForkBarrier:
     def __init__(self) -> None:
         self.reset()
 
@@ -17,10 +17,10 @@ class _Fence:
         self._inside = self._forks = 0
 
     @contextmanager
-    def held_off(self) -> Iterator[None]:
+    def postponed(self) -> Iterator[None]:
         """Make a fork wait until this is over."""
         with self._changed:
-            self._changed.wait_for(lambda: not self._forks, _PATIENCE)
+            self._changed.wait_for(lambda: not self._forks, _WAIT_SECONDS)
             self._inside += 1
         try:
             yield
@@ -32,7 +32,7 @@ class _Fence:
     def before(self) -> None:
         with self._changed:
             self._forks += 1
-            self._changed.wait_for(lambda: not self._inside, _PATIENCE)
+            self._changed.wait_for(lambda: not self._inside, _WAIT_SECONDS)
 
     def after(self) -> None:
         with self._changed:
@@ -40,6 +40,6 @@ class _Fence:
             self._changed.notify_all()
 
 
-_fence = _Fence()
-held_off = _fence.held_off
-os.register_at_fork(before=_fence.before, after_in_parent=_fence.after, after_in_child=_fence.reset)
+_barrier = _ForkBarrier()
+postponed = _barrier.postponed
+os.register_at_fork(before=_barrier.before, after_in_parent=_barrier.after, after_in_child=_barrier.reset)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,12 +10,12 @@ from typing import TypeVar
 
 from kvconnector.backend import Scope
 from kvconnector.base.errors import ConfigError
-from kvconnector.local.blocks import Clock, scope_id, within
-from kvconnector.local.folder import Folder
+from kvconnector.local.blocks import BATCH_BLOCKS, Clock, scope_id, within
+from kvconnector.local.folder import Folder, is_own
 from kvconnector.local.index import tables
 from kvconnector.local.index.database import Damaged, Database, Transaction
 
-PATIENCE = 10.0
+LOCK_WAIT_SECONDS = 10.0
 """Seconds for which a command waits for an index's lock."""
 
 _T = TypeVar("_T")
@@ -36,12 +35,12 @@ class IndexQueries:
         """Open the folder's store, if it has one."""
         try:
             for path in (folder.root, folder.path):
-                if {path.lstat().st_uid, path.stat().st_uid} != {os.geteuid()}:
+                if not is_own(path):
                     raise ConfigError(
                         f"{str(path)!r} belongs to another user: run as that user, or set {folder.variable} "
                         "to a folder of your own"
                     )
-            stores = folder._stores()
+            stores = folder.existing_stores()
         except FileNotFoundError:
             return None
         except (NotADirectoryError, PermissionError) as error:
@@ -49,7 +48,9 @@ class IndexQueries:
                 f"{str(folder.path)!r} cannot be read ({error.strerror}): set {folder.variable} to another path"
             ) from None
         with _with_remedy(folder):
-            return cls(folder, stores[0], Database(stores[0] / "index.db", within(PATIENCE))) if stores else None
+            return (
+                cls(folder, stores[0], Database(stores[0] / "index.db", within(LOCK_WAIT_SECONDS))) if stores else None
+            )
 
     @property
     def tier(self) -> str:
@@ -57,15 +58,15 @@ class IndexQueries:
 
     @contextmanager
     def reading(self) -> Iterator[Transaction]:
-        with self.explaining() as remaining, self.database.reading(remaining) as txn:
+        with self.with_remedy() as remaining, self.database.reading(remaining) as txn:
             txn.run("BEGIN")  # one snapshot, or a scope that was pruned between two queries would pass for damage
             yield txn
 
     @contextmanager
-    def explaining(self) -> Iterator[Clock]:
+    def with_remedy(self) -> Iterator[Clock]:
         """Lend a clock for one piece of work, and add the remedy to its errors."""
         with _with_remedy(self.folder):
-            yield within(PATIENCE)
+            yield within(LOCK_WAIT_SECONDS)
 
     def locked(self, work: Callable[[Transaction], _T]) -> _T:
         """Do `work` inside the index's write transaction."""
@@ -74,11 +75,11 @@ class IndexQueries:
             with self.database.writing(remaining) as txn:
                 return work(txn)
 
-        return self.patiently(attempt)
+        return self.retry_on_timeout(attempt)
 
-    def patiently(self, write: Callable[[Clock], _T]) -> _T:
+    def retry_on_timeout(self, write: Callable[[Clock], _T]) -> _T:
         """Keep trying for the write lock. An engine gives up on it early, but a command has nothing else to do."""
-        with self.explaining() as remaining:
+        with self.with_remedy() as remaining:
             while True:
                 try:
                     return write(remaining)
@@ -119,8 +120,8 @@ class IndexQueries:
             f"SELECT item.value AS place FROM json_each(:places) AS item CROSS JOIN blocks ON blocks.key = {tables.KEY}"
         )
         found: list[int] = []
-        for first in range(0, len(keys), 2048):
-            some = keys[first : first + 2048]
+        for first in range(0, len(keys), BATCH_BLOCKS):
+            some = keys[first : first + BATCH_BLOCKS]
             with self.reading() as txn:
                 rows = txn.numbers("place", query, places=list(range(len(some))), keys=b"".join(some))
             found += (first + place for (place,) in rows)

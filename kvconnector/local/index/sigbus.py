@@ -10,7 +10,7 @@ except ImportError:
 
 
 @contextmanager
-def shielded(on_loss: Callable[[], None]) -> Iterator[None]:
+def sigbus_guard(on_loss: Callable[[], None]) -> Iterator[None]:
     """Have this thread find zeros where a mapped page is gone, instead of dying of SIGBUS, and then call `on_loss`.
 
     The zeros are this process's own, so the mapping is no longer shared and must be given up.
