@@ -6,6 +6,7 @@ from functools import cached_property
 
 from kvconnector.backend import Backend, Inventory, Scope, registry
 from kvconnector.base.errors import BackendUnavailable, ConfigError
+from kvconnector.dispatch import catalog
 from kvconnector.dispatch.guarded_backend import GuardedBackend
 from kvconnector.memory.mover import Mover
 from kvconnector.settings import Settings
@@ -42,10 +43,12 @@ class Store:
         return self.inventories
 
     def scopes(self) -> set[Scope]:
-        """Return the scopes that the store knows of."""
-        if not self._class.lists_scopes:
-            raise NotImplementedError("it cannot list its identities")
-        return {scope for inventory in self.inventories for scope in inventory.scopes()}
+        """Return the scopes that the store lists, or else those of KVC_NAMESPACE in the core's catalog there."""
+        if self._class.lists_scopes:
+            return {scope for inventory in self.inventories for scope in inventory.scopes()}
+        if self.inventories and all(tier.folder and not tier.capacity() for tier in self.inventories):
+            return set()  # its folders have no store yet, and opening the backend would create one
+        return catalog.read(self.backend, self._settings.namespace, self._settings.timeout)
 
     @cached_property
     def _class(self) -> type[Backend]:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from kvconnector.backend.group_job import GroupJob
+from kvconnector.backend.own_blocks import CLAIM_BYTES
 from kvconnector.backend.request import Verb
 from kvconnector.dispatch.guarded_backend import GuardedBackend
 from kvconnector.dispatch.runner import Operation, Step
@@ -26,7 +27,6 @@ from kvconnector.memory.gate import Gate
 _TRUSTED_SECONDS = 60.0
 _MOST_REMEMBERED = 4096
 _CLAIMS = ModelIdentity("adoption", name="adopted digests")
-_CLAIM_BYTES = 64
 _BLOCK_SIZE = 16
 
 
@@ -85,8 +85,8 @@ def _claim_all(tier: GuardedBackend, namespace: str, pairs: Sequence[Pair], gate
 
 def _claim(tier: GuardedBackend, namespace: str, pair: Pair, gate: Gate) -> bool | None:
     """Keep the claim as a block whose key comes from the sampled digest, and whose bytes are the full digest."""
-    memory = np.frombuffer(bytearray(2 * pair.full, "ascii"), dtype=np.uint8).reshape(2, _CLAIM_BYTES)
-    regions = [(memory.ctypes.data, _CLAIM_BYTES, _CLAIM_BYTES)]
+    memory = np.frombuffer(bytearray(2 * pair.full, "ascii"), dtype=np.uint8).reshape(2, CLAIM_BYTES)
+    regions = [(memory.ctypes.data, CLAIM_BYTES, CLAIM_BYTES)]
     cache = PagedCache.from_addresses(regions, _BLOCK_SIZE, num_blocks=2, dtype="uint8", owner=memory)
     scope = Scope(namespace, _CLAIMS, None, cache.layout)
     prefix = Prefix.from_tokens(range(_BLOCK_SIZE), _BLOCK_SIZE, salt=pair.sampled)

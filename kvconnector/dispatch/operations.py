@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -13,6 +13,7 @@ from kvconnector.backend.result import Reason, Transfer
 from kvconnector.dispatch import cuts
 from kvconnector.dispatch.adoption import Adoptions, Sampled
 from kvconnector.dispatch.audit import Comparison, Reporter
+from kvconnector.dispatch.catalog import CatalogWriter
 from kvconnector.dispatch.guarded_backend import GuardedBackend
 from kvconnector.dispatch.runner import Operation, Step
 from kvconnector.memory.mover import Mover
@@ -41,6 +42,7 @@ class Operations:
     tiers: Sequence[GuardedBackend]
     metrics: Metrics
     mover: Mover
+    catalogs: Mapping[GuardedBackend, CatalogWriter]
     _adoptions: Adoptions = field(default_factory=Adoptions)
     _reporter: Reporter = field(default_factory=Reporter)
 
@@ -81,7 +83,7 @@ class Operations:
         for fill in fills[:-1]:
             for lacking, job in zip(fill.jobs, jobs, strict=True):
                 lacking.wanted &= cuts.needed_at(job, cut)
-            yield fill
+            yield from self._visit(fill)
         reused = loaded.head(max(0, jobs[0].prefix.reusable(cut) - span.start))
         for counter, transfer in ((self.metrics.loaded, loaded), (self.metrics.reused, reused)):
             for name, blocks in transfer.by_tier.items():
@@ -94,7 +96,8 @@ class Operations:
         if audit_seconds and tiers:
             yield from self._audit(span, began + audit_seconds)
         visits = [self._step(tier, "save", [job.only(job.wanted) for job in span.jobs]) for tier in tiers]
-        yield from visits
+        for visit in visits:
+            yield from self._visit(visit)
         for visit in visits:
             for job, outcome in zip(span.jobs, visit.jobs, strict=True):
                 job.tiers.update(outcome.tiers)
@@ -120,14 +123,25 @@ class Operations:
     ) -> Operation[None]:
         """Look up or load from one tier, also among the blocks that this model has adopted there."""
         step, failed = self._step(tier, verb, jobs), _count_failed(jobs) if sampled else 0
-        yield step
+        yield from self._visit(step)
         if not (sampled and step.has_work) or _count_failed(jobs) > failed:
             return
         if (yield from self._adoptions.allows(tier, sampled, step.has_fallback)):
             done = _count_done(jobs)
-            yield replace(step, jobs=[sampled.view(number, job) for number, job in enumerate(jobs)])
+            yield from self._visit(replace(step, jobs=[sampled.view(number, job) for number, job in enumerate(jobs)]))
             if _count_done(jobs) > done:
-                yield step  # an adopted chain goes on under the full digest
+                yield from self._visit(step)  # the chain's later blocks may be stored under the full digest
+
+    def _visit(self, step: Step) -> Operation[None]:
+        """Take `step`, and add to the tier's catalog each scope for which it loaded or saved a block."""
+        if step.verb == "lookup" or (catalog := self.catalogs.get(step.tier)) is None:
+            yield step
+            return
+        due = [(job, _count_done([job])) for job in step.jobs if catalog.is_due(job.scope)]
+        yield step
+        for job, done_before in due:
+            if _count_done([job]) > done_before:
+                catalog.add(job.scope)
 
     def _audit(self, span: Span, until: float) -> Operation[None]:
         """Compare the stored blocks with the engine's and, if any differs, remove them all for the save to replace."""

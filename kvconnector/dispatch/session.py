@@ -6,6 +6,7 @@ import threading
 from typing import TypeVar
 
 from kvconnector.backend.request import Verb
+from kvconnector.dispatch.catalog import CatalogWriter
 from kvconnector.dispatch.guarded_backend import open_tiers
 from kvconnector.dispatch.operations import Operations
 from kvconnector.dispatch.runner import Call, Operation, Runner
@@ -32,7 +33,10 @@ class Session:
         self._mover = Mover(settings.threads, settings.lock_file)
         self._tiers = open_tiers(settings, self._mover, self.metrics, lookup_only)
         self._runner = Runner(self._tiers, self._on_drop)
-        self.operations = Operations(self._tiers, self.metrics, self._mover)
+        self.catalogs = {
+            tier: CatalogWriter(tier, settings.timeout) for tier in self._tiers if not tier.backend_class.lists_scopes
+        }
+        self.operations = Operations(self._tiers, self.metrics, self._mover, self.catalogs)
         if settings.metrics_address:
             exporter.serve(self.metrics.registry, settings.metrics_address)
         atexit.register(self.close)
@@ -49,7 +53,12 @@ class Session:
 
     def clear(self) -> bool:
         self._check_usable()
-        return [tier.clear() for tier in self._tiers].count(False) == 0
+        for catalog in self.catalogs.values():
+            catalog.settle()  # or an entry could arrive after the store has been cleared
+        cleared = [tier.clear() for tier in self._tiers]
+        for catalog in self.catalogs.values():
+            catalog.forget()
+        return all(cleared)
 
     def close(self) -> None:
         if os.getpid() != self._pid:
@@ -61,6 +70,8 @@ class Session:
         atexit.unregister(self.close)
         try:
             self._runner.close()
+            for catalog in self.catalogs.values():
+                catalog.close()
         finally:
             for tier in self._tiers:
                 tier.close()

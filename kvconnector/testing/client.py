@@ -75,6 +75,7 @@ class Client:
         for place in holes:
             table[place] = None
         saved = self.connector.save(prefix, table, start)
+        self._settle()
         self.scribble()
         return saved
 
@@ -82,6 +83,7 @@ class Client:
         self.scribble()
         table, window = self.engine.table, self.engine.cache.layout.window
         loaded = self.connector.load(prefix, table, start)
+        self._settle()
         end = start + loaded.blocks
         self.check(prefix, range(start if window is None else max(start, end + window // -BLOCK), end), table)
         others = self.engine.memory[:, table[:start] + table[len(prefix.keys) :]]
@@ -99,6 +101,11 @@ class Client:
             self.connector._model_scopes.scopes().full[0], prefix, np.isin(np.arange(len(prefix.keys)), places)
         )
         self.connector._session._tiers[0].call("remove", [job], Gate(time.monotonic() + PATIENCE))
+
+    def _settle(self) -> None:
+        """Wait for the core's background writes, so that a fixture which damages or stops the store meets none."""
+        for catalog in self.connector._session.catalogs.values():
+            catalog.settle()
 
     def _kv(self, prefix: kvc.Prefix, place: int) -> NDArray[np.uint8]:
         scope = self.model.weights + self.engine.cache.layout.to_json()

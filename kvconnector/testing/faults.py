@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any, Literal
 
 from kvconnector.backend import Backend, Request
+from kvconnector.dispatch import catalog
 from kvconnector.memory.kernel import bytes_at
 from kvconnector.testing.client import PATIENCE
 
@@ -25,6 +26,9 @@ def injected(backend: Backend, verb: Literal["load", "save"], fault: Fault) -> I
     called, returned = threading.Event(), threading.Event()
 
     def faulty(request: Request) -> None:
+        if request._job.scope.model is catalog.MODEL:  # the core's own call, in the background
+            method(request)
+            return
         delattr(backend, verb)
         called.set()
         copy = getattr(request, name)

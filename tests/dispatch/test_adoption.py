@@ -13,6 +13,9 @@ from kvconnector.keyvalue import KeyValueBackend
 from kvconnector.local.backend import LocalBackend
 from tests.format.cases import key_value_store
 from tests.support import MODEL, Engine, chain, metric
+from tests.without_catalog import without_catalog
+
+__all__ = ["without_catalog"]
 
 PREFIX = chain(8)
 

@@ -10,8 +10,9 @@ from kvconnector_attentionstore import AttentionStoreBackend
 from tests.plugins.attentionstore.fixtures import flip_a_bit, sdk
 from tests.support import BLOCK, Engine, chain, eventually, metric, raise_time_floors
 from tests.testing.entry_points import register
+from tests.without_catalog import without_catalog
 
-__all__ = ["sdk"]
+__all__ = ["sdk", "without_catalog"]
 
 NEAR, FAR = "local,attentionstore", "attentionstore,local"  # named for where `local` is
 either_order = pytest.mark.parametrize("order", [NEAR, FAR])

@@ -7,6 +7,9 @@ from kvconnector.keyvalue.objects import TRAILER_BYTES
 from tests.fuzz import given, mutate, rounds
 from tests.keyvalue.test_backend import FirstWriteWins, Overwriting
 from tests.support import Engine, chain
+from tests.without_catalog import without_catalog
+
+__all__ = ["without_catalog"]
 
 
 @pytest.mark.parametrize("kind", [FirstWriteWins, Overwriting])

@@ -14,6 +14,9 @@ from kvconnector.backend.request import Request
 from kvconnector.dispatch import guarded_backend
 from kvconnector.keyvalue import KeyValueBackend, objects, staging
 from tests.support import Engine, chain, eventually, metric
+from tests.without_catalog import without_catalog
+
+__all__ = ["without_catalog"]
 
 BATCH = 4
 

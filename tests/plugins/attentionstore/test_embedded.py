@@ -7,6 +7,9 @@ import pytest
 from kvconnector.memory import engine_lock
 from tests.support import Engine, chain, run
 from tests.testing.damage import flip_every_page
+from tests.without_catalog import without_catalog
+
+__all__ = ["without_catalog"]
 
 
 @pytest.fixture(autouse=True)

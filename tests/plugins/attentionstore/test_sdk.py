@@ -11,6 +11,9 @@ import pytest
 import kvconnector as kvc
 from tests.plugins.attentionstore.fixtures import flip_a_bit
 from tests.support import BLOCK, MODEL, Engine, chain, eventually, metric
+from tests.without_catalog import without_catalog
+
+__all__ = ["without_catalog"]
 
 
 @pytest.fixture
