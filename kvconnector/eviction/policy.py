@@ -1,7 +1,8 @@
-"""The eviction policies: each ranks the blocks of a chain when it is used, and the lowest rank is evicted first.
+"""Computes an eviction rank for each block of a chain that is used. The lowest rank is evicted first.
 
-A rank is a time, counted in requests: for `lru` that of the last use, and for `default` that at which the block stops
-being worth its memory. The store and `kvconnector replay` both run this module.
+An eviction rank is a time, counted in requests, with the block's depth in its low bits. For `lru` it is the time of the
+last use. For `default` it is the time at which the block stops being worth its memory. The `local` backend and
+`kvconnector replay` both run this module.
 """
 
 from __future__ import annotations
@@ -17,19 +18,22 @@ from kvconnector.eviction.history import History, Mark, key_id
 from kvconnector.eviction.lifetimes import ReuseModel, Traits, is_shared
 
 _ANY_RANK = (1 << 63) - 1
-PREFETCH_SHARE = 2  # queued requests may keep 1 / PREFETCH_SHARE of the capacity from eviction
+PREFETCH_SHARE = 2  # leases may cover 1 / PREFETCH_SHARE of the capacity
 _DEPTHS = 1 << 24
-_GUARANTEED_SHARE = 8  # a save may take this fraction of the capacity from blocks that outrank it
-_HALF_LIFE = 3  # of a visit, in turnovers of the store
+_GUARANTEED_SHARE = 8  # a save may take 1 / this of the capacity from blocks with a higher rank than its own
+_HALF_LIFE = 3  # of a visit's part in `Mark.heat`, in units of `ReuseModel.turnover`
 _SOONEST_FIT, _LATEST_FIT = 16, 256  # requests between two fits
 _LONGEST_ADVANCE = 1 << 18  # more than any lifetime
-_SURGE = 2  # requests this much larger than expected call for a new fit
-_MOST_UNDER_WAY = 4096
-_MOST_FORKS = 16  # marked on one chain
+_SURGE = 2  # the model is fitted again early if requests are this many times larger than it expects
+_MOST_UNDER_WAY = 4096  # requests whose whole prompt has not been seen yet
+_MOST_FORKS = 16  # the most branch points that are marked on one chain
 
 
 class Now(NamedTuple):
-    """A store's time. Ranks are `lead` ahead of the `clock`, which counts requests."""
+    """A store's eviction time. `clock` counts requests, and new ranks are based on `clock + lead`.
+
+    `lead` grows when blocks are evicted before their lifetimes end, which makes all the stored ranks expire sooner.
+    """
 
     clock: int = 0
     lead: int = 0
@@ -38,13 +42,13 @@ class Now(NamedTuple):
         return Now(self.clock + requests, self.lead)
 
     def advanced_towards(self, rank: int, share: float) -> Now:
-        """Move a share of the way to the time of `rank`, if that is still to come."""
+        """Return the time after increasing `lead` by `share` of the distance to `rank`, if that is in the future."""
         ahead = min(max(0, rank // _DEPTHS - self.clock - self.lead), _LONGEST_ADVANCE)
         return Now(self.clock, self.lead + math.ceil(share * ahead))
 
 
 class Prompt(NamedTuple):
-    """Tells the calls of one request from those of another."""
+    """Identifies the calls of one engine request, and gives the number of full blocks in its prompt."""
 
     id: int
     blocks: int
@@ -52,7 +56,7 @@ class Prompt(NamedTuple):
 
 @dataclass(frozen=True)
 class Visit:
-    """One load's or save's use of a chain."""
+    """Describes one load's, save's or prefetch's use of a chain to the policy."""
 
     keys: Sequence[bytes]
     first: int  # how many blocks come before `keys[0]`
@@ -60,43 +64,48 @@ class Visit:
     block_bytes: int
     windowed: bool
     prompt: Prompt | None  # None for a prompt shorter than a block
-    found: int  # leading blocks that were stored already
+    found: int  # how many leading blocks were already stored
     is_load: bool
     is_prefetch: bool = False
 
 
 @dataclass(frozen=True)
 class Ranking:
-    """The ranks of one visit's blocks. The stretch that ends before place `ends[n]` gets `lifetimes[n]`."""
+    """The eviction ranks of one visit's blocks. The stretch that ends before place `ends[n]` gets `lifetimes[n]`."""
 
     visit: Visit
     now: Now
     ends: Sequence[int]
     lifetimes: Sequence[int]
-    shared: int = 0  # so many leading blocks are wanted by others too, and keep their ranks where those are higher
-    marks: Sequence[Mark] = ()  # what the visit changed in the history
+    shared: int = 0  # this many leading blocks are used by other requests too, so their ranks are never lowered
+    marks: Sequence[Mark] = ()  # the marks that the visit added to the history or changed
 
     def ranks(self, places: Sequence[int]) -> list[int]:
-        """A block is useless without those before it, so of equal times a chain's tail goes first.
+        """Return the eviction rank of each of `places`.
 
-        A window or a state needs only the blocks before the cut, so there the head does.
+        A block is useless without those before it, so among blocks with equal times the last of a chain is evicted
+        first. A window or state group needs only the blocks just before the cut, so there the first is.
         """
         step, first = (1, self.visit.first) if self.visit.windowed else (-1, _DEPTHS - 1 - self.visit.first)
         bases, ends = [(sum(self.now) + lifetime) * _DEPTHS + first for lifetime in self.lifetimes], self.ends
         return [bases[bisect_right(ends, place)] + step * place for place in places]
 
     def after_evicting(self, rank: int) -> Now:
-        """Return the store's time once a block has had to go for this visit.
+        """Return the store's time after a block with this `rank` was evicted for this visit.
 
-        One that goes early shows that more was promised than fits, as when traffic has changed. Time then runs
-        faster, or blocks that are no longer used would keep their places for their whole lifetimes.
+        If the block's lifetime had not ended, the lifetimes add up to more than fits, as happens when traffic changes.
+        Time then advances faster, or blocks that are no longer used would stay for their whole lifetimes. A prefetch
+        evicts regardless of rank, so its evictions do not advance the time.
         """
         return self.now if self.visit.is_prefetch else self.now.advanced_towards(rank, 0.5)
 
     def ceilings(self, places: Sequence[int], written: int, capacity: int) -> list[int]:
-        """Return the highest rank that each block may evict, when its call has `written` blocks already.
+        """Return, for each of `places`, the highest eviction rank that may be evicted to store it.
 
-        So one large save of a chain that is unlikely to come back does not flush those that are.
+        `written` is how many blocks the call has already stored. Until it has an eighth of `capacity`, it may evict any
+        block; after that, only blocks that expire no later than its own. So one large save that is unlikely to be
+        reused does not evict the chains that are likely to be. A prefetch may always evict any block, because its
+        request is about to run.
         """
         if self.visit.is_prefetch:
             return [_ANY_RANK] * len(places)
@@ -108,14 +117,14 @@ class Ranking:
 
 class Policy(Protocol):
     def rank(self, visit: Visit, now: Now, capacity: int) -> Ranking:
-        """Rank a visit to a store of `capacity` bytes. The result has the time after it."""
+        """Rank `visit` at the time `now`, in a store of `capacity` bytes. The result has the time after the visit."""
 
     def rank_as_lru(self, visit: Visit, now: Now) -> Ranking:
-        """Keep a chain for as long as LRU would, learning nothing from the visit."""
+        """Rank `visit` so that its chain is kept as long as LRU would keep it. The history is not changed."""
 
 
 class Lru:
-    """Least recently used."""
+    """Evicts the least recently used chain first."""
 
     def rank(self, visit: Visit, now: Now, capacity: int) -> Ranking:
         return self.rank_as_lru(visit, now.ticked())
@@ -125,13 +134,14 @@ class Lru:
 
 
 class Learned:
-    """Keeps each stretch of a chain for as long as the history says that its kind is worth it."""
+    """Keeps each stretch of a chain for the lifetime that a `ReuseModel` of the history gives its kind."""
 
     def __init__(self) -> None:
         self.history = History()
         self._model: ReuseModel | None = None
         self._until_fit = 0
-        self._under_way: dict[tuple[bytes, int], tuple[int, bool]] = {}  # what a request found, and if it loaded
+        # For each unfinished prompt: the blocks that its first call found, and whether that was a load.
+        self._under_way: dict[tuple[bytes, int], tuple[int, bool]] = {}
 
     def rank(self, visit: Visit, now: Now, capacity: int) -> Ranking:
         if visit.prompt is None or visit.first:
@@ -140,7 +150,8 @@ class Learned:
         begun = self._under_way.pop(request, None)
         found, loaded = begun or (visit.found, visit.is_load)
         if len(visit.keys) < visit.prompt.blocks:
-            # A load of a prompt's head or a chunk of its prefill does not show yet which conversation this is.
+            # A load of the start of a prompt, or a chunk of its prefill, does not show yet which conversation the
+            # request belongs to.
             self._under_way[request] = found, loaded
             if len(self._under_way) > _MOST_UNDER_WAY:
                 del self._under_way[next(iter(self._under_way))]
@@ -157,7 +168,8 @@ class Learned:
         if is_new:
             self._fit_if_due(now.clock, capacity)
         lifetimes = [self._model.lifetime(mark.kind) if self._model else 0 for mark in marks.values()]
-        lifetimes = list(accumulate(reversed(lifetimes), max))[::-1]  # no block is of use without those before it
+        # A stretch lives at least as long as any later one.
+        lifetimes = list(accumulate(reversed(lifetimes), max))[::-1]
         shared = max((depth for depth, mark in marks.items() if is_shared(mark.kind)), default=0)
         return Ranking(visit, now, list(marks), lifetimes, shared, changed)
 
@@ -180,9 +192,12 @@ class Learned:
     def _mark_new_request(
         self, visit: Visit, prompt: Prompt, known: dict[int, Mark], found: int, clock: int
     ) -> dict[int, Mark]:
-        """Mark a new request's chain: at its end, where it leaves the stored ones, and at each power of two."""
+        """Return the marks for a new request's chain, by depth.
+
+        Stretches end at the chain's end, where it branches off the stored chains, and at each power of two.
+        """
         length, deepest = len(visit.keys), max(known, default=0)
-        # A conversation's next turn goes on from the end of its last.
+        # A conversation's next turn continues from the end of its previous one.
         last = known[deepest] if known and known[deepest].turns and found <= deepest else None
         turns, added = last.turns if last else 0, max(0, length - max(deepest, found))
         forks = [depth for depth, mark in known.items() if is_shared(mark.kind)][-_MOST_FORKS:]
@@ -219,7 +234,7 @@ def named(name: str) -> Policy:
 
 
 def _extend_last_mark(visit: Visit, known: dict[int, Mark]) -> tuple[dict[int, Mark], list[Mark]]:
-    """Move a request's last mark to the end of what it has generated since. Returns all, and the one that changed."""
+    """Extend a request's last mark over the blocks generated since. Returns all its marks, and the changed one."""
     marks, length = dict(known), len(visit.keys)
     depth, last = marks.popitem()
     grown = last._replace(key=key_id(visit.keys[-1]), size=last.size + (length - depth) * visit.block_bytes)

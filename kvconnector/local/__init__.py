@@ -1,1 +1,1 @@
-"""The embedded store: DRAM and disk, shared by a user's processes, with no daemon."""
+"""The `local` backend: a DRAM tier and a disk tier that all of a user's processes share, with no daemon."""

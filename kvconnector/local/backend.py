@@ -1,4 +1,4 @@
-"""The `local` backend: serves each request from DRAM and disk together."""
+"""Implements the backend contract on top of the DRAM tier and the disk tier."""
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -27,7 +27,7 @@ _CLEAR_SECONDS = 280.0
 
 
 class LocalBackend(Backend):
-    """A fault in one tier is counted, and the other goes on serving."""
+    """Serves each request from DRAM and disk. If one tier fails, the fault is counted and the other tier is used."""
 
     can_remove = lists_scopes = True
 
@@ -54,7 +54,8 @@ class LocalBackend(Backend):
 
     def load(self, request: Request) -> None:
         access, damaged, located = Access.of(request, Verb.LOAD), False, False
-        # Damage does not end the load: only a block that was read can be found corrupt, and so be stored afresh.
+        # The load continues after a corrupt block. Corruption is found only by reading, and a later save replaces only
+        # the blocks that are known to be corrupt.
         for in_dram, on_disk in self._reader.locate(request, access.blocks):
             if in_dram or on_disk:
                 access.found, located = max([*in_dram, *on_disk]) + 1, True
@@ -104,7 +105,7 @@ class LocalBackend(Backend):
             store.commit_deferred(remaining)
 
         self._dram.attempt(remove_from, remaining)
-        if not request.transient:  # which is never dirty
+        if not request.transient:  # a transient block is never written back, so there is no copy to cancel
             self._disk.attempt(lambda disk: disk.count_removal(remaining), remaining)
         self._disk.attempt(remove_from, remaining)
         request.report(request.wanted, Status.OK)
@@ -119,7 +120,7 @@ class LocalBackend(Backend):
         remaining = within(_CLEAR_SECONDS)
 
         def clear(store: Dram | Disk) -> bool:
-            while remaining():  # in batches, so that running engines get their turn at the lock
+            while remaining():  # in batches, so that running engines can take the write lock in between
                 with store.database.writing(remaining) as txn:
                     tables.prune_scopes(txn)
                     entries = tables.in_namespace(txn, self.settings.namespace)
@@ -157,12 +158,15 @@ class LocalBackend(Backend):
 
         seen = [found for found in (self._dram.attempt(look, remaining), self._disk.attempt(look, remaining)) if found]
         if len(seen) < self._dram.enabled + self._disk.enabled:
-            return False  # the tier that is down may hold another digest's claim
-        # The claim is made even in an empty store, which an older engine may be about to fill.
+            return False  # the failed tier may hold a claim by another digest
+        # The claim is recorded even in an empty store, because an engine of an older release may be about to fill it.
         return record([folder for folder, _ in seen], claims) and any(holds for _, holds in seen)
 
     def _write_dram(self, request: Request, access: Access, places: Sequence[int]) -> int:
-        """Store leading `places`, first writing to the disk any block in the way. Returns how many were stored."""
+        """Store as many leading `places` in DRAM as possible, and return how many.
+
+        If the blocks that must be evicted are not on the disk yet, they are written there first.
+        """
         remaining, done = clock_of(request), 0
         dirty = self._disk.enabled and not request.transient
 
@@ -180,7 +184,10 @@ class LocalBackend(Backend):
         return done
 
     def _write_disk(self, request: Request, blocks: Blocks, places: Sequence[int], earlier: int) -> int:
-        """Store leading `places` straight on the disk, but not so many that they evict the `earlier` ones."""
+        """Store leading `places` directly on the disk, and return how many.
+
+        `earlier` is the number of blocks that this save has put there already. It stops before it would evict those.
+        """
         remaining = clock_of(request)
 
         def write(disk: Disk) -> int:

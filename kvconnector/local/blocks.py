@@ -1,4 +1,4 @@
-"""The values that the two tiers of the embedded store exchange."""
+"""Defines the values that the DRAM tier and the disk tier exchange: blocks, their locations, and deadlines."""
 
 from __future__ import annotations
 
@@ -13,17 +13,17 @@ from kvconnector.base.pages import whole_pages
 BATCH_BLOCKS = 2048  # the most blocks in one batch
 
 Source = Callable[[Sequence[int], Sequence[int]], list[int]]
-"""Copies the blocks at some places to some addresses and returns their checksums, as `Request.gather` does."""
+"""Takes places and addresses, copies each block to its address and returns the checksums, like `Request.gather`."""
 
 Sink = Callable[[Sequence[int], Sequence[int], Sequence[int]], list[bool]]
-"""Copies blocks from some addresses and says which matched their checksums, as `Request.scatter` does."""
+"""Takes places, addresses and checksums, copies each block in and says which matched, like `Request.scatter`."""
 
 Clock = Callable[[], float]
-"""Returns the seconds that a call has left."""
+"""Returns the seconds until a call's deadline, or 0. Arguments of this type are named `remaining`."""
 
 
 def within(seconds: float, outer: Clock | None = None) -> Clock:
-    """Return a clock that runs out after `seconds`, or with `outer` if that is sooner."""
+    """Return a clock that reaches 0 after `seconds`, or when the clock `outer` does if that is sooner."""
     deadline = time.monotonic() + seconds
     return lambda: max(0.0, min(deadline - time.monotonic(), outer() if outer else seconds))
 
@@ -33,7 +33,7 @@ def clock_of(request: Request) -> Clock:
 
 
 def scope_id(digest: bytes) -> int:
-    """Return the number by which an index knows the scope with this digest."""
+    """Return the integer that identifies the scope with this `digest` in an index."""
     return int.from_bytes(digest[:8], "little", signed=True)
 
 
@@ -43,7 +43,11 @@ def batch_length(block_bytes: int, most_bytes: int) -> int:
 
 
 class Entry(NamedTuple):
-    """Where a block lies in one tier. Space that is used again gets another generation."""
+    """A block's location and checksum in one tier.
+
+    A block that is later stored at the same `position` has another `generation`. That is how a reader notices that its
+    block was replaced during the copy.
+    """
 
     position: int
     crc: int
@@ -52,7 +56,11 @@ class Entry(NamedTuple):
 
 @dataclass(frozen=True)
 class Blocks:
-    """Blocks of one scope, by place: usually a chain."""
+    """Describes some blocks of one scope, usually a chain. A place is an index into `keys` and `depths`.
+
+    `size` is the bytes of one block. `windowed` says that the cache group has a sliding window or a state. `parent_of`
+    returns the key before a place, and a block's depth is the number of blocks before it in its chain.
+    """
 
     scope: int
     description: str
@@ -77,13 +85,13 @@ class Blocks:
 
     @property
     def slot(self) -> int:
-        """The space that one block takes."""
+        """The bytes that one block takes in a file: its size, rounded up to whole pages."""
         return whole_pages(self.size)
 
     def keys_at(self, places: Sequence[int]) -> list[bytes]:
         return [self.keys[place] for place in places]
 
     def batches(self, places: Sequence[int], most_bytes: int = 1 << 60) -> list[Sequence[int]]:
-        """Split `places` into batches of up to `most_bytes`, or of one block."""
+        """Split `places` into batches of at most `most_bytes`. A block that is larger than that gets its own batch."""
         count = batch_length(self.size, most_bytes)
         return [places[first : first + count] for first in range(0, len(places), count)]

@@ -1,4 +1,7 @@
-"""The embedded store's record of which full digest has adopted each sampled one. It is a file, so is never evicted."""
+"""Records which full weight digest has adopted the blocks that were stored under a sampled digest.
+
+Each claim is a small file beside the store, so it is never evicted.
+"""
 
 import os
 import tempfile
@@ -8,9 +11,10 @@ from pathlib import Path
 
 
 def record(folders: Sequence[Path], claims: Mapping[str, str]) -> bool:
-    """Record each claim in every tier's folder, and say whether no other value was there first."""
+    """Write each of `claims` to every one of `folders`. Returns False if one of them already has another value."""
     wanted = [(folder / f"adopted-{name}", value) for name, value in claims.items() for folder in folders]
-    # The existing records come first: after a reboot only the disk has one, and DRAM must not get a rival.
+    # Existing records are compared first. After a reboot only the disk has one, and a conflicting claim must not be
+    # written to DRAM.
     return all(_record(path, full) for path, full in sorted(wanted, key=lambda item: not item[0].exists()))
 
 
@@ -19,5 +23,5 @@ def _record(path: Path, full: str) -> bool:
         with tempfile.NamedTemporaryFile(dir=path.parent, buffering=0) as draft, suppress(FileExistsError):
             draft.write(full.encode())
             os.fsync(draft.fileno())
-            os.link(draft.name, path)  # the first link wins, and appears whole
+            os.link(draft.name, path)  # only the first link succeeds, and its file is already complete
     return path.read_bytes() == full.encode()

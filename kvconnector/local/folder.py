@@ -1,4 +1,4 @@
-"""A tier's private folder, and the one versioned store inside it."""
+"""Finds, creates and discards the store inside a tier's private folder."""
 
 import fcntl
 import hashlib
@@ -25,7 +25,7 @@ _SCRAP = re.compile(r"scrap-[0-9a-f]+")
 
 
 def open_private(path: Path, flags: int) -> int:
-    """Open a file that only its owner may read, should this create it."""
+    """Open `path` without following a symbolic link, and return the descriptor. A new file gets mode 0600."""
     return os.open(path, flags | os.O_NOFOLLOW, 0o600)
 
 
@@ -36,10 +36,11 @@ def is_own(path: Path) -> bool:
 
 @dataclass(frozen=True)
 class Folder:
-    """`root` is the value of `variable`, which may hold other things. Only its subfolder `tier` is ours.
+    """A tier's folder: the subfolder `tier` of `root`. The environment variable `variable` sets `root`.
 
-    A store is a subfolder `v<format>-<random>`. A damaged one is replaced under a new name and never mended in
-    place, so that a process which still has the old files open cannot harm the new ones.
+    `root` may hold other files, which are never touched. The store is a subfolder `v<format>-<random>` of the tier's
+    folder. A damaged store is replaced under a new name and never repaired in place, so that a process which still has
+    the old files open cannot harm the new ones.
     """
 
     root: Path
@@ -59,11 +60,15 @@ class Folder:
 
     @property
     def id(self) -> int:
-        """A number that stands for this folder, and is never 0."""
+        """A positive number that is derived from the folder's real path."""
         return int.from_bytes(hashlib.sha256(os.fsencode(os.path.realpath(self.path))).digest()[:6], "little") + 1
 
     def store(self, create: Callable[[Path], None], remaining: Clock) -> Path:
-        """Return the store, having `create` fill a new one if there is none."""
+        """Return the path of the store. If there is none, `create` is called to fill an empty folder with one.
+
+        Raises `ConfigError` if the folder cannot be made, belongs to another user or has a store of a newer format.
+        Raises `TimeoutError` if another process is still creating the store at the deadline.
+        """
         self._prepare()
         stores = self.existing_stores()
         if len(stores) == 1:
@@ -81,7 +86,7 @@ class Folder:
             return draft.rename(self.path / f"v{FORMAT}-{name}")
 
     def discard(self, store: Path) -> None:
-        """Delete a damaged store. The rename comes first, so that no process finds half of it."""
+        """Delete a damaged `store`. It is renamed first, so that no process opens a half-deleted store."""
         with suppress(FileNotFoundError):
             shutil.rmtree(store.rename(self.path / f"scrap-{secrets.token_hex(8)}"), ignore_errors=True)
 
@@ -102,6 +107,7 @@ class Folder:
             self.path.chmod(0o700)
 
     def existing_stores(self) -> list[Path]:
+        """Return the paths of the stores here, sorted. Raises `ConfigError` if one has a newer format."""
         found = [(int(match[1]), path) for path in self.path.iterdir() if (match := _STORE.fullmatch(path.name))]
         for version, path in found:
             if version > FORMAT:

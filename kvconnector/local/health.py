@@ -1,4 +1,4 @@
-"""Checks a tier's room and its file system, for `kvconnector doctor`."""
+"""Checks a tier's free space and file system, for `kvconnector doctor`."""
 
 import os
 import re
@@ -22,13 +22,16 @@ _ENLARGE = "enlarge it (Docker: --shm-size; Kubernetes: an emptyDir with medium:
 
 
 def check(folder: Folder, index: IndexQueries | None, wanted: int | None) -> Health:
-    """Check a tier whose size is set to `wanted`. Raises `ConfigError` or `OSError` if it cannot be used."""
+    """Return the usage of the tier in `folder`, with warnings. Raises `ConfigError` or `OSError` if it is unusable.
+
+    `index` is None if the tier has no store yet. `wanted` is the configured size, if there is one.
+    """
     place = defaults.nearest_existing(folder.path)
     if not os.access(place, os.W_OK | os.X_OK):
         raise OSError(f"{str(place)!r} cannot be written to: set {folder.variable} to another path")
     stored, used, allocated = None, 0, 0
     if index:
-        index.locked(lambda _: None)  # a stopped process that holds the lock keeps every save out
+        index.locked(lambda _: None)  # raises if a stopped process holds the write lock, which blocks all saves
         stored = index.capacity()
         used = sum(count * whole_pages(scope.layout.block_bytes) for scope, count in index.counts().items())
         for path in index.store.iterdir():
@@ -43,18 +46,18 @@ def check(folder: Folder, index: IndexQueries | None, wanted: int | None) -> Hea
 
 @dataclass(frozen=True)
 class _Room:
-    """`capacity` is what an engine started with these settings would get, and `stored_capacity` what there is now."""
+    """A tier's sizes. An engine with these settings would get `capacity`; the store now has `stored_capacity`."""
 
     folder: Folder
-    chosen: bool  # a variable sets the capacity
+    chosen: bool  # whether the user has set the capacity
     capacity: int
     stored_capacity: int | None
     allocated: int
-    free: int | None  # on the file system, unless that has no limit
+    free: int | None  # free bytes of the file system, or None if it has no limit
     file_system: str | None
 
     def warnings(self) -> Iterator[str]:
-        """Yield each thing that will cost hits or speed, with its remedy."""
+        """Yield a message, with a remedy, for each problem that will cost hits or speed."""
         tier, variable, in_dram = self.folder.tier, self.folder.variable, self.folder.tier == "dram"
         size_variable, where = f"KVC_{tier.upper()}_SIZE", f"the {tier} tier in {str(self.folder.root)!r}"
         enlarge = _ENLARGE if in_dram else "free some space"
@@ -81,7 +84,7 @@ class _Room:
 
 
 def _kind(folder: Path) -> str | None:
-    """Name the folder's file system. Of two mounts at one place, the later hides the earlier."""
+    """Return the type of the folder's file system. Of two mounts on the same path, the later one counts."""
     real, kinds = Path(os.path.realpath(folder)), {}
     with suppress(OSError):
         for line in Path("/proc/self/mounts").read_bytes().splitlines():

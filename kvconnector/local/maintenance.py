@@ -1,4 +1,4 @@
-"""Checks and removes an embedded store's blocks from outside, a batch at a time, beside running engines."""
+"""Verifies and removes blocks for the commands. It works in batches, so that engines can keep using the store."""
 
 import errno
 import os
@@ -24,25 +24,28 @@ _NEXT = (
 
 @dataclass(frozen=True)
 class Checked:
-    """One batch, by key. A block that was evicted while it was read is neither good nor bad."""
+    """The keys of the good and the corrupt blocks of one batch. A block evicted during the read is in neither."""
 
     good: list[bytes]
     bad: dict[bytes, Entry]
 
 
 class Maintenance:
-    """Reads go through the file and not a mapping, so that they take 8 MiB of memory, or one block's worth."""
+    """Verifies and removes the blocks of one tier.
+
+    It reads the files and does not map them, so it needs only 8 MiB of memory, or one block if that is larger.
+    """
 
     def __init__(self, index: IndexQueries) -> None:
         self._index = index
 
     def check(self, scope: Scope) -> Iterator[Checked]:
-        """Check the scope's blocks."""
+        """Compare every block of `scope` with its checksum, and yield the result of each batch."""
         for blocks, entries in self._batches(scope, _batch_size(scope)):
             yield self._check(blocks, entries)
 
     def check_keys(self, scope: Scope, keys: Sequence[bytes]) -> Iterator[Checked]:
-        """Check those of `keys` that are stored."""
+        """Do the same as `check` for those of `keys` that are stored."""
         query = f"SELECT blocks.* FROM json_each(:places) AS item CROSS JOIN blocks ON blocks.key = {tables.KEY}"
         for first in range(0, len(keys), count := _batch_size(scope)):
             some = keys[first : first + count]
@@ -52,32 +55,35 @@ class Maintenance:
                 yield self._check(*found)
 
     def drop(self, entries: Sequence[Entry]) -> None:
-        """Remove blocks, but not the ones that have taken their places since."""
+        """Remove the blocks at `entries`. A block that has since been stored at the same position is kept."""
         self._store.schedule_removal(entries)
         self._index.retry_on_timeout(self._store.commit_deferred)
 
     def cancel_writebacks(self) -> None:
-        """Refuse what engines have read from DRAM and not yet written here. Call it before `remove`, after DRAM's."""
+        """Make the disk tier refuse the blocks that engines have read from DRAM and not yet written to it.
+
+        Call this after removing blocks from DRAM and before removing them from the disk. On DRAM it does nothing.
+        """
         if isinstance(self._store, Disk):
             self._index.retry_on_timeout(self._store.count_removal)
 
     def remove(self, scope: Scope) -> Iterator[int]:
-        """Remove the scope's blocks, yielding how many went with each batch."""
+        """Remove the blocks of `scope`, and yield how many each batch removed."""
         for _, entries in self._batches(scope, BATCH_BLOCKS):
             self.drop(list(entries.values()))
             yield len(entries)
-        # The description names the model and the namespace, which somebody may have meant to be rid of.
+        # The scope's description names the model and the namespace, which the user may also want to erase.
         self._index.locked(tables.prune_scopes)
 
     @cached_property
     def _store(self) -> Dram | Disk:
-        """With no size given, the store keeps the capacity that it has."""
+        """The tier's store. It is opened without a size, so that it keeps its capacity."""
         path = self._index.store
         with self._index.with_remedy() as remaining:
             return Dram(path, None, remaining, disk=0) if self._index.tier == "dram" else Disk(path, None, remaining)
 
     def _batches(self, scope: Scope, count: int) -> Iterator[tuple[Blocks, dict[int, Entry]]]:
-        """Walk the store once, as far as it reached at the start: an engine may go on adding for ever."""
+        """Yield the scope's blocks by position, up to the last one in use at the start, as engines may keep adding."""
         with self._index.reading() as txn:
             after, last = -1, txn.run("SELECT max(position) FROM blocks")
         while True:
@@ -94,7 +100,8 @@ class Maintenance:
         if suspects := {place: entry for place, entry in entries.items() if place not in good}:
             if not self._index.database.intact():
                 raise OSError(f"the {self._index.tier} tier was deleted or replaced meanwhile: try again")
-            # Eviction deletes a file before it commits, so only the write lock shows that a block was not evicted.
+            # Eviction deletes a file before it commits, so the write lock is needed to tell an evicted block from a
+            # corrupt one.
             kept = self._index.locked(lambda txn: tables.still_there(txn, list(suspects.values())))
             with self._index.with_remedy():
                 first = cast(Disk, self._store).first_position() if self._index.tier == "disk" else 0
@@ -126,7 +133,7 @@ class Maintenance:
         except OSError as error:
             if error.errno != errno.EIO:
                 raise
-        # A bad sector spoils only the blocks that lie on it.
+        # A bad sector affects only the blocks on it, so read them one at a time.
         singly = entries.items() if len(entries) > 1 else ()
         return [whole for place, entry in singly for whole in self._read({place: entry}, staged)]
 

@@ -1,4 +1,4 @@
-"""Prefetcher: brings queued requests' blocks to DRAM and pins them, in turn."""
+"""Copies the blocks of queued requests from the disk to DRAM, and leases them so that they are not evicted."""
 
 import secrets
 import threading
@@ -15,12 +15,12 @@ from kvconnector.local.reader import Reader
 from kvconnector.local.recovery import RecoveringStore
 from kvconnector.local.writeback import Writeback
 
-_POLL_SECONDS = 0.05  # between two looks at whether a prefetch's turn has come
+_POLL_SECONDS = 0.05  # how often a waiting prefetch checks whether there is room for its lease
 _MOST_LOADS = 4096
 
 
 class Prefetcher:
-    """The core runs one prefetch at a time, so one that waits for room keeps the later ones behind it."""
+    """Runs prefetches in order. The core sends one at a time, so one that waits for room delays the later ones."""
 
     def __init__(self, dram: RecoveringStore[Dram], reader: Reader, writeback: Writeback) -> None:
         self._dram, self._reader, self._writeback = dram, reader, writeback
@@ -28,7 +28,10 @@ class Prefetcher:
         self._noting = threading.Lock()
 
     def note_load(self, access: Access) -> None:
-        """A load ends the pins that it finds in the index. This ends a hint that it has overtaken."""
+        """Record that a load has ended, which cancels any earlier prefetch of its request that has not finished.
+
+        Leases that are already in the index are ended when the load's access is written there.
+        """
         with self._noting:
             self._load_ended[access.request_id] = time.monotonic()
             self._load_ended.move_to_end(access.request_id)
@@ -36,6 +39,7 @@ class Prefetcher:
                 self._load_ended.popitem(last=False)
 
     def prefetch(self, request: Request) -> None:
+        """Wait for room in the lease budget, then bring the stored blocks of `request` to DRAM and lease them."""
         hint, access = request.hint, Access.of(request, Verb.PREFETCH)
         assert hint is not None
 
@@ -64,7 +68,7 @@ class Prefetcher:
                 self._withdraw(lease)
 
     def _places_to_lease(self, request: Request, blocks: Blocks) -> list[int] | None:
-        """Return the places to pin, or None while the pins of earlier requests leave too little room."""
+        """Return the places to lease, or None while the leases of earlier requests leave too little room."""
         remaining, hint, layout = clock_of(request), request.hint, request.layout
         assert hint is not None
         window_blocks = -(-(layout.window or 0) // layout.block_size)
@@ -74,7 +78,8 @@ class Prefetcher:
         ask = partial(Dram.lease_budget, held=held, remaining=remaining)
         if not (budget := self._dram.attempt(ask, remaining) if places else None):
             return []
-        # A request needs every shard and group. The first waits for room for them all, and the others take theirs.
+        # The engine needs these blocks on every shard and in every cache group. So the prefetch's first request waits
+        # until there is room for all of them, and the later ones take their share without waiting.
         cost = blocks.slot * (1 if blocks.windowed else hint.token_bytes / (layout.block_bytes / layout.block_size))
         count = min(len(places), int(budget.total / cost))
         if request.scope == hint.first_scope and count * cost > budget.free:

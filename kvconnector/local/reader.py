@@ -1,4 +1,4 @@
-"""Reader: finds a request's blocks in the two tiers, and reads them."""
+"""Finds a request's blocks in the two tiers, and reads them."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -12,17 +12,21 @@ from kvconnector.local.dram.store import Dram
 from kvconnector.local.recovery import RecoveringStore, raise_if_all_down
 from kvconnector.local.writeback import BRIEF_SECONDS, Writeback
 
-_READ_BYTES = 256 << 20  # between two reports
+_READ_BYTES = 256 << 20  # the most that is loaded from DRAM before progress is reported
 
 
 class Reader:
-    """What it reads from the disk, it promotes."""
+    """Reads from DRAM and from the disk. Blocks that it reads from the disk are promoted: copied to DRAM."""
 
     def __init__(self, dram: RecoveringStore[Dram], disk: RecoveringStore[Disk], writeback: Writeback) -> None:
         self._dram, self._disk, self._writeback = dram, disk, writeback
 
     def locate(self, request: Request, blocks: Blocks) -> Iterator[tuple[dict[int, Entry], dict[int, Entry]]]:
-        """Yield batches of the wanted blocks in DRAM and the others on disk, up to a gap where that ends a run."""
+        """Yield, for each batch of `request.wanted`, the entries in DRAM and the disk's entries for the rest.
+
+        It stops at the first block that neither tier has, unless the cache group has a window. Raises `OSError` if
+        every tier is down.
+        """
         remaining = clock_of(request)
         for batch in blocks.batches(request.wanted):
             in_dram = self._dram.find(blocks, batch, remaining)
@@ -35,7 +39,7 @@ class Reader:
             yield in_dram, on_disk
 
     def read_dram(self, request: Request, blocks: Blocks, entries: dict[int, Entry]) -> tuple[list[int], list[int]]:
-        """Load and report blocks. Returns the good places and the corrupt ones."""
+        """Load the blocks at `entries` into the engine, and report them. Returns the loaded and the corrupt places."""
         remaining = clock_of(request)
         loaded: list[int] = []
         corrupt: list[int] = []
@@ -51,7 +55,11 @@ class Reader:
     def read_disk(
         self, request: Request, access: Access, places: Sequence[int], sink: Sink | None
     ) -> tuple[list[int], list[int]]:
-        """Promote blocks and, given a `sink`, load and report them. Returns the good places and the corrupt ones."""
+        """Read `places` from the disk and promote them. Returns the loaded and the corrupt places.
+
+        A load passes a `sink`, which copies the blocks into the engine, and they are reported. A prefetch passes None,
+        and gets two empty lists.
+        """
         remaining = clock_of(request)
         loaded: list[int] = []
         corrupt: list[int] = []

@@ -1,4 +1,4 @@
-"""Handle: keeps one tier usable while its folder is wiped, its files are damaged or its store is replaced."""
+"""Keeps a tier usable when its folder is wiped, its files are damaged or another process replaces its store."""
 
 import errno
 import threading
@@ -21,13 +21,18 @@ _NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class RecoveringStore(Generic[_S]):
-    """A store's files close when the last call that uses them returns, so replacing it waits for nobody."""
+    """Opens a `Dram` or a `Disk` store on demand, and replaces it with an empty one when it is damaged.
+
+    `kind` is the store's class, which is given `size` and `options`. A `size` of 0 turns the tier off. `on_fault` is
+    called with the kind of each fault and a message. A store's files close when the last call that uses them returns,
+    so replacing the store does not wait for other threads.
+    """
 
     def __init__(
         self, kind: type[_S], folder: Folder, size: int | None, on_fault: Callable[[str, str], None], **options: Any
     ) -> None:
         self.enabled = size != 0
-        self.outage: str | None = None  # why the last attempt failed, unless it was for lack of space or time
+        self.outage: str | None = None  # the last attempt's error, unless it only ran out of space or time
         self._kind: type[_S] = kind
         self._folder, self._size, self._on_fault = folder, size, on_fault
         self._options = options
@@ -36,16 +41,19 @@ class RecoveringStore(Generic[_S]):
 
     @property
     def opened(self) -> _S | None:
-        """The store as it was last seen, without a look at its files."""
+        """The store that was last opened, or None. This does not check that its files still exist."""
         return self._store
 
     def open(self, remaining: Clock) -> None:
-        """Open the store and record its capacity. Only a `ConfigError` is raised."""
+        """Open the store and record its capacity. Raises `ConfigError`; other faults are only counted."""
         if self.enabled:
             self._run_counting_faults(lambda store: store.commit_deferred(remaining), remaining)
 
     def attempt(self, work: Callable[[_S], _T], remaining: Clock) -> _T | None:
-        """Return what `work` makes of the store, or None if the tier is off or has a fault, which is counted."""
+        """Return `work(store)`, or None if the tier is off or fails. A failure is passed to `on_fault`.
+
+        If the store turns out to be damaged, it is replaced and `work` is called once more.
+        """
         try:
             return self._run_counting_faults(work, remaining) if self.enabled else None
         except ConfigError as error:
@@ -54,6 +62,7 @@ class RecoveringStore(Generic[_S]):
             return None
 
     def find(self, blocks: Blocks, places: Sequence[int], remaining: Clock) -> dict[int, Entry]:
+        """Return the entries of those of `places` that are stored. A tier that is off or fails has none."""
         return (places and self.attempt(lambda store: store.find(blocks, places, remaining), remaining)) or {}
 
     def close(self) -> None:
@@ -64,9 +73,10 @@ class RecoveringStore(Generic[_S]):
             try:
                 result = self._run(work, remaining)
             except Damaged:
-                result = self._run(work, remaining)  # on the empty store that takes its place
+                result = self._run(work, remaining)  # this opens the empty store that replaces it
         except DeadlineExceeded as error:
-            # Retries keep the error in a cycle. Its frames would hold the store, and a deleted arena's memory with it.
+            # The core's retries keep this error in a reference cycle. Its frames would keep the store open, and with it
+            # the memory of a deleted arena.
             traceback.clear_frames(error.__traceback__)
             raise
         except OSError as error:
@@ -119,6 +129,7 @@ class RecoveringStore(Generic[_S]):
 
 
 def raise_if_all_down(*tiers: RecoveringStore[Any]) -> None:
+    """Raise `OSError` if each of `tiers` is off or failed in its last attempt."""
     outages = [tier.outage for tier in tiers if tier.enabled]
     if all(outages):
         raise OSError("; ".join(filter(None, outages)) or "the store is closed")

@@ -1,4 +1,4 @@
-"""Staging: bounded private memory that blocks pass through on their way to and from files."""
+"""Provides the bounded private buffers that blocks pass through on their way to and from files."""
 
 import mmap
 import os
@@ -12,12 +12,12 @@ from kvconnector.local.blocks import Blocks
 from kvconnector.memory import kernel
 
 BATCH_BYTES = 8 << 20
-_KEPT = 6
+_KEPT = 6  # the most spare buffers that are kept for reuse
 _spare: list[mmap.mmap] = []
 
 
 class Staged:
-    """One slot for each of `places`. It is a source and a sink of blocks, as an engine's cache is."""
+    """A buffer with one slot for each of `places`. `gather` is a `Source` of blocks, and `scatter` is a `Sink`."""
 
     def __init__(self, memory: mmap.mmap, blocks: Blocks, places: Sequence[int]) -> None:
         self._bytes = np.frombuffer(memory, dtype=np.uint8)
@@ -29,7 +29,7 @@ class Staged:
         return [self._base + self._slots[place] * self._blocks.slot for place in places]
 
     def read(self, descriptor: int, offsets: dict[int, int]) -> list[int]:
-        """Fill each place from its offset in a file, and return the places that the file held in full."""
+        """Fill each place in `offsets` from that offset of the file. Returns the places that were read completely."""
         whole = []
         for places, offset, view in self._runs(offsets):
             done = 0
@@ -39,25 +39,29 @@ class Staged:
         return whole
 
     def write(self, descriptor: int, offsets: dict[int, int]) -> None:
-        """Write each place's whole slot to its offset in a file."""
+        """Write the whole slot of each place in `offsets` to that offset of the file."""
         slot = self._blocks.slot
         for place in offsets if self._blocks.size < slot else ():
             start = self._slots[place] * slot
-            self._bytes[start + self._blocks.size : start + slot] = 0  # or another block's bytes would linger there
+            self._bytes[start + self._blocks.size : start + slot] = 0  # or an earlier block's bytes would be written
         for _, offset, view in self._runs(offsets):
             done = 0
             while done < len(view):
                 done += os.pwrite(descriptor, view[done:], offset + done)
 
     def gather(self, places: Sequence[int], addresses: Sequence[int]) -> list[int]:
-        """Copy slots out. A checksum is of the bytes copied, so compare it with the one that is expected."""
+        """Copy the blocks at `places` to `addresses`, and return the checksums of the bytes that were copied.
+
+        Nothing is verified here: the caller must use or compare the expected checksums. Raises `OSError` if the
+        destination is a mapped file that was truncated.
+        """
         crcs, faults = self._move(False, places, addresses)
         if faults.any():
             raise OSError("a mapped file was cut while a block was being written to it")
         return list(crcs.tolist())
 
     def scatter(self, places: Sequence[int], addresses: Sequence[int], checksums: Sequence[int]) -> list[bool]:
-        """Copy blocks into their slots, and say which matched their checksums."""
+        """Copy blocks from `addresses` into the slots of `places`, and say which of them matched `checksums`."""
         crcs, faults = self._move(True, places, addresses)
         return list(((crcs == np.array(checksums, dtype=np.uint32)) & ~faults).tolist())
 
@@ -70,7 +74,7 @@ class Staged:
         return crcs, kernel.best().move(scatter, region, slots, np.array(addresses, dtype=np.int64), crcs)
 
     def _runs(self, offsets: dict[int, int]) -> Iterator[tuple[list[int], int, memoryview]]:
-        """Join the places that follow each other both here and in the file."""
+        """Group the places that are adjacent both in this buffer and in the file, so each group is one system call."""
         slot = self._blocks.slot
         runs: list[list[int]] = []
         for place in sorted(offsets, key=self._slots.__getitem__):
@@ -85,7 +89,7 @@ class Staged:
 
 @contextmanager
 def staged(blocks: Blocks, places: Sequence[int]) -> Iterator[Staged]:
-    """Lend staging for a batch of at most BATCH_BYTES, or for one block."""
+    """Lend a buffer for `places`, which must take at most `BATCH_BYTES` or be a single block."""
     size = max(BATCH_BYTES, len(places) * blocks.slot)
     try:
         memory = _spare.pop() if size == BATCH_BYTES else map_private(size)

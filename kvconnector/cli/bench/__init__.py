@@ -1,1 +1,1 @@
-"""The measurements behind `kvconnector bench`, each a ratio to a limit timed in the same run."""
+"""The measurements of `kvconnector bench`. Each is a ratio to a baseline that is timed in the same run."""

@@ -1,4 +1,4 @@
-"""`kvconnector bench`: how fast this machine loads and saves."""
+"""Implements `kvconnector bench`, which measures how fast this machine loads and saves blocks."""
 
 import dataclasses
 import re

@@ -1,4 +1,4 @@
-"""Load and save through the public API, beside the limit and beside what people would otherwise use."""
+"""Times loads and saves through the public API, against a plain copy and against torch indexing and safetensors."""
 
 import itertools
 from collections.abc import Iterator
@@ -16,7 +16,10 @@ from kvconnector.cli.bench.timing import Contender, Figure, speed, time_interlea
 
 
 def measure(rig: Rig, rounds: int, threads: int) -> Iterator[Figure]:
-    """On `local`, the store holds exactly one prefix, so each save evicts the one before."""
+    """Yield the speed of each way to load and save the cache of `rig`, relative to a plain copy.
+
+    On `local` the store has room for exactly one prefix, so each save also pays for evicting the one before.
+    """
     torch.set_num_threads(threads)
     with ExitStack() as stack:
         settings = stack.enter_context(scratch(dram_size=rig.stored_size, threads=threads))
@@ -53,7 +56,7 @@ def measure(rig: Rig, rounds: int, threads: int) -> Iterator[Figure]:
 
 
 def _plain_ways(rig: Rig, path: Path) -> dict[str, Contender]:
-    """Neither peer checks anything. Both index with 8-byte elements, which is faster than with single bytes."""
+    """Return the torch and safetensors contenders. They verify nothing, and index 8-byte elements for speed."""
     index = torch.tensor(rig.ids)
     tensors = [tensor.view(torch.int64) for tensor in rig.tensors]
     kept = [torch.zeros_like(tensor) for tensor in tensors]

@@ -1,4 +1,4 @@
-"""The `local` backend from new processes, from several at once, and beside a busy Python thread."""
+"""Times loads from the `local` backend in a new process, in several at once, and next to a busy Python thread."""
 
 import multiprocessing
 import threading
@@ -67,7 +67,7 @@ def _load_in_lockstep(
 
 def _beside_python(rig: Rig, load: Callable[[], None], rounds: int) -> Iterator[Figure]:
     def spin_during(work: Callable[[], object]) -> tuple[float, float]:
-        """Return the seconds that `work` took, and those that one turn of a Python loop took meanwhile."""
+        """Run a Python loop during `work`. Returns the seconds that `work` took, and those of one iteration."""
         worker, turns, began = threading.Thread(target=work), 0, time.perf_counter()
         worker.start()
         while worker.is_alive():

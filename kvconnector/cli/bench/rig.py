@@ -1,4 +1,4 @@
-"""Rig: an engine's cache full of random bytes, and scratch stores that leave nothing behind."""
+"""Sets up what the benchmarks need: a paged cache of random bytes, and temporary stores."""
 
 import ctypes
 import secrets
@@ -21,14 +21,16 @@ MODEL = kvc.ModelIdentity("benchmark")
 
 
 class InvalidMeasurement(OSError):
-    """A transfer fell short, so its time would mean nothing."""
+    """A transfer was incomplete or wrong, so its time would be meaningless."""
 
 
 def prefix(number: int, blocks: int) -> kvc.Prefix:
+    """Return a prefix of `blocks` blocks. Prefixes with different values of `number` share no block."""
     return kvc.Prefix.from_tokens(np.arange(blocks * BLOCK_SIZE) + (number << 24), BLOCK_SIZE)
 
 
 def require_complete(transfer: kvc.Transfer) -> None:
+    """Raise `InvalidMeasurement` if `transfer` stopped early."""
     if transfer.reason:
         raise InvalidMeasurement(
             f"a transfer stopped after {transfer.blocks} blocks ({transfer.reason}): try a smaller --size"
@@ -36,7 +38,10 @@ def require_complete(transfer: kvc.Transfer) -> None:
 
 
 class Rig:
-    """One tensor a piece, and all of its blocks in shuffled order."""
+    """A paged cache of about `size` random bytes on `device`, with the block shape named `shape`.
+
+    It has one tensor for each piece of a block. `ids` is a block table of all its blocks in shuffled order.
+    """
 
     def __init__(self, shape: str, size: int, device: str = "cpu") -> None:
         self.name, self.shape = shape, SHAPES[shape]
@@ -49,12 +54,12 @@ class Rig:
         self._plain: list[torch.Tensor] = []
 
     def memmove(self) -> None:
-        """Copy as many bytes in one piece. The first call allocates them."""
+        """Copy as many bytes as the cache has with one `memmove`. The first call also allocates the buffers."""
         self._plain = self._plain or [torch.ones(self.size, dtype=torch.uint8) for _ in range(2)]
         ctypes.memmove(self._plain[0].data_ptr(), self._plain[1].data_ptr(), self.size)
 
     def check_round_trip(self, connector: kvc.Connector, stored: kvc.Prefix) -> None:
-        """Check that a load really brings the bytes back."""
+        """Zero the cache and load `stored`. Raises `InvalidMeasurement` unless the original bytes come back."""
         for tensor in self.tensors:
             tensor.zero_()
         require_complete(connector.load(stored, self.ids))
@@ -68,7 +73,7 @@ class Rig:
 
 @contextmanager
 def scratch(**overrides: Any) -> Iterator[dict[str, Any]]:
-    """Yield settings for a store of its own, on the file systems that the real one would use."""
+    """Yield the settings of a temporary store, with `overrides`. It is on the same file systems as the real one."""
     settings = Settings.load()
     with ExitStack() as stack:
 

@@ -1,4 +1,4 @@
-"""The block shapes of some well-known models, at 16 tokens a block."""
+"""Lists the block shapes of some well-known models, at 16 tokens a block."""
 
 from typing import NamedTuple
 
@@ -6,6 +6,8 @@ BLOCK_SIZE = 16
 
 
 class Shape(NamedTuple):
+    """A block of `pieces` separate runs of memory, such as the K and V of each layer, of `piece_bytes` each."""
+
     pieces: int
     piece_bytes: int
 

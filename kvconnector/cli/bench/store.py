@@ -1,4 +1,4 @@
-"""The `local` backend's disk tier, and how its index scales."""
+"""Times the `local` backend's disk tier, and how its index scales with long prompts and many blocks."""
 
 import os
 import random
@@ -22,6 +22,7 @@ _FEW, _MANY = 10_000, 1_000_000
 
 
 def disk(rig: Rig, rounds: int, threads: int) -> Iterator[Figure]:
+    """Yield the speed of a load from the disk with a cold page cache, relative to a direct sequential read."""
     with (
         scratch(backend="local", dram_size=0, disk_size=16 * rig.size, threads=threads) as settings,
         kvc.connect(MODEL, rig.cache, **settings) as connector,
@@ -29,7 +30,7 @@ def disk(rig: Rig, rounds: int, threads: int) -> Iterator[Figure]:
         stored = prefix(0, rig.blocks)
         require_complete(connector.save(stored, rig.ids))
         segments = sorted(Path(settings["disk_dir"]).rglob("segment-*"))
-        buffer = map_private(_READ_BYTES)  # the limit gets the same kind of memory as the load
+        buffer = map_private(_READ_BYTES)  # the baseline reads into the same kind of memory as the load
 
         def drop_page_cache() -> None:
             for path in segments:
@@ -51,7 +52,10 @@ def disk(rig: Rig, rounds: int, threads: int) -> Iterator[Figure]:
 
 
 def long_lookup(rig: Rig, rounds: int, threads: int) -> Iterator[Figure]:
-    """The index is filled with small blocks, and the time to load the real ones is scaled from a shorter load."""
+    """Yield the time to derive the keys of a long prompt and look them up, relative to the time to load it.
+
+    To save memory, the lookup is of small blocks, and the load's time is scaled up from a shorter load of real ones.
+    """
     blocks, tokens = _LONG_PROMPT // BLOCK_SIZE, list(range(_LONG_PROMPT))
     with (
         scratch(backend="local", dram_size=rig.stored_size + (64 << 20), threads=threads) as settings,
@@ -73,7 +77,10 @@ def long_lookup(rig: Rig, rounds: int, threads: int) -> Iterator[Figure]:
 
 
 def large_index(rounds: int, threads: int) -> Iterator[Figure]:
-    """Blocks of 4 KiB keep the million within 4 GiB, and leave the index nothing to hide behind."""
+    """Yield the time of a lookup and load among a million stored blocks, relative to that among 10,000.
+
+    With blocks of 4 KiB the million fit in 4 GiB, and the copy is too short to hide the index's cost.
+    """
     cache, chooser = _small_cache(_CHAIN), random.Random(0)
     with ExitStack() as stack:
 
@@ -86,7 +93,7 @@ def large_index(rounds: int, threads: int) -> Iterator[Figure]:
 
             def choose() -> None:
                 chosen[:] = [prefix(chooser.randrange(blocks // _CHAIN), _CHAIN) for _ in range(10)]
-                time.sleep(0.3)  # lets the other store record its uses
+                time.sleep(0.3)  # lets the other store's background thread finish recording its accesses
 
             def look_up_and_load() -> None:
                 for chain in chosen:

@@ -1,4 +1,4 @@
-"""Times contenders in turn, so that a machine's moods reach them all alike."""
+"""Interleaves the timed runs, so that noise affects every contender equally."""
 
 import statistics
 import time
@@ -8,8 +8,10 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Contender:
+    """One of the ways of doing something that a benchmark compares."""
+
     run: Callable[[], object]
-    prepare: Callable[[], object] = lambda: None  # before each run, off the clock
+    prepare: Callable[[], object] = lambda: None  # called before each run, and not timed
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,7 @@ class Figure:
 
 
 def time_interleaved(contenders: Mapping[str, Contender], rounds: int, warm_ups: int = 1) -> dict[str, list[float]]:
-    """Return each contender's seconds in each round."""
+    """Run all `contenders` once in each round, and return each one's seconds by round, without the `warm_ups`."""
     seconds: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(warm_ups + rounds):
         for name, contender in contenders.items():
@@ -41,14 +43,17 @@ def time_interleaved(contenders: Mapping[str, Contender], rounds: int, warm_ups:
 def speed(
     shape: str, name: str, seconds: Sequence[float], limit: str, limits: Sequence[float], size: int | None
 ) -> Figure:
-    """Give a contender's speed as a share of the limit's, round by round."""
+    """Return a contender's speed relative to the baseline named `limit`, which took `limits` in the same rounds.
+
+    `size` is the bytes that one run moves, or None if a speed in GiB/s does not apply.
+    """
     ratios = [other / own for own, other in zip(seconds, limits, strict=True)]
     typical = statistics.median(seconds)
     return Figure(shape, name, f"speed of {limit}", *_spread(ratios), typical, size and size / typical / (1 << 30))
 
 
 def cost(shape: str, name: str, seconds: Sequence[float], limit: str, limits: Sequence[float]) -> Figure:
-    """Give a contender's time as a multiple of the limit's, round by round."""
+    """Return a contender's time as a multiple of `limits`, the times of the baseline `limit` in the same rounds."""
     ratios = [own / other for own, other in zip(seconds, limits, strict=True)]
     return Figure(shape, name, f"time of {limit}", *_spread(ratios), statistics.median(seconds), None)
 

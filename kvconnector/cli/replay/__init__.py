@@ -1,1 +1,1 @@
-"""Replays a trace of requests against the eviction policies, to say what a given memory would hit."""
+"""Replays a trace of requests against the eviction policies, to predict the hit rate for an amount of memory."""

@@ -1,4 +1,4 @@
-"""Caches that hold block names and no bytes, evicting as the embedded store would or as a yardstick does."""
+"""Simulates caches that hold keys and no bytes. They evict as the `local` backend does, or by a baseline policy."""
 
 import heapq
 from collections import Counter
@@ -18,17 +18,20 @@ class Cache(Protocol):
     def __contains__(self, key: object, /) -> bool: ...
 
     def offer(self, chain: Chain, found: int) -> None:
-        """Serve the next request, which `found` so many leading blocks, and keep what the policy chooses."""
+        """Serve the next request, whose first `found` blocks were hits, and keep the blocks that the policy chooses."""
 
 
 class RankedCache:
-    """The DRAM tier's index, in blocks of one size. `pins` counts the queued requests that each block is spared for."""
+    """Simulates the DRAM tier with the policy `eviction`. All blocks have one size, and `capacity` counts them.
+
+    `leases` counts, for each block, the queued requests that protect it from eviction.
+    """
 
     def __init__(self, eviction: Policy, capacity: int, block_tokens: int) -> None:
         self.capacity = capacity
         self.leases: Counter[bytes] = Counter()
         self._policy, self._block_tokens = eviction, block_tokens
-        self._blocks: dict[bytes, tuple[int, int, bytes]] = {}  # rank, last use and key
+        self._blocks: dict[bytes, tuple[int, int, bytes]] = {}  # eviction rank, last access and key
         self._lowest: list[tuple[int, int, bytes]] = []  # a heap, with outdated entries
         self._now, self._tick = Now(), 0
 
@@ -41,7 +44,7 @@ class RankedCache:
         self._store(ranking)
 
     def add_lease(self, chain: Chain) -> None:
-        """Bring a queued request's blocks up from the disk, and spare them."""
+        """Prefetch a queued request's `chain`: add its blocks, and protect them until `release_lease`."""
         self.leases.update(chain)
         visit = Visit(chain, 0, self._block_tokens, 1, False, None, len(chain), is_load=True, is_prefetch=True)
         self._store(self._policy.rank_as_lru(visit, self._now))
@@ -70,14 +73,14 @@ class RankedCache:
                     break
                 self._now = ranking.after_evicting(evicted)
             blocks[keys[place]] = (ranks[place], self._tick, keys[place])
-        for key in keys:  # only now, so that a chain never evicts itself
+        for key in keys:  # added to the heap last, so that a chain never evicts its own blocks
             if entry := blocks.get(key):
                 heapq.heappush(self._lowest, entry)
         if len(self._lowest) > 4 * len(blocks):
             self._lowest = sorted(blocks.values())
 
     def _evict(self, ceiling: int) -> int | None:
-        """Remove the lowest-ranked block, and return its rank."""
+        """Evict the lowest-ranked block that has no lease, and return its rank. None if that is above `ceiling`."""
         while self._lowest and (entry := self._lowest[0])[0] <= ceiling:
             key = heapq.heappop(self._lowest)[2]
             if self._blocks.get(key) is entry and key not in self.leases:
@@ -87,7 +90,7 @@ class RankedCache:
 
 
 class _Baseline:
-    """Evicts the block with the lowest score, which may be one that it was just offered."""
+    """Evicts the block with the lowest score, even if that block was only just offered."""
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
@@ -108,7 +111,7 @@ class _Baseline:
 
 
 class Fifo(_Baseline):
-    """Evicts in the order of arrival, a request's deepest block first."""
+    """Evicts blocks in the order in which they were stored, and the last block of a request first."""
 
     _served = 0
 
@@ -134,7 +137,7 @@ class Clairvoyant(_Baseline):
 
 
 def make(name: str, capacity: int, chains: Sequence[Chain], block_tokens: int) -> Cache:
-    """Return an empty cache with one of the POLICIES."""
+    """Return an empty cache of `capacity` blocks with the policy `name`. Only `clairvoyant` reads `chains`."""
     if name == "clairvoyant":
         return Clairvoyant(capacity, chains)
     return Fifo(capacity) if name == "fifo" else RankedCache(policy.named(name), capacity, block_tokens)

@@ -8,7 +8,7 @@ _FORMATS = (".png", ".svg", ".pdf")
 
 
 def check(path: Path) -> None:
-    """Refuse now what could not be drawn after a long replay."""
+    """Raise `ValueError` if no chart can be written to `path`. Call it first, since a replay can take long."""
     if path.suffix.lower() not in _FORMATS or not path.parent.is_dir() or path.is_dir():
         raise ValueError(
             f"--plot {str(path)!r} must name a file in an existing folder, ending in {', '.join(_FORMATS)}"
@@ -20,7 +20,7 @@ def check(path: Path) -> None:
 
 
 def draw(path: Path, report: dict[str, Any], title: str, block_bytes: int | None) -> None:
-    """Draw a line for each policy, with a second scale in GiB where a block's size is known."""
+    """Write a chart of `report` to `path`, with a line for each policy. `block_bytes` adds a second axis in GiB."""
     from matplotlib.figure import Figure
     from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter, PercentFormatter
 

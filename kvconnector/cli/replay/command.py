@@ -1,4 +1,4 @@
-"""`kvconnector replay`: the hit rate that a trace would get from each amount of memory."""
+"""Implements `kvconnector replay`, which prints the hit rate that a trace would get with each amount of memory."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -109,7 +109,7 @@ def _in_blocks(size: str, block_bytes: int | None) -> int:
 
 
 def _range_up_to(distinct: int) -> Sequence[int]:
-    """Return six round capacities, up to the one before that which would hold everything."""
+    """Return the six largest capacities of the series 1, 3, 10, 30, ... that do not exceed `distinct` blocks."""
     steps = [digit * 10**power for power in range(13) for digit in (1, 3)]
     return [step for step in steps if step <= distinct][-6:]
 

@@ -8,15 +8,16 @@ from kvconnector.cli.replay.trace import Chain
 from kvconnector.eviction import policy
 
 Advance = Callable[[float], None]
-"""Is told of each request that has been served."""
+"""A progress callback, called with 1 after each request."""
 
 
 def leading(chain: Chain, *tiers: Container[bytes]) -> int:
-    """Count the blocks before the first that no tier holds."""
+    """Return how many leading blocks of `chain` are in at least one of `tiers`."""
     return next((depth for depth, key in enumerate(chain) if not any(key in tier for tier in tiers)), len(chain))
 
 
 def hit_rate(chains: Sequence[Chain], cache: Cache, advance: Advance) -> float:
+    """Serve `chains` from `cache` in order, and return the share of their blocks that were hits."""
     hits = 0
     for chain in chains:
         found = leading(chain, cache)
@@ -33,7 +34,10 @@ def distinct_blocks(chains: Sequence[Chain]) -> int:
 def with_queue(
     chains: Sequence[Chain], name: str, capacity: int, block_tokens: int, disk_blocks: int, queue: int, advance: Advance
 ) -> dict[str, float]:
-    """Serve from DRAM over a disk, without and then with the next `queue` requests prefetched."""
+    """Serve `chains` from DRAM and a disk twice: without prefetch, and with the next `queue` requests prefetched.
+
+    DRAM has `capacity` blocks and the policy `name`. Returns the hit rate, and DRAM's share of the hits in each run.
+    """
     (hits, share), (_, prefetched) = (
         _with_disk(chains, RankedCache(policy.named(name), capacity, block_tokens), disk_blocks, in_view, advance)
         for in_view in (0, queue)
@@ -46,7 +50,7 @@ def _with_disk(
 ) -> tuple[float, float]:
     """Return the hit rate, and the share of the hits that DRAM served. The disk evicts as LRU does."""
     disk = RankedCache(policy.Lru(), disk_blocks, 1)
-    leased: deque[Chain] = deque()  # for each request whose prefetch has had its turn, from the next to be served
+    leased: deque[Chain] = deque()  # the leased blocks of each prefetched request, the next to be served first
     hits = from_dram = 0
     for number, chain in enumerate(chains):
         for waiting in chains[number + len(leased) : number + queue]:

@@ -1,4 +1,4 @@
-"""How many bytes of KV a model keeps for each token."""
+"""Works out how many bytes of KV a model keeps for each token."""
 
 import json
 import os
@@ -12,7 +12,10 @@ _INSTEAD = f"use a model's folder or Hub id, one of {', '.join(SHAPES)}, or --by
 
 
 def bytes_per_token(model: str) -> int:
-    """Return it for one of the benchmark's shapes or, at 16 bits an element, from a model's config.json."""
+    """Return the bytes of KV per token for `model`: a shape of `kvconnector bench`, a folder or a Hub id.
+
+    For the last two it reads config.json and assumes 16-bit KV. Raises `ValueError` if that gives no size.
+    """
     if shape := SHAPES.get(model.lower()):
         return shape.block_bytes // BLOCK_SIZE
     path = _config_path(model)

@@ -1,4 +1,4 @@
-"""Reads a trace in Mooncake's JSON Lines, plain or gzipped."""
+"""Reads a trace of requests in Mooncake's JSON Lines format, plain or gzipped."""
 
 import gzip
 import io
@@ -12,14 +12,17 @@ from typing import Any
 from kvconnector.keys.prefix import MAX_TOKENS
 
 Chain = list[bytes]
-"""A request's full blocks, each under a name that stands for the whole prefix up to it."""
+"""The keys of a request's full blocks. Each key identifies the whole prefix up to its block."""
 
 _MAX_LINE_BYTES = 16 << 20
 _WHOLE_NUMBER = re.compile(r"\s*([+-]?[0-9]{1,100})(?:\.0*)?\s*")
 
 
 def read(path: Path, block_tokens: int) -> list[Chain]:
-    """Return the requests that have a full block, in file order. A bad line is a `ValueError` that gives its number."""
+    """Return the chain of each request in `path` that has a full block of `block_tokens` tokens, in file order.
+
+    Raises `ValueError` if the file cannot be read or has no such request, or for a bad line, with its number.
+    """
     names: dict[tuple[bytes, int | str], bytes] = {}
     chains = []
     for number, line in _lines(path):
@@ -28,7 +31,7 @@ def read(path: Path, block_tokens: int) -> list[Chain]:
         except ValueError as error:
             raise ValueError(f"line {number} of {str(path)!r} {error}") from None
         chain, name = [], b""
-        for block in ids:  # chained here, so ids that stand for one block's tokens alone do as well
+        for block in ids:  # each key depends on the one before, so ids that identify only one block's tokens work too
             name = names.setdefault((name, block), len(names).to_bytes(8, "little"))
             chain.append(name)
         if chain:
@@ -91,6 +94,7 @@ def _block_id(value: Any) -> int | str:
 def _number(value: Any) -> int | None:
     if isinstance(value, str):
         return int(match[1]) if (match := _WHOLE_NUMBER.fullmatch(value)) else None
-    if isinstance(value, float) and value.is_integer() and abs(value) < 1 << 53:  # beyond that, two ids would merge
+    # Larger floats cannot tell two ids apart.
+    if isinstance(value, float) and value.is_integer() and abs(value) < 1 << 53:
         return int(value)
     return value if type(value) is int else None

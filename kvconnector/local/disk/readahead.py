@@ -19,12 +19,15 @@ _Fetched = tuple[ExitStack, Staged, dict[int, Entry]]
 
 
 def batches(disk: Disk, blocks: Blocks, entries: dict[int, Entry]) -> Iterator[tuple[Staged, dict[int, Entry]]]:
-    """Yield staging with the entries that were read into it in full, unverified. It is valid until the next."""
+    """Read `entries` from `disk`, and yield each batch's buffer with the entries that were read completely.
+
+    The bytes are not verified. A buffer is valid only until the next batch is asked for.
+    """
     uncached: set[int] = set()
 
     def fetch(places: Sequence[int]) -> _Fetched:
         loan = ExitStack()
-        # Slots in the order of the file make one read of a chain that was written tail first.
+        # The slots are in file order, so that a chain that was written last block first still takes a single read.
         staged = loan.enter_context(staging.staged(blocks, sorted(places, key=entries.__getitem__)))
         whole = disk.read({place: entries[place] for place in places}, staged, uncached)
         return loan, staged, {place: entries[place] for place in whole}
@@ -32,7 +35,7 @@ def batches(disk: Disk, blocks: Blocks, entries: dict[int, Entry]) -> Iterator[t
     waiting = deque(blocks.batches(sorted(entries), staging.BATCH_BYTES))
     ahead = _AHEAD if blocks.slot <= staging.BATCH_BYTES and len(waiting) > 1 else 0
     running: deque[Future[_Fetched]] = deque()
-    # A reader goes straight on to its next batch, so the disk is never left waiting for the one being verified.
+    # Each thread starts its next batch at once, so the disk stays busy while the caller verifies a batch.
     with closing(ThreadPool("disk", _READERS, ahead + 1)) as readers:
         while waiting or running:
             while ahead and waiting and len(running) <= ahead:

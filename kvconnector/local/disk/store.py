@@ -1,4 +1,4 @@
-"""The disk tier: a log of segment files, whose oldest segment is deleted to make room."""
+"""Stores blocks on disk in a log of segment files. The oldest segment is deleted to make room."""
 
 import errno
 import fcntl
@@ -20,12 +20,16 @@ _SCHEMA = "CREATE TABLE segments (id INTEGER PRIMARY KEY, size INTEGER NOT NULL)
 _SPAN = 1 << 36  # a block's position is its segment's id times this, plus its offset in the file
 _MOST_SEGMENTS = 4096
 _HEADROOM = 8 << 20
-_INDEX_GROWTH = 512 << 10  # in one transaction, at least
+_INDEX_GROWTH = 512 << 10  # the least that is set aside for the index to grow in one transaction
 _SEGMENT = re.compile(r"segment-([0-9]{8,})")
 
 
 class Disk:
-    """One disk store. Appends happen inside the index's write transaction, so one process appends at a time."""
+    """An open disk store. Appends happen inside the index's write transaction, so one process appends at a time.
+
+    `store` is its folder. If `size` is None, the store keeps the capacity that it has, or gets the default. Methods
+    raise `Damaged` if the store must be replaced, and another `OSError` for any other failure.
+    """
 
     @staticmethod
     def create(store: Path) -> None:
@@ -44,19 +48,22 @@ class Disk:
         return self.database.intact()
 
     def find(self, blocks: Blocks, places: Sequence[int], remaining: Clock) -> dict[int, Entry]:
-        """Return the entries of `places`, less those known to be damaged or whose file is cut or gone."""
+        """Return the entries of `places`, except those scheduled for removal or in a truncated or missing file."""
         with self.database.reading(remaining) as txn:
             return self._find(txn, blocks, places)
 
     def far_from_eviction(self, blocks: Blocks, places: Sequence[int], remaining: Clock) -> set[int]:
-        """Return the places that are stored and not near eviction. Appending the others again makes the log an LRU."""
+        """Return those of `places` that are stored in the newest three quarters of the log.
+
+        Blocks in use that are not among them are appended again, so the log evicts roughly in LRU order.
+        """
         with self.database.reading(remaining) as txn:
             return self._far_from_eviction(txn, blocks, places)
 
     def read(self, entries: dict[int, Entry], staged: Staged, uncached: set[int] | None = None) -> list[int]:
-        """Read blocks into `staged`, unverified, and return the places that were there in full.
+        """Read `entries` into `staged` without verifying them, and return the places that were read completely.
 
-        `uncached` collects the segments that the page cache lacks, for later reads not to ask again.
+        Segments that are not in the page cache are added to `uncached`, so that later reads can skip that test.
         """
         whole, uncached = [], set() if uncached is None else uncached
         for segment in {entry.position // _SPAN for entry in entries.values()}:
@@ -68,7 +75,7 @@ class Disk:
                     direct = segment in uncached
                     whole += _read_directly(descriptor, offsets, staged) if direct else staged.read(descriptor, offsets)
             except OSError as error:
-                if error.errno == errno.EIO:  # a bad sector: the next save has to store these somewhere else
+                if error.errno == errno.EIO:  # a bad sector: the next save must store these blocks elsewhere
                     self.schedule_removal([entries[place] for place in offsets])
                 raise
         return sorted(whole)
@@ -83,9 +90,10 @@ class Disk:
         evict: bool = True,
         removals: int | None = None,
     ) -> list[int]:
-        """Store the staged blocks that `crcs` lists, as far as they fit, and return the places that are now stored.
+        """Store the blocks of `staged` whose checksums `crcs` gives, as many as fit. Returns the places now stored.
 
-        Given an earlier answer of `removals`, store nothing if there has been another removal since.
+        Without `evict`, nothing is added unless all of it fits in free space. `removals` is an earlier result of the
+        method of that name: if there has been a removal since, nothing is stored.
         """
         with self._writing(remaining) as (txn, segments):
             if removals not in (None, tables.counter(txn, "removals")):
@@ -113,25 +121,31 @@ class Disk:
             return tables.counter(txn, "removals")
 
     def count_removal(self, remaining: Clock) -> None:
-        """Void the copies that are on their way here from DRAM. This comes after DRAM's removal, and before ours."""
+        """Make `append` refuse the blocks that any process has already read from DRAM to write them here.
+
+        Call this after removing blocks from DRAM and before removing them from the disk, or they could reappear.
+        """
         with self.database.writing(remaining) as txn:
             tables.set_counter(txn, "removals", tables.counter(txn, "removals") + 1)
 
     def first_position(self) -> int:
-        """Return where the log begins. A block listed before that was evicted by a writer that could not commit."""
+        """Return the position at which the oldest segment file begins.
+
+        If the index lists a block before it, a writer evicted that block and then failed to commit.
+        """
         return min(self._files(), default=0) * _SPAN
 
     def usable_bytes(self) -> int:
-        """Return how much can be appended before the first of it may be evicted."""
+        """Return how many bytes can be appended before the first of them may be evicted."""
         budget = self._budget()
         return budget - self._segment_bytes(budget)
 
     def schedule_removal(self, entries: Sequence[Entry]) -> None:
-        """Note blocks for the next write transaction to remove."""
+        """Hide `entries` from this process at once, and remove them in the next write transaction."""
         self._to_remove.update(entries)
 
     def commit_deferred(self, remaining: Clock) -> None:
-        """Write what has been put off, if anything has."""
+        """Commit the scheduled removals and a changed capacity, if there are any."""
         if self._to_remove or self._capacity_unrecorded:
             with self._writing(remaining):
                 pass
@@ -154,7 +168,7 @@ class Disk:
         return {place for place, entry in found.items() if entry.position // _SPAN >= oldest_safe}
 
     def _budget(self) -> int:
-        """Return the capacity left for segments. The index counts too, though a tiny store keeps half for blocks."""
+        """Return the bytes available for segments: the capacity less the index, but at least half of the capacity."""
         reserved = self.database.disk_bytes() + max(_INDEX_GROWTH, min(self.capacity // 256, 32 << 20))
         return max(self.capacity - reserved, self.capacity // 2)
 
@@ -163,7 +177,7 @@ class Disk:
         return min(max(min(reach // 16, 1 << 30), reach // _MOST_SEGMENTS), _SPAN // 2)
 
     def _make_room(self, txn: Transaction, segments: dict[int, int], slot: int, wanted: int) -> int:
-        """Get the newest segment ready for up to `wanted` blocks, and return for how many."""
+        """Make room in the newest segment for up to `wanted` blocks, and return how many fit."""
         budget = self._budget()
         if slot > budget:
             return 0
@@ -175,7 +189,8 @@ class Disk:
         self._evict(txn, segments, budget - count * slot)
         lacking = count * slot + _HEADROOM - shutil.disk_usage(self.store).free
         if lacking > 0:
-            # The log still turns over on a full disk, but is not eaten away for space that others then take.
+            # On a full file system, old segments still make room for new blocks. But the log keeps a few segments and
+            # gives up only one at a time, or other programs would take all the space that it frees.
             if len(segments) < 3 or segments[min(segments)] < lacking:
                 raise OSError(errno.ENOSPC, f"no space is left in {str(self.store.parent)!r}")
             self._evict(txn, segments, sum(segments.values()) - lacking)
@@ -213,7 +228,7 @@ class Disk:
         self._to_remove.difference_update(to_remove)
 
     def _repair_tail(self, txn: Transaction, segments: dict[int, int], newest: int) -> None:
-        """Remove what a killed append left behind, and append no more to a segment that was cut."""
+        """Delete what a killed append left behind. If the newest segment was truncated, begin a new one."""
         unrecorded = newest + 1
         while self._path(unrecorded).exists():
             unrecorded += 1
@@ -226,7 +241,10 @@ class Disk:
             self._begin_segment(txn, segments)
 
     def _reconcile_with_files(self, txn: Transaction, segments: dict[int, int]) -> None:
-        """Hold the index to the files. One that was damaged, or lost its last transactions, may know too few bytes."""
+        """Delete the segment files that the index does not list, and correct the sizes that it has too small.
+
+        This keeps the store within its capacity after the index was damaged or lost its last transactions.
+        """
         for segment in self._files():
             if segment not in segments:
                 self._path(segment).unlink(missing_ok=True)
@@ -262,22 +280,22 @@ class Disk:
 
 
 def _seems_cached(descriptor: int, offset: int) -> bool:
-    """Say whether to read through the page cache. Asking starts a small read of its own."""
+    """Say whether the byte at `offset` is in the page cache. The test itself starts a small read."""
     os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
-    if not hasattr(os, "RWF_NOWAIT"):  # a Python built against an old glibc, as conda's is, cannot ask
+    if not hasattr(os, "RWF_NOWAIT"):  # a Python built against an old glibc, such as conda's, lacks this flag
         return True
     try:
         os.preadv(descriptor, [bytearray(1)], offset, os.RWF_NOWAIT)
-    except OSError as error:  # any other error is from a file system that cannot tell
+    except OSError as error:  # other errors mean that the file system does not support the flag
         return not isinstance(error, BlockingIOError)
     return True
 
 
 def _read_directly(descriptor: int, offsets: dict[int, int], staged: Staged) -> list[int]:
-    """Read past the page cache, which saves a copy and its memory."""
+    """Read with O_DIRECT, which bypasses the page cache and so saves a copy and its memory."""
     try:
         fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_DIRECT)
         return staged.read(descriptor, offsets)
-    except OSError:  # not every file system has direct reads, and none has them at the ragged end of a cut file
+    except OSError:  # O_DIRECT fails on some file systems, and at the unaligned end of a truncated file
         fcntl.fcntl(descriptor, fcntl.F_SETFL, 0)
         return staged.read(descriptor, offsets)

@@ -1,4 +1,7 @@
-"""Finds slots in the DRAM arena: free ones, then new ones, then those of the lowest-ranked blocks."""
+"""Finds slots for new blocks in the DRAM arena.
+
+It uses free space first, then grows the arena, and then evicts the blocks with the lowest eviction ranks.
+"""
 
 import enum
 import errno
@@ -16,7 +19,7 @@ CREATE INDEX blocks_by_rank ON blocks (rank, used) WHERE pins = 0;
 CREATE INDEX dirty_blocks ON blocks (dirty, rank) WHERE dirty;
 """
 
-_HEADROOM = 12 << 20  # left free on the file system, for the index, the history and for everybody else
+_HEADROOM = 12 << 20  # left free on the file system, for the index and for other programs
 _MOST_VICTIMS = 1024  # in one query
 
 
@@ -24,37 +27,41 @@ class Evict(enum.Enum):
     """Which older blocks a write may evict."""
 
     NONE = enum.auto()
-    CLEAN = enum.auto()  # up to the first that is not on disk yet
+    CLEAN = enum.auto()  # evict in order, and stop at the first block that is not on the disk yet
     ANY = enum.auto()
 
 
 @dataclass
 class SlotSearch:
-    """One search for slots, inside a write transaction. It spares pinned blocks, and those used since `tick`."""
+    """One search for slots of `slot` bytes, inside a write transaction.
+
+    It never evicts a leased block, or one that was accessed at or after `tick`.
+    """
 
     txn: Transaction
     arena: Arena
     slot: int
-    ceilings: Sequence[int]  # for each slot that is wanted, the highest rank that may make way
+    ceilings: Sequence[int]  # for each wanted slot, the highest eviction rank that may be evicted for it
     tick: int
     evict: Evict
-    disk: int  # a block that waits for another disk cannot be written from here, so it counts as clean
-    floor: int  # every block that may go is ranked at least this, so a long save passes over its own chain only once
-    blocked_by_dirty: bool = False  # a block that is not on disk yet stood in the way
-    out_of_room: bool = False  # the file system is full before the capacity is
+    disk: int  # this process's disk folder id; a block that is dirty for another folder counts as clean
+    floor: int  # no evictable block has a lower rank, so a long save scans past its own blocks only once
+    blocked_by_dirty: bool = False  # the search stopped at a block that is not on the disk yet
+    out_of_room: bool = False  # the file system filled up before the capacity was reached
 
     @property
     def count(self) -> int:
         return len(self.ceilings)
 
     def run(self) -> list[int]:
-        """Return the positions found, which may be too few."""
+        """Return the positions of the slots. There may be fewer than were wanted."""
         found = space.take(self.txn, self.slot, self.count)
         if len(found) < self.count and self._grow((self.count - len(found)) * self.slot):
             found += space.take(self.txn, self.slot, self.count - len(found))
         if self.evict is Evict.NONE or self.slot > tables.counter(self.txn, "end"):
             return found
-        # Scattered small blocks may never add up to a large hole, so there is a bound on how many go in vain.
+        # Evicting scattered small blocks may never free one large slot. Once twice the wanted bytes have been evicted
+        # that way, the neighbours of the lowest-ranked block are evicted with it.
         waste_allowance = 2 * (self.count - len(found)) * self.slot
         while len(found) < self.count and (victims := self._victims(len(found))):
             if waste_allowance <= 0 and victims[0][1] < self.slot:
@@ -89,7 +96,7 @@ class SlotSearch:
         return True
 
     def _victims(self, have: int) -> list[tuple[int, int]]:
-        """Return the lowest-ranked blocks whose sizes add up to the slots that are still wanted."""
+        """Return the position and size of the lowest-ranked blocks, enough for the slots still wanted after `have`."""
         query = (
             "SELECT * FROM blocks WHERE pins = 0 AND rank >= :floor AND used < :tick ORDER BY rank, used LIMIT :most"
         )
@@ -108,7 +115,7 @@ class SlotSearch:
         return victims
 
     def _victims_around(self, position: int, ceiling: int) -> list[tuple[int, int]]:
-        """Return the blocks in one slot's span from `position`, or none if any of them must stay."""
+        """Return the blocks that overlap a slot at `position`, or an empty list if any of them may not be evicted."""
         start = min(position, tables.counter(self.txn, "end") - self.slot)
         span = {"start": start, "end": start + self.slot}
         if self.txn.numbers("position", space.overlapping("reservations"), **span):

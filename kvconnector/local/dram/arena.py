@@ -1,4 +1,4 @@
-"""Arena: the mapped file that holds the DRAM tier's blocks."""
+"""Reads and writes the arena: the memory-mapped file that holds the DRAM tier's blocks."""
 
 import ctypes
 import mmap
@@ -16,7 +16,8 @@ from kvconnector.memory import kernel
 _CHUNK = 2 << 20
 _MADV_POPULATE_READ = 22
 
-# Python's mmap refuses to map beyond the end of a file, and mapping anew after each growth would drop the page tables.
+# Python's mmap cannot map beyond the end of a file, and mapping the file again each time that it grows would lose the
+# page tables. So libc is called directly.
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
@@ -25,7 +26,7 @@ _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 
 class _Mapping:
-    """Unmapped when the last copy that uses it lets go."""
+    """A shared mapping of the arena. It is unmapped when the last copy that uses it drops its reference."""
 
     def __init__(self, descriptor: int, size: int) -> None:
         self.size = -(-size // _CHUNK) * _CHUNK
@@ -33,11 +34,11 @@ class _Mapping:
         if self.base == -1:
             raise OSError(ctypes.get_errno(), f"the DRAM arena cannot be mapped: {os.strerror(ctypes.get_errno())}")
         weakref.finalize(self, _libc.munmap, self.base, self.size).atexit = False
-        _libc.madvise(self.base, self.size, mmap.MADV_DONTDUMP)  # a core dump would give away prompts
+        _libc.madvise(self.base, self.size, mmap.MADV_DONTDUMP)  # KV in a core dump would reveal prompts
         self._populated = bytearray(self.size // _CHUNK)
 
     def addresses(self, positions: Sequence[int], slot: int) -> list[int]:
-        """Return where slots lie, having mapped their pages in bulk, which costs far less than a fault for each."""
+        """Return the address of each slot. Its pages are mapped in bulk first, which is far cheaper than faults."""
         runs: list[list[int]] = []
         for position in sorted(positions):
             first, end = position // _CHUNK, (position + slot - 1) // _CHUNK + 1
@@ -53,7 +54,11 @@ class _Mapping:
 
 
 class Arena:
-    """Every byte of the file is allocated before use, so a full tmpfs is an error then and not a SIGBUS later."""
+    """The open arena file. `capacity` decides only how much address space is mapped at first.
+
+    Every byte is allocated before it is used, so a full tmpfs causes an error in `grow` and not a SIGBUS later. The
+    portable copy kernel cannot survive a SIGBUS, so with it the file is read and written through staging buffers.
+    """
 
     def __init__(self, path: Path, capacity: int) -> None:
         try:
@@ -72,7 +77,7 @@ class Arena:
         return os.fstat(self._descriptor).st_size
 
     def room(self) -> int:
-        """Return the free space of the file system."""
+        """Return the free bytes of the file system."""
         stats = os.fstatvfs(self._descriptor)
         return stats.f_bavail * stats.f_frsize if stats.f_blocks else 1 << 60  # a tmpfs may have no limit
 
@@ -83,7 +88,7 @@ class Arena:
         os.ftruncate(self._descriptor, size)
 
     def read(self, blocks: Blocks, entries: dict[int, Entry], sink: Sink) -> list[int]:
-        """Pass blocks to `sink`, and return the places that it verified."""
+        """Pass the blocks at `entries` to `sink`, and return the places that it verified."""
         good = []
         if kernel.best().guarded:
             positions = [entry.position for entry in entries.values()]
@@ -99,7 +104,7 @@ class Arena:
         return good
 
     def write(self, blocks: Blocks, positions: dict[int, int], source: Source) -> list[int]:
-        """Fill slots from `source`, and return the checksums."""
+        """Copy each place's block from `source` to its slot in `positions`, and return the checksums."""
         if kernel.best().guarded:
             mapping = self._covering(list(positions.values()), blocks.slot)
             return source(list(positions), mapping.addresses(list(positions.values()), blocks.slot))
@@ -113,7 +118,7 @@ class Arena:
     def _covering(self, positions: Sequence[int], slot: int) -> _Mapping:
         end, mapping = max(positions) + slot, self._mapping
         if mapping is None or mapping.size < end:
-            # The size is that of a capacity which may be far beyond what the machine has.
+            # The configured capacity may be far more than the machine has, so map only what the file could grow to.
             ample = min(self._capacity, self.size + self.room()) if mapping is None else 2 * end
             mapping = self._mapping = _Mapping(self._descriptor, max(end, min(ample, 1 << 42)))
         return mapping

@@ -1,4 +1,8 @@
-"""Pins: spare a queued request's blocks from eviction, until it loads them, withdraws, dies or runs out of time."""
+"""Keeps leases, which protect the blocks of a queued request from eviction.
+
+A lease ends when the request is loaded, its prefetch is withdrawn, its process dies or its time runs out. The stored
+format calls leases "pins": the table `pins` lists them, and the column `blocks.pins` counts each block's.
+"""
 
 import json
 import time
@@ -32,7 +36,10 @@ _MATCHES_ENTRIES = (
 
 @dataclass(frozen=True)
 class Lease:
-    """One prefetch's claim. `until` is in milliseconds of the wall clock, the only one that all processes share."""
+    """One prefetch's lease. `request` is the `Access.request_id` of the load that will end it.
+
+    `until` is in milliseconds of the wall clock, which is the only clock that all processes share.
+    """
 
     id: int
     request: int
@@ -40,23 +47,25 @@ class Lease:
 
 
 class Budget(NamedTuple):
-    """The bytes that pins may take, and what is left of them."""
+    """The bytes that leased blocks may take in total, and how many of those are free."""
 
     total: int
     free: int
 
 
 def now() -> int:
+    """Return the time on the clock of leases, in milliseconds."""
     return time.time_ns() // 1_000_000
 
 
 def leased_bytes(txn: Transaction, besides: Sequence[Entry]) -> int:
-    """Return the space of the pinned blocks that are not among `besides`."""
+    """Return the bytes that leased blocks take, not counting those in `besides`."""
     total = "SELECT total(slot) FROM blocks WHERE pins > 0"
     return int(txn.run(f"SELECT ({total}) - ({total} AND {_MATCHES_ENTRIES})", entries=list(besides)))
 
 
 def add(txn: Transaction, lease: Lease, owner: Owner, entries: Sequence[Entry]) -> None:
+    """Record that `lease`, which belongs to `owner`, protects those of `entries` that are still stored."""
     txn.run(f"UPDATE blocks SET pins = pins + 1 WHERE {_MATCHES_ENTRIES}", entries=list(entries))
     txn.run(
         "INSERT INTO pins VALUES (:id, :request, :owner, :since, :until, :entries)",
@@ -70,7 +79,11 @@ def add(txn: Transaction, lease: Lease, owner: Owner, entries: Sequence[Entry]) 
 
 
 def release_ended(txn: Transaction, owner: Owner, withdrawn: Sequence[int], loaded: Sequence[tuple[int, int]]) -> None:
-    """End the pins that were withdrawn, have run out or lost their process, and one for each request loaded since."""
+    """Release the leases that have expired, whose process has died, or whose ids are in `withdrawn`.
+
+    `loaded` has the request id and the end time of recent loads. Each load releases one lease of its request that began
+    before the load ended. Raises `Damaged` if a lease's row is invalid.
+    """
     rows = txn.numbers("rowid, id, request, owner, since, until", "SELECT rowid, * FROM pins")
     dead = {other for other in {lease[3] for lease in rows} if other != owner.id and not owner.is_alive(other)}
     moment, over, waiting = now(), set(withdrawn), list(loaded)

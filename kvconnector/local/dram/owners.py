@@ -1,4 +1,7 @@
-"""Tells live writers from dead ones by a file lock. A pid can be reused, and a paused writer may yet resume."""
+"""Tells whether the process that reserved slots or took a lease is still alive, by a file lock that it holds.
+
+A pid would not do, because it can be reused. Nor would a timeout, because a paused writer may still resume.
+"""
 
 import os
 import secrets
@@ -12,7 +15,7 @@ _held: set[int] = set()
 
 
 def _close_in_child() -> None:
-    """Keep a forked child from holding its parent's locks after the parent has died."""
+    """Close the inherited lock files in a forked child, which would otherwise keep a dead parent's locks held."""
     while _held:
         os.close(_held.pop())
 
@@ -21,7 +24,7 @@ os.register_at_fork(after_in_child=_close_in_child)
 
 
 class Owner:
-    """This writer's lock file. Make one, and call `is_alive`, only inside the index's write transaction."""
+    """This process's lock file in `store`. Create one, and call `is_alive`, only inside a write transaction."""
 
     def __init__(self, store: Path) -> None:
         self._store = store
@@ -35,6 +38,7 @@ class Owner:
         weakref.finalize(self, _release, os.getpid(), descriptor, path).atexit = False
 
     def is_alive(self, owner: int) -> bool:
+        """Say whether the process with the id `owner` still holds its lock."""
         return _is_locked(self._path(owner))
 
     def _path(self, owner: int) -> Path:
@@ -42,7 +46,7 @@ class Owner:
 
 
 def _is_locked(path: Path) -> bool:
-    """Say whether a writer holds the file, and delete it if none does."""
+    """Say whether any process holds the lock on `path`. If none does, the file is deleted."""
     try:
         descriptor = os.open(path, os.O_RDONLY)
     except FileNotFoundError:

@@ -1,4 +1,4 @@
-"""Uses: what each call tells the eviction policy, and how its ranks and its history reach the DRAM index."""
+"""Records block accesses, and writes the resulting eviction ranks and the policy's history to the DRAM index."""
 
 from __future__ import annotations
 
@@ -41,19 +41,22 @@ class Verb(enum.Enum):
 
 @dataclass(eq=False)
 class Access:
-    """One call's use of a chain, up to `end`. It is ranked when it first reaches the index."""
+    """One call's access to the first `end` places of a chain.
+
+    Its eviction ranks are computed once, in the first write transaction that handles it.
+    """
 
     blocks: Blocks
     end: int
     block_tokens: int
     prompt: Prompt | None
     verb: Verb
-    found: int = 0  # leading blocks that were stored already
-    written: int = 0
-    floor: int = 0  # the rank of the last block that it evicted
-    overflowed: bool = False  # DRAM had no room for part of it
+    found: int = 0  # how many leading blocks were already stored
+    written: int = 0  # how many DRAM slots the call has been given
+    floor: int = 0  # the eviction rank of the last block that the call evicted
+    overflowed: bool = False  # DRAM had no room to promote some of its blocks
     ranked: RecordedRanking | None = None
-    ended: int = 0  # on the clock of pins
+    ended: int = 0  # when the call ended, by `leases.now`
 
     @classmethod
     def of(cls, request: Request, verb: Verb) -> Access:
@@ -63,37 +66,46 @@ class Access:
 
     @property
     def request_id(self) -> int:
-        """A number that the prefetch and the load of one request have in common."""
+        """A number that is the same for the prefetch and the load of one engine request, in any process."""
         return self.blocks.scope ^ (self.prompt.id if self.prompt else key_id(self.blocks.keys[0]))
 
 
 @dataclass(frozen=True)
 class RecordedRanking:
+    """A ranking that was written to the index of `store` at `tick`."""
+
     store: Path
     tick: int
     ranking: Ranking
 
 
 class RankWriter:
-    """Runs a policy for one store, inside write transactions. Each process keeps a copy of the shared history."""
+    """Runs the eviction policy `name` for `store`, inside write transactions.
+
+    The policy's history is in the index, shared by all processes. Each process keeps a copy, and reads only what has
+    changed.
+    """
 
     def __init__(self, store: Path, name: str) -> None:
         self._store = store
         self._policy = policy.named(name)
-        self._read_at = 0  # the tick up to which the copy is complete
+        self._read_at = 0  # this process's copy of the history is complete up to this tick
 
     def has_ranked(self, access: Access) -> bool:
         return access.ranked is not None and access.ranked.store == self._store
 
     def rank(self, txn: Transaction, access: Access, capacity: int) -> RecordedRanking:
-        """Give the stored blocks of a use their new ranks, unless that has been done."""
+        """Write new eviction ranks for the stored blocks of `access`, unless that is done, and return the ranking.
+
+        `capacity` is the tier's, in bytes. Raises `Damaged` if the index's clock or history is invalid.
+        """
         if access.ranked and self.has_ranked(access):
             return access.ranked
         blocks, tick = access.blocks, tables.next_tick(txn)
         now = Now(tables.counter(txn, "clock"), tables.counter(txn, "lead"))
         if now.clock >= tick or now.lead >= 1 << 37:
             raise Damaged("the index's clock runs ahead")
-        if isinstance(self._policy, policy.Lru):  # blocks that the other policy ranked may lie in the future
+        if isinstance(self._policy, policy.Lru):  # the learned policy may have left ranks that lie in the future
             highest = txn.numbers("rank", "SELECT rank FROM blocks WHERE pins = 0 ORDER BY rank DESC LIMIT 1")
             now = now.advanced_towards(highest[0][0], 1) if highest else now
         keys, first = blocks.keys[: access.end], blocks.depths[0]
@@ -146,14 +158,14 @@ class RankWriter:
 
 
 def advance(txn: Transaction, now: Now) -> None:
-    """Move the store's time on, never back."""
+    """Advance the store's eviction clock to `now`. It never goes back."""
     for name, value in zip(Now._fields, now, strict=True):
         if value > tables.counter(txn, name):
             tables.set_counter(txn, name, value)
 
 
 def append_bounded(accesses: deque[Access], access: Access) -> None:
-    """Append to a queue, forgetting the oldest uses while it holds too many keys."""
+    """Append `access` to `accesses`, and drop the oldest ones while the queue refers to too many keys."""
     accesses.append(access)
     excess = sum(len(other.blocks.keys) for other in accesses.copy()) - _MOST_DEFERRED_KEYS
     with suppress(IndexError):  # another thread emptied it
@@ -162,6 +174,7 @@ def append_bounded(accesses: deque[Access], access: Access) -> None:
 
 
 def take_all(waiting: deque[_T]) -> list[_T]:
+    """Remove and return the items of `waiting`. Other threads may append to it or empty it meanwhile."""
     taken = []
     with suppress(IndexError):
         for _ in range(len(waiting)):

@@ -1,4 +1,4 @@
-"""The DRAM arena's free space: holes, which merge with their neighbours, and the slots that writers have reserved."""
+"""Tracks the parts of the DRAM arena that hold no block: holes, which are free, and slots that writers reserved."""
 
 from collections.abc import Iterable, Sequence
 
@@ -21,7 +21,7 @@ def overlapping(table: str) -> str:
 
 
 def take(txn: Transaction, slot: int, count: int) -> list[int]:
-    """Carve up to `count` slots out of the smallest holes that fit one."""
+    """Take up to `count` slots of `slot` bytes from the smallest holes that fit one, and return their positions."""
     query = "SELECT * FROM holes WHERE slot >= :slot ORDER BY slot LIMIT :count"
     taken: list[int] = []
     used, rests = [], []
@@ -36,7 +36,7 @@ def take(txn: Transaction, slot: int, count: int) -> list[int]:
 
 
 def free(txn: Transaction, extents: Iterable[Sequence[int]]) -> None:
-    """Turn `(position, size)` extents into holes."""
+    """Turn `(position, size)` extents into holes, merged with adjacent holes. Raises `Damaged` if any overlap."""
     if not (runs := _merged(extents)):
         return
     start, end = column(0), f"{column(0)} + {column(1)}"
@@ -50,7 +50,7 @@ def free(txn: Transaction, extents: Iterable[Sequence[int]]) -> None:
 
 
 def cut(txn: Transaction, end: int) -> None:
-    """Forget the free space from `end` on."""
+    """Remove the free space at and after the position `end`."""
     txn.run("DELETE FROM holes WHERE position >= :end", end=end)
     txn.run(
         "UPDATE holes SET slot = :end - position "
@@ -65,7 +65,7 @@ def reserve(txn: Transaction, positions: Sequence[int], slot: int, owner: int) -
 
 
 def unreserve(txn: Transaction, owner: int, positions: Sequence[int] | None = None) -> dict[int, int]:
-    """End the owner's reservations at `positions`, or all of them, and return the size of each that it still had."""
+    """Delete the reservations of `owner` at `positions`, or all of them. Returns their sizes by position."""
     these = "" if positions is None else "AND position IN (SELECT value FROM json_each(:at))"
     where, at = f"FROM reservations WHERE owner = :owner {these}", list(positions or ())
     held = txn.mapping("position, slot", f"SELECT * {where}", owner=owner, at=at)

@@ -1,4 +1,9 @@
-"""The DRAM tier. A write reserves, copies and publishes; a read copies, verifies and looks at the index again."""
+"""Stores blocks in DRAM.
+
+A write reserves slots in one transaction, copies the blocks with no lock held, and publishes them in a second
+transaction. A read takes no lock: it copies and verifies the blocks, and then checks in the index that they were not
+replaced meanwhile.
+"""
 
 import os
 from collections import deque
@@ -24,12 +29,17 @@ from kvconnector.telemetry.logs import logger
 
 @dataclass(frozen=True)
 class Written:
+    """The places that a write stored, and whether it stopped at a block that is not on the disk yet."""
+
     places: Sequence[int]
     blocked_by_dirty: bool
 
 
 class Dram:
-    """One DRAM store. Reads take no lock: what they learn waits for the next write transaction."""
+    """An open DRAM store. What reads learn (accesses, corrupt blocks) is deferred to the next write transaction.
+
+    Methods raise `Damaged` if the store must be replaced, and another `OSError` for any other failure.
+    """
 
     @staticmethod
     def create(store: Path) -> None:
@@ -41,7 +51,11 @@ class Dram:
     def __init__(
         self, store: Path, size: int | None, remaining: Clock, *, disk: int, eviction: str = "default"
     ) -> None:
-        """`disk` marks the blocks that wait for this process's disk folder, so that they go to no other. 0 is none."""
+        """Open the store in the folder `store`. If `size` is None, it keeps its capacity or gets the default.
+
+        `disk` is the `Folder.id` of this process's disk tier, or 0 if it has none. Dirty blocks are tagged with it, so
+        that they are written to no other disk folder. `eviction` is a value of KVC_EVICTION.
+        """
         self.store, self._disk = store, disk
         self.database = Database(store / "index.db", remaining)
         with self.database.reading(remaining) as txn:
@@ -53,15 +67,15 @@ class Dram:
         self._accesses: deque[Access] = deque(maxlen=1024)
         self._to_remove: set[Entry] = set()  # hidden from `find` until their removal is committed
         self._abandoned: deque[int] = deque()  # slots reserved for a write that failed
-        self._withdrawn: deque[int] = deque()  # pins to release
+        self._withdrawn: deque[int] = deque()  # ids of the leases to release
         self._rank_writer = RankWriter(store, eviction)
-        self._file_system_full = False  # the file system filled up before the capacity did
+        self._file_system_full = False  # it filled up before the capacity was reached
 
     def intact(self) -> bool:
         return self.database.intact() and self._arena.intact()
 
     def find(self, blocks: Blocks, places: Sequence[int], remaining: Clock) -> dict[int, Entry]:
-        """Return the entries of `places`, less those known to be damaged or beyond the end of a cut file."""
+        """Return the entries of `places`, except those scheduled for removal or past the end of a truncated arena."""
         with self.database.reading(remaining) as txn:
             found = tables.find(txn, blocks, places)
         last, to_remove = self._arena.size - blocks.slot, self._to_remove.copy()
@@ -70,7 +84,10 @@ class Dram:
     def read(
         self, blocks: Blocks, entries: dict[int, Entry], sink: Sink, remaining: Clock
     ) -> tuple[list[int], list[int]]:
-        """Return the places that `sink` verified, and the corrupt ones. The rest were evicted meanwhile."""
+        """Pass the blocks at `entries` to `sink`. Returns the verified places and the corrupt places.
+
+        A place in neither list was evicted during the copy. Corrupt blocks are scheduled for removal.
+        """
         verified = set(self._arena.read(blocks, entries, sink))
         with self.database.reading(remaining) as txn:
             unchanged = tables.still_there(txn, list(entries.values()))
@@ -89,7 +106,10 @@ class Dram:
         dirty: bool,
         evict: allocation.Evict,
     ) -> Written:
-        """Store as many leading `places` as there is room for."""
+        """Copy as many leading `places` from `source` as there is room for, and return which were stored.
+
+        `dirty` marks them to be written to the disk. `evict` says which older blocks may be evicted for them.
+        """
         blocks = access.blocks
         with self._writing(remaining) as (txn, owner):
             room = self._usable_bytes(txn)
@@ -124,13 +144,16 @@ class Dram:
         return Written(published, search.blocked_by_dirty)
 
     def note_access(self, access: Access) -> None:
-        """Note a use, for the next write transaction."""
+        """Queue `access` for the next write transaction, which updates eviction ranks and ends a load's lease."""
         access.ended = leases.now()
         if access.verb is Verb.LOAD or not self._rank_writer.has_ranked(access):
             append_bounded(self._accesses, access)
 
     def lease_budget(self, held: Sequence[Entry], remaining: Clock) -> leases.Budget:
-        """Return the room for a request of which `held` is here already, and may be pinned by others."""
+        """Return the lease budget for a request whose blocks `held` are in DRAM already.
+
+        Those blocks do not count as taken, even if other requests have leased them.
+        """
         with self._writing(remaining) as (txn, _):
             total = self._usable_bytes(txn) // policy.PREFETCH_SHARE
             return leases.Budget(total, max(0, total - leases.leased_bytes(txn, besides=held)))
@@ -140,24 +163,24 @@ class Dram:
             leases.add(txn, lease, owner, entries)
 
     def withdraw_lease(self, lease: leases.Lease) -> None:
-        """Note a pin for the next write transaction to release."""
+        """Queue `lease` for the next write transaction to release. This never blocks."""
         self._withdrawn.append(lease.id)
 
     def schedule_removal(self, entries: Sequence[Entry]) -> None:
-        """Note blocks for the next write transaction to remove."""
+        """Hide `entries` from this process at once, and remove them in the next write transaction."""
         self._to_remove.update(entries)
 
     def commit_deferred(self, remaining: Clock) -> None:
-        """Write what has been put off, if anything has."""
+        """Run a write transaction if any update is waiting for one."""
         if self._accesses or self._to_remove or self._abandoned or self._withdrawn or self._capacity_unrecorded:
             with self._writing(remaining):
                 pass
 
     def dirty_blocks(self, most_bytes: int, remaining: Clock) -> tuple[Blocks, dict[int, Entry]] | None:
-        """Return blocks of one scope that are not on disk yet, the next to be evicted first."""
+        """Return up to `most_bytes` of one scope's dirty blocks, lowest eviction rank first, or None if none are."""
         query = "SELECT * FROM blocks WHERE dirty AND dirty = :disk ORDER BY rank LIMIT :count"
         with self.database.reading(remaining) as txn:
-            txn.run("BEGIN")  # one snapshot, or a scope that `clear` has just pruned would pass for damage
+            txn.run("BEGIN")  # one snapshot, or a scope that `clear` has just deleted would look like damage
             if not (first := tables.describe(txn, query, disk=self._disk, count=1)):
                 return None
             return tables.describe(txn, query, disk=self._disk, count=max(1, min(1024, most_bytes // first[0].slot)))
@@ -167,7 +190,7 @@ class Dram:
             return int(txn.run("SELECT count(*) FROM blocks WHERE dirty AND dirty = :disk", disk=self._disk))
 
     def make_dirty(self, blocks: Blocks, places: Sequence[int], remaining: Clock) -> None:
-        """Have those of `places` that are stored here written to the disk."""
+        """Mark those of `places` that are stored here to be written to the disk."""
         these = f"NOT dirty AND key IN (SELECT {tables.KEY} FROM json_each(:places) AS item)"
         keys = {"places": list(places), "keys": b"".join(blocks.keys_at(places))}
         with self.database.reading(remaining) as txn:
@@ -193,7 +216,7 @@ class Dram:
     ) -> list[int]:
         with self.database.writing(remaining) as txn:
             mine = space.unreserve(txn, writer, list(positions.values()))
-            duplicates = tables.find(txn, blocks, list(positions))  # another writer was quicker
+            duplicates = tables.find(txn, blocks, list(positions))  # another writer published these first
             generation = tables.next_tick(txn)
             entries = {
                 place: Entry(position, crc, generation)
@@ -207,7 +230,7 @@ class Dram:
 
     @contextmanager
     def _writing(self, remaining: Clock) -> Iterator[tuple[Transaction, Owner]]:
-        """Open the write transaction, and catch up on everything that was waiting for one."""
+        """Open a write transaction, and apply all the deferred updates at its start."""
         abandoned: list[int] = []
         try:
             with self.database.writing(remaining) as txn:
@@ -230,7 +253,7 @@ class Dram:
             self._abandoned.extend(abandoned)
 
     def _usable_bytes(self, txn: Transaction) -> int:
-        """Return the bytes that the arena can hold."""
+        """Return the bytes that the arena can hold: its capacity, or its present size if the file system is full."""
         return max(PAGE, tables.counter(txn, "end" if self._file_system_full else "capacity"))
 
     def _reclaim(self, txn: Transaction, owner: Owner, to_remove: list[Entry], abandoned: list[int]) -> None:
@@ -244,7 +267,7 @@ class Dram:
         space.free(txn, freed.items())
 
     def _fit_arena(self, txn: Transaction) -> None:
-        """Give up the end of the arena when the capacity was lowered, or when somebody cut the file."""
+        """Shrink the arena if the capacity was lowered or the file was truncated, and resize the file to match."""
         end, size = tables.counter(txn, "end"), self._arena.size
         limit = min(end, size, tables.counter(txn, "capacity")) // PAGE * PAGE
         if limit < end:
@@ -252,7 +275,8 @@ class Dram:
             beyond = txn.numbers("position, slot", query, start=limit, end=end)
             tables.delete(txn, [position for position, _ in beyond])
             space.free(txn, beyond)
-            # Space that a live writer has reserved stays until that writer is done, and so does what is left above.
+            # The arena cannot shrink past a slot that a live writer has reserved, or past the blocks that the query's
+            # limit left. A later transaction continues.
             busy = txn.run("SELECT max(position + slot) FROM reservations") or 0
             last = txn.run("SELECT position + slot FROM blocks ORDER BY position DESC LIMIT 1") or 0
             end = tables.set_counter(txn, "end", min(end, max(limit, busy, last)))

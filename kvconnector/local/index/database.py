@@ -1,4 +1,4 @@
-"""SQLite in WAL mode, with waits bounded by a deadline and with damage told apart from other faults."""
+"""Wraps SQLite in WAL mode. Every wait has a deadline, and a damaged index is told apart from other faults."""
 
 import errno
 import json
@@ -22,8 +22,8 @@ from kvconnector.local.index.sigbus import sigbus_guard
 
 _WAL_BYTES = 1 << 20
 _LONGEST_WAL = (4 << 20, 32 << 20)  # for the smallest stores and for the largest
-_LOCK_WAIT_SECONDS = 2.0  # seconds; whoever holds the write lock for longer is probably stopped
-_LEAST_LOCK_WAIT_SECONDS = 0.05
+_LOCK_WAIT_SECONDS = 2.0  # a process that holds the write lock for longer is probably stopped
+_LEAST_LOCK_WAIT_SECONDS = 0.05  # for each later attempt, until the lock has been acquired again
 _BUSY = ("locked", "locking protocol", "busy")
 _TEMPORARY = ("unable to open", "readonly", "out of memory", "interrupted")
 _as_json = json.JSONEncoder(check_circular=False, separators=(",", ":")).encode
@@ -35,21 +35,25 @@ class Damaged(OSError):
 
 
 class Transaction:
-    """One connection, on loan for one call.
+    """Runs SQL on one pooled connection for the length of one call.
 
-    sqlite3 gives up the GIL for every row, and beside a busy engine thread gets it back only milliseconds later.
-    So batches go in as one JSON list and come out as one, and each statement is a single step.
+    Python's sqlite3 releases the GIL for every row, and next to a busy engine thread it takes milliseconds to get it
+    back. So a batch is passed in as one JSON list and returned as one, and each statement runs in a single step.
     """
 
     def __init__(self, connection: sqlite3.Connection, remaining: Clock) -> None:
         self._connection, self._remaining = connection, remaining
-        self.counters: dict[str, Any] = {}  # as first read; only a write transaction keeps them from changing
+        self.counters: dict[str, Any] = {}  # cached at the first read; reliable only in a write transaction
 
     def begin(self, remaining: Clock) -> None:
+        """Take the write lock. Raises `TimeoutError` if `remaining` runs out first."""
         Transaction(self._connection, remaining).run("BEGIN IMMEDIATE")
 
     def run(self, sql: str, **parameters: Any) -> Any:
-        """Execute one statement, sending lists as JSON, and return the first value of its result."""
+        """Execute `sql`, and return the first value of its first row, or None. List parameters are sent as JSON.
+
+        Raises `TimeoutError` if the index is still locked at the deadline.
+        """
         for name, value in parameters.items():
             if type(value) is list:
                 parameters[name] = _as_json(value)
@@ -58,7 +62,8 @@ class Transaction:
                 rows = self._connection.execute(sql, parameters).fetchall()
                 return rows[0][0] if rows else None
             except sqlite3.OperationalError as error:
-                # SQLite's own wait backs off to 100 ms, which starves a writer beside others and knows no deadline.
+                # SQLite's own busy timeout is not used. It backs off to 100 ms, which starves a writer that competes
+                # with others, and it does not know the call's deadline.
                 if not any(word in str(error) for word in _BUSY):
                     raise
                 if not self._remaining():
@@ -66,16 +71,16 @@ class Transaction:
                 time.sleep(random.uniform(0.0002, 0.002))
 
     def rows(self, columns: str, source: str, **parameters: Any) -> list[list[Any]]:
-        """Return `columns` of each row of the query `source`, in no set order."""
+        """Return `columns` of each row of the query `source`, in no particular order."""
         text = self.run(f"SELECT json_group_array(json_array({columns})) FROM ({source})", **parameters)
         return list(json.loads(text))
 
     def mapping(self, columns: str, source: str, **parameters: Any) -> dict[int, int]:
-        """Return the second of two `numbers` by the first."""
+        """Return a dict from the first of two integer `columns` to the second."""
         return {row[0]: row[1] for row in self.numbers(columns, source, **parameters)}
 
     def numbers(self, columns: str, source: str, **parameters: Any) -> list[list[int]]:
-        """Return `rows` that must hold nothing but integers, sorted."""
+        """Return the result of `rows`, sorted. Raises `Damaged` if any value is not an integer."""
         rows = self.rows(columns, source, **parameters)
         if not set(map(type, chain.from_iterable(rows))) <= {int}:
             raise Damaged("the index holds something else where a number belongs")
@@ -83,7 +88,7 @@ class Transaction:
 
 
 class Database:
-    """A pool of connections to one file."""
+    """A pool of connections to the index at `path`. Raises `Damaged` if that is missing or corrupt."""
 
     @staticmethod
     def create(path: Path, schema: str) -> None:
@@ -92,7 +97,7 @@ class Database:
             connection.executescript(f"PRAGMA synchronous = NORMAL; BEGIN; {schema} COMMIT; PRAGMA journal_mode = WAL;")
 
     def __init__(self, path: Path, remaining: Clock) -> None:
-        # SQLite would take the locks of a parent process for its own while any inherited connection is open.
+        # While a connection inherited from a parent process is open, SQLite mistakes the parent's locks for its own.
         for other in list(_databases):
             other.close_if_inherited()
         self._path = path
@@ -100,8 +105,8 @@ class Database:
         self._files = [f"{path}{ending}" for ending in ("", "-wal", "-shm")]
         self._idle: list[sqlite3.Connection] = []
         self._shared = _SharedMemoryFile()
-        self._waited = 0.0  # for the write lock, in vain, since it was last had
-        self._write_lock = threading.Lock()  # this process's writers wait here, which costs less than polling SQLite
+        self._waited = 0.0  # seconds of failed waits for the write lock since it was last acquired
+        self._write_lock = threading.Lock()  # this process's writers queue here, which is cheaper than polling
         self._most_wal_bytes = _LONGEST_WAL[1]
         weakref.finalize(self, _release, self._pid, self._idle, self._shared).atexit = False
         _databases.add(self)
@@ -121,24 +126,27 @@ class Database:
             _close_all(self._idle)
 
     def intact(self) -> bool:
-        """Say whether the files are still the ones that were opened. SQLite removes none while it is connected."""
+        """Say whether the index's files are still the ones that were opened.
+
+        SQLite deletes none of them while a connection is open, so any change came from outside.
+        """
         try:
             return self._shared.intact() and [os.stat(file).st_ino for file in self._files] == self._inodes
         except (FileNotFoundError, NotADirectoryError):
             return False
 
     def disk_bytes(self) -> int:
-        """Return the space that the index takes, counting the log at no less than its usual peak."""
+        """Return the bytes that the index's files take. The write-ahead log counts as at least its usual peak."""
         index, log, shared = map(os.path.getsize, self._files)
         return index + max(log, _WAL_BYTES) + shared
 
     def keep_log_under(self, size: int) -> None:
-        """Refuse writes while a stopped reader keeps the log longer than about `size`."""
+        """Limit the write-ahead log to about `size`. Writes fail while a stopped reader keeps it longer than that."""
         self._most_wal_bytes = min(max(size, _LONGEST_WAL[0]), _LONGEST_WAL[1])
 
     @contextmanager
     def reading(self, remaining: Clock) -> Iterator[Transaction]:
-        """Lend a session, each of whose statements sees one consistent state."""
+        """Lend a connection for reading. Each statement sees one consistent state of the index."""
         with forks.postponed(), _translated(self._path), sigbus_guard(self._shared.report_truncation):
             try:
                 connection = self._idle.pop()
@@ -156,7 +164,10 @@ class Database:
 
     @contextmanager
     def writing(self, remaining: Clock) -> Iterator[Transaction]:
-        """Lend a session inside the store's one write transaction."""
+        """Lend a connection that holds the write lock, and commit if no error is raised.
+
+        Raises `TimeoutError` if the lock is not acquired within `remaining`, or within `_LOCK_WAIT_SECONDS`.
+        """
         lock_wait = within(max(_LEAST_LOCK_WAIT_SECONDS, _LOCK_WAIT_SECONDS - self._waited))
         began = time.monotonic()
 
@@ -179,7 +190,7 @@ class Database:
             txn.run("COMMIT")
 
     def _shorten_log(self, txn: Transaction, remaining: Clock) -> None:
-        """A reader that is paused inside a query keeps the log from being reused, and it would grow for ever."""
+        """Empty the write-ahead log if it is over its limit. A reader paused in a query would let it grow for ever."""
         while os.path.getsize(self._files[1]) > self._most_wal_bytes and txn.run("PRAGMA wal_checkpoint(TRUNCATE)"):
             if not remaining():
                 raise TimeoutError("a stopped process keeps the index's log from being emptied")
@@ -196,14 +207,14 @@ class Database:
 
 
 class _SharedMemoryFile:
-    """SQLite maps its `-shm` file, so one that was cut would end the process with SIGBUS, even on close."""
+    """Watches SQLite's `-shm` file. SQLite maps it, so a truncated one would cause a SIGBUS, even on close."""
 
     def __init__(self) -> None:
         self.descriptor: int | None = None
         self._size, self._cut = 0, False
 
     def watch(self, path: str) -> None:
-        # Closing any other kind of descriptor would drop the POSIX locks that SQLite holds on the file.
+        # Closing a descriptor that was not opened with O_PATH would drop SQLite's POSIX locks on the file.
         self.descriptor = os.open(path, os.O_PATH)
         self.intact()
 
@@ -212,7 +223,7 @@ class _SharedMemoryFile:
         raise Damaged("the index's shared memory was cut in the middle of a query")
 
     def intact(self) -> bool:
-        """Say whether the file never shrank, growing it back if it did."""
+        """Say whether the file has never been truncated. If it has, restore its size."""
         if self.descriptor is not None:
             known = self._size
             size = os.fstat(self.descriptor).st_size
@@ -240,11 +251,12 @@ def _release(pid: int, connections: list[sqlite3.Connection], shared: _SharedMem
 
 @contextmanager
 def _translated(path: Path) -> Iterator[None]:
+    """Turn SQLite's errors into `Damaged`, or into a plain `OSError` if the disk is full or the fault may pass."""
     try:
         yield
     except (sqlite3.DatabaseError, UnicodeError, json.JSONDecodeError) as error:
         text = str(error)
-        # Space may have come free since. The error's name tells, but only from Python 3.11 on.
+        # Space may have been freed since the error, so its name is the surer sign. Python has that from 3.11 on.
         full = "is full" in text or getattr(error, "sqlite_errorname", "") == "SQLITE_IOERR_SHMSIZE"
         if full or ("I/O error" in text and shutil.disk_usage(path.parent).free < _WAL_BYTES):
             raise OSError(errno.ENOSPC, f"no space is left for the index in {str(path.parent)!r}") from None

@@ -1,11 +1,11 @@
-"""Keeps forks and SQLite apart. A child would inherit its mutexes and locks as they were, held for ever."""
+"""Delays a fork while any thread is inside SQLite. The child would inherit locked mutexes that nothing unlocks."""
 
 import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_WAIT_SECONDS = 3.0  # seconds for which a fork waits; a transaction takes milliseconds
+_WAIT_SECONDS = 3.0  # the longest that a fork is delayed; a transaction takes milliseconds
 
 
 class _ForkBarrier:
@@ -18,7 +18,7 @@ class _ForkBarrier:
 
     @contextmanager
     def postponed(self) -> Iterator[None]:
-        """Make a fork wait until this is over."""
+        """Make a fork in another thread wait until this context ends."""
         with self._changed:
             self._changed.wait_for(lambda: not self._forks, _WAIT_SECONDS)
             self._inside += 1

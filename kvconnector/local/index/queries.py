@@ -24,7 +24,7 @@ _IN_USE = "SELECT id, description FROM scopes WHERE EXISTS (SELECT 1 FROM blocks
 
 @dataclass(frozen=True)
 class IndexQueries:
-    """One tier's store. Each query is a short transaction of its own, so running engines never wait for long."""
+    """Reads one tier's index. Each query is its own short transaction, so running engines never wait for long."""
 
     folder: Folder
     store: Path
@@ -32,7 +32,10 @@ class IndexQueries:
 
     @classmethod
     def of(cls, folder: Folder) -> IndexQueries | None:
-        """Open the folder's store, if it has one."""
+        """Open the store in `folder`, or return None if there is none.
+
+        Raises `ConfigError` if the folder is unreadable or another user's, and `OSError` if the index is unusable.
+        """
         try:
             for path in (folder.root, folder.path):
                 if not is_own(path):
@@ -59,17 +62,17 @@ class IndexQueries:
     @contextmanager
     def reading(self) -> Iterator[Transaction]:
         with self.with_remedy() as remaining, self.database.reading(remaining) as txn:
-            txn.run("BEGIN")  # one snapshot, or a scope that was pruned between two queries would pass for damage
+            txn.run("BEGIN")  # one snapshot, or a scope deleted between two queries would look like damage
             yield txn
 
     @contextmanager
     def with_remedy(self) -> Iterator[Clock]:
-        """Lend a clock for one piece of work, and add the remedy to its errors."""
+        """Yield the clock for one piece of work. A damaged or locked index raises an `OSError` that has a remedy."""
         with _with_remedy(self.folder):
             yield within(LOCK_WAIT_SECONDS)
 
     def locked(self, work: Callable[[Transaction], _T]) -> _T:
-        """Do `work` inside the index's write transaction."""
+        """Call `work` inside a write transaction, and return its result."""
 
         def attempt(remaining: Clock) -> _T:
             with self.database.writing(remaining) as txn:
@@ -78,7 +81,10 @@ class IndexQueries:
         return self.retry_on_timeout(attempt)
 
     def retry_on_timeout(self, write: Callable[[Clock], _T]) -> _T:
-        """Keep trying for the write lock. An engine gives up on it early, but a command has nothing else to do."""
+        """Call `write` until it gets the write lock or `LOCK_WAIT_SECONDS` have passed, and return its result.
+
+        `Database.writing` gives up early for the sake of engines, but a command can afford to wait.
+        """
         with self.with_remedy() as remaining:
             while True:
                 try:

@@ -1,4 +1,4 @@
-"""Keeps a process alive when a file that SQLite has mapped is cut under it. This needs the C kernel."""
+"""Keeps the process alive when a file that SQLite has mapped is truncated. This needs the C kernel."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,9 +11,10 @@ except ImportError:
 
 @contextmanager
 def sigbus_guard(on_loss: Callable[[], None]) -> Iterator[None]:
-    """Have this thread find zeros where a mapped page is gone, instead of dying of SIGBUS, and then call `on_loss`.
+    """Make this thread read zeros from a mapped page that no longer exists, instead of dying of SIGBUS.
 
-    The zeros are this process's own, so the mapping is no longer shared and must be given up.
+    If that happened, `on_loss` is called at the end. The zeros are private to this process, so the mapping is no longer
+    shared and must not be used again.
     """
     lost_before = raise_shield()
     try:

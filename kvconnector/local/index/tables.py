@@ -1,4 +1,4 @@
-"""The tables that both tiers share: which block lies where, and to which scope it belongs."""
+"""Defines and queries the tables that both tiers have: each block's location, the scopes, and some counters."""
 
 import json
 from collections.abc import Sequence
@@ -28,20 +28,21 @@ CREATE INDEX blocks_by_scope ON blocks (scope);
 """
 
 KEY = "substr(:keys, 32 * item.key + 1, 32)"
-"""In a query over `json_each(...) AS item`, the key at the item's index in the joined bytes `:keys`."""
+"""SQL for the key of `item` in a query over `json_each(...) AS item`. `:keys` is all the keys, concatenated."""
 
-# The capacity is kept twice and the lower copy counts, so that no flipped bit lets a store outgrow it.
+# The capacity is stored twice and the lower value is used, so that a flipped bit cannot raise it.
 _COPIES = "name IN (:name, :name || ' again')"
 _NO_PARENT = bytes(32)
 _MOST_ANCESTORS = 1 << 14
 
 
 def column(number: int) -> str:
-    """In a query over `json_each(...) AS item` whose items are lists, one of an item's values."""
+    """Return SQL for element `number` of `item`, in a query over `json_each(...) AS item` whose items are lists."""
     return f"json_extract(item.value, '$[{number}]')"
 
 
 def counter(txn: Transaction, name: str) -> int:
+    """Return the value of the counter `name`. Raises `Damaged` if it is missing or out of range."""
     if not txn.counters:
         txn.counters = json.loads(txn.run("SELECT json_group_object(name, value) FROM counters"))
     value = txn.counters.get(name)
@@ -59,7 +60,7 @@ def set_counter(txn: Transaction, name: str, value: int) -> int:
 
 
 def next_tick(txn: Transaction) -> int:
-    """Advance the store's clock, which orders uses and numbers generations."""
+    """Increment and return the store's tick, a counter that orders accesses and numbers generations."""
     tick = counter(txn, "tick") + 1
     if tick >= 1 << 38:
         raise Damaged("the index's clock has run out")
@@ -67,7 +68,7 @@ def next_tick(txn: Transaction) -> int:
 
 
 def find(txn: Transaction, blocks: Blocks, places: Sequence[int]) -> dict[int, Entry]:
-    """Return the entry of each of `places` that has one."""
+    """Return the entries of those of `places` that are stored. Raises `Damaged` for an invalid row."""
     found = {}
     for some in blocks.batches(places):
         rows = txn.numbers(
@@ -86,7 +87,11 @@ def find(txn: Transaction, blocks: Blocks, places: Sequence[int]) -> dict[int, E
 def insert(
     txn: Transaction, blocks: Blocks, entries: dict[int, Entry], ranks: Sequence[int], *, used: int = 0, dirty: int = 0
 ) -> None:
-    """Add blocks whose keys and positions are both free."""
+    """Add a row for each of `entries`, whose keys and positions must not be in the table yet.
+
+    `ranks` are their eviction ranks, and `used` is the tick of their last access. `dirty` is the id of the disk folder
+    that they must be written to, or 0.
+    """
     if not txn.run("SELECT 1 FROM scopes WHERE id = :id", id=blocks.scope):
         prune_scopes(txn)
         txn.run(
@@ -113,7 +118,8 @@ def insert(
         used=used,
         dirty=dirty,
     )
-    # SQLite does not notice a flipped bit that puts one key out of order, yet it hides the keys around it.
+    # A flipped bit can put one key out of order in SQLite's B-tree. SQLite reports no error, but can no longer find the
+    # keys around it.
     findable = f"SELECT count(*) FROM json_each(:places) AS item CROSS JOIN blocks ON blocks.key = {KEY}"
     if txn.run(findable, places=list(entries), keys=keys) != len(entries):
         raise Damaged("the index cannot find the keys that it was just given")
@@ -124,14 +130,17 @@ def holds(txn: Transaction, scope: int) -> bool:
 
 
 def prune_scopes(txn: Transaction) -> None:
-    """Forget the scopes that have no block left."""
+    """Delete the scopes that have no block left."""
     txn.run("DELETE FROM scopes WHERE NOT EXISTS (SELECT 1 FROM blocks WHERE scope = scopes.id)")
 
 
 def set_ranks(txn: Transaction, keys: Sequence[bytes], ranks: list[int], raise_only: int, tick: int) -> None:
-    """Rank those of `keys` that are stored, as used at `tick`. The first `raise_only` keep a higher rank."""
+    """Give those of `keys` that are stored the eviction `ranks`, and record an access at `tick`.
+
+    The first `raise_only` keys keep their present rank if that is higher.
+    """
     rank = "CASE WHEN item.key < :raise_only THEN max(rank, item.value) ELSE item.value END"
-    # An upsert that always conflicts is an UPDATE ... FROM, which SQLite before 3.33 lacks.
+    # This upsert always conflicts, so it acts as UPDATE ... FROM, which SQLite lacks before 3.33.
     txn.run(
         f"INSERT INTO blocks SELECT position, blocks.key, 0, 0, 0, 0, NULL, 0, {rank}, 0, 0, 0 "
         f"FROM json_each(:ranks) AS item CROSS JOIN blocks ON blocks.key = {KEY} WHERE true "
@@ -144,7 +153,10 @@ def set_ranks(txn: Transaction, keys: Sequence[bytes], ranks: list[int], raise_o
 
 
 def raise_ancestors(txn: Transaction, parent: bytes, root_rank: int, tick: int) -> None:
-    """Keep the blocks before the middle of a chain at least as long as it, each ranked `root_rank` less its depth."""
+    """Raise the eviction rank of `parent` and the blocks before it to at least `root_rank` less their depth.
+
+    This is for a call that starts in the middle of a chain, whose earlier blocks must not be evicted before it.
+    """
     txn.run(
         "WITH RECURSIVE up AS (SELECT position, parent, depth FROM blocks WHERE key = :parent UNION ALL "
         "SELECT blocks.position, blocks.parent, blocks.depth FROM up CROSS JOIN blocks ON key = up.parent LIMIT :most) "
@@ -162,7 +174,7 @@ def delete(txn: Transaction, positions: Sequence[int]) -> None:
 
 
 def in_namespace(txn: Transaction, namespace: str) -> list[Entry]:
-    """Return a batch of the namespace's blocks."""
+    """Return the entries of up to 4,096 blocks of `namespace`."""
     try:
         described = txn.rows("id, description", "SELECT * FROM scopes")
         scopes = [scope for scope, description in described if json.loads(description)["namespace"] == namespace]
@@ -177,7 +189,7 @@ def in_namespace(txn: Transaction, namespace: str) -> list[Entry]:
 
 
 def still_there(txn: Transaction, entries: Sequence[Entry]) -> dict[int, int]:
-    """Return the position and slot size of each of `entries` that nothing has replaced."""
+    """Return the slot size, by position, of each of `entries` that has not been evicted or replaced."""
     return txn.mapping(
         "position, slot",
         "SELECT position, slot FROM json_each(:entries) AS item CROSS JOIN blocks "
@@ -187,7 +199,10 @@ def still_there(txn: Transaction, entries: Sequence[Entry]) -> dict[int, int]:
 
 
 def describe(txn: Transaction, query: str, **parameters: object) -> tuple[Blocks, dict[int, Entry]] | None:
-    """Return the blocks that `query` selects by rising rank, as far as they share the first one's scope."""
+    """Return the blocks that `query` selects and their entries, lowest eviction rank first, or None for no rows.
+
+    Only the blocks in the same scope as the first are returned. Raises `Damaged` for an invalid row.
+    """
     rows = txn.rows("rank, scope, hex(key), hex(parent), depth, position, crc, generation, slot", query, **parameters)
     if not rows:
         return None
