@@ -1,6 +1,6 @@
-"""Wraps the engine's PrefixCacheManager, which starts the transfer processes and decides each block's key.
+"""Wraps FastDeploy's PrefixCacheManager, which starts the transfer processes and computes each block's key.
 
-A store sees only keys and bytes, so KV that the engine files under the wrong key has to be stopped here.
+FastDeploy gives some blocks a wrong key. That must be prevented here, because a store sees only keys and bytes.
 """
 
 import functools
@@ -21,7 +21,10 @@ _Method = Callable[..., Any]
 
 
 def guard(module: ModuleType) -> None:
-    """Wrap the methods of the module's manager. They behave as before in a server that does not use kvconnector."""
+    """Wrap the methods of the manager in `module`. They are unchanged in a server that does not use kvconnector.
+
+    Raises `ConfigError` if the module has no such class.
+    """
     if (manager := getattr(module, "PrefixCacheManager", None)) is None:
         raise kvc.ConfigError(f"kvconnector does not support this FastDeploy, in which {MODULE} has no manager")
     if hasattr(manager, "_kvconnector_server"):
@@ -67,7 +70,7 @@ def _launch(module: ModuleType, original: _Method, manager: Any, *arguments: Any
 def _keys_with_positions(
     original: _Method, manager: Any, request: Any, start_idx: int, end_idx: int, mm_idx: int
 ) -> tuple[int, list[str]]:
-    """Add the positions of a block with media to its key. FastDeploy hashes pixels, but no grid or frame rate."""
+    """Add the positions of a block with media to its key. FastDeploy hashes pixels, but not the grid or frame rate."""
     mm_idx, keys = original(manager, request, start_idx, end_idx, mm_idx)
     if keys and (positions := request.multimodal_inputs.get("position_ids")) is not None:
         keys = [*keys, hashlib.sha256(np.asarray(positions[start_idx:end_idx], np.int64).tobytes()).hexdigest()]
@@ -75,7 +78,7 @@ def _keys_with_positions(
 
 
 def _cache_output(original: _Method, manager: Any, task: Any, block_size: int) -> Any:
-    """FastDeploy keys these blocks by their tokens alone, so keep none if the first of them also holds media."""
+    """Cache a request's output, unless its first block also holds media: FastDeploy keys output by tokens alone."""
     end = len(task.prompt_token_ids)
     has_media = end % block_size and manager.get_block_hash_extra_keys(task, end - end % block_size, end, 0)[1]
     return original(manager, _Computed(task, [] if has_media else task.output_token_ids[:-1]), block_size)
@@ -86,10 +89,10 @@ def _write_computed(original: _Method, manager: Any, request: Any, *arguments: A
 
 
 class _Computed:
-    """A finished request with a shorter output, and otherwise the request itself.
+    """A proxy for a finished `request`, with `output_token_ids` in place of its output.
 
     The last token was sampled but never fed to the model, so it has no KV. FastDeploy would still cache the block that
-    it completes, and the next turn of the conversation would hit it.
+    it completes, and the next turn of the conversation would hit that block.
     """
 
     def __init__(self, request: Any, output_token_ids: list[int]) -> None:

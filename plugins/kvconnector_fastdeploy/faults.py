@@ -1,4 +1,4 @@
-"""The boundary at which an error becomes a miss, because FastDeploy would wait for ever on a task that raised."""
+"""Turns an error in a query into a miss, because FastDeploy would wait for ever on a task that raised."""
 
 import functools
 import logging
@@ -15,7 +15,7 @@ _QUIET_SECONDS = 60
 
 
 def never_raises(query: Callable[_P, int]) -> Callable[_P, int]:
-    """Make `query` answer 0 instead, with a warning at most once a minute."""
+    """Wrap `query` so that it returns 0 instead of raising, and logs a warning at most once a minute."""
     quiet_until = 0.0
 
     @functools.wraps(query)

@@ -1,4 +1,4 @@
-"""Puts our classes in the place of FastDeploy's, which has no plugin group for storage."""
+"""Replaces FastDeploy's two storage classes with this plugin's, since FastDeploy has no plugin group for storage."""
 
 import inspect
 import logging
@@ -26,7 +26,7 @@ _EXPECTED: dict[str, tuple[type, dict[str, int | tuple[str, ...]]]] = {
 
 
 def register() -> None:
-    """The entry point, run in every FastDeploy process. Does nothing unless FD_PLUGINS names `kvconnector`.
+    """Install the plugin, if FD_PLUGINS names `kvconnector`. FastDeploy calls this entry point in every process.
 
     Raises `ConfigError`, which stops the launch, for a configuration that is already known not to work.
     """
@@ -58,6 +58,7 @@ def _replace_classes(factory: ModuleType) -> None:
 
 
 def _difference(theirs: Any, name: str) -> str | None:
+    """Say how FastDeploy's class `theirs` differs from what the plugin expects of `name`, or return None."""
     if not inspect.isclass(theirs):
         return f"{_FACTORY} has no class {name}"
     for method, expected in _EXPECTED[name][1].items():

@@ -1,4 +1,4 @@
-"""Names the model that FastDeploy serves, by the content of the files that it loads."""
+"""Computes the identity of the model that FastDeploy serves, from the content of the files that it loads."""
 
 import hashlib
 import json
@@ -16,7 +16,10 @@ _SCALES = "kv_cache_scale.json"
 
 
 def served_model(launch: Launch, **more: str | None) -> kvc.ModelIdentity:
-    """Identify the weights, together with the quantization, the draft model and `more`. Never waits for a digest."""
+    """Return the identity of the model in `launch`, with its quantization, its draft model and the facts in `more`.
+
+    This never waits for the weights' digest. Raises `ConfigError` if the model's folder or index of weights is invalid.
+    """
     folder, draft, server = launch.folder, launch.draft, launch.server
     facts: dict[str, Any] = {"quantization": launch["quantization"], **more}
     facts["draft"] = [draft.get("method"), draft.get("quantization")]
@@ -49,7 +52,7 @@ def _checkpoint(folder: Path, target: Path, server: Server | None) -> kvc.ModelI
     parts = []
     for source in sources:
         files = _weight_files(source, is_old_loader=bool(server and server.loader == "default"))
-        extras = [source / _SCALES] if source != target else []  # the target's own are among the facts
+        extras = [source / _SCALES] if source != target else []  # `served_model` covers the main model's scales
         if server and server.sparse_attention:
             extras.append(source / server.sparse_attention.get("mlp_weight_name", ""))
         files += filter(Path.is_file, extras if files else ())
@@ -63,7 +66,11 @@ def _in_order(*parts: kvc.ModelIdentity) -> kvc.ModelIdentity:
 
 
 def _weight_files(folder: Path, is_old_loader: bool) -> list[Path]:
-    """The default loader takes the first format that it finds. The old one chooses by the kind of parallelism."""
+    """Return the files that FastDeploy may load from `folder`.
+
+    Its default loader takes the first format that it finds. The old loader chooses by the kind of parallelism, so with
+    that one every format counts.
+    """
     files = [path for path in folder.glob("*.pdparams") if path.name != "scheduler.pdparams"]
     if is_old_loader or not files:
         files += folder.glob("model.safetensors")

@@ -11,9 +11,9 @@ _Change = Callable[[ModuleType], None]
 
 
 def on_import(name: str, change: _Change) -> None:
-    """Call `change` with the module `name`: now if it is imported, and otherwise when it is.
+    """Call `change` with the module `name`: now if it is imported, and otherwise as soon as it is.
 
-    Plugins run while FastDeploy is only partly imported, so importing more of it could close a cycle.
+    Plugins run while FastDeploy is only partly imported, so importing the module here could cause a circular import.
     """
     if name in sys.modules:
         change(sys.modules[name])

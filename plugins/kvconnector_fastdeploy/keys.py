@@ -1,4 +1,4 @@
-"""KeyStore: the key-based storage that FastDeploy knows as MooncakeStore."""
+"""Implements FastDeploy's MooncakeStore interface, which finds blocks by the keys that FastDeploy computes."""
 
 import threading
 from collections.abc import Sequence
@@ -16,26 +16,27 @@ _STORED, _FAILED = 0, -1
 
 
 class KeyStore:
-    """Stores a block's two or four objects as one, with the return conventions of FastDeploy's Mooncake backend.
+    """Replaces `MooncakeStore` in the transfer process of the rank `tp_rank`, with the same return conventions.
 
-    One read and one write may be under way at once.
+    FastDeploy passes a block as two objects (K and V), or as four with fp8 scales. They are stored as one block. One
+    read and one write may be under way at once. Raises `ConfigError` for an unsupported launch.
     """
 
     def __init__(self, tp_rank: int | None = None) -> None:
         self._launch = launch = Launch.read()
         launch.require("tp_size", "block_size", "max_model_len")
-        self._form = launch.form("staged", launch["block_size"], tp_rank or 0, launch["tp_size"])
+        self._layout = launch.layout("staged", launch["block_size"], tp_rank or 0, launch["tp_size"])
         self._shape = BlockShape.of(launch, launch["tp_size"])
         self._updates = Updates()
         self._objects = 4 if launch["cache_dtype"] == "block_wise_fp8" else 2
         self._buffers: list[range] = []
         self._sizes: list[int] = []  # of a block's objects, in the order of KINDS
         self._last_query = threading.local()
-        self._store = launch.connect(served_model(launch), self._form.blank([1]), "MooncakeStore", tp_rank or 0)
+        self._store = launch.connect(served_model(launch), self._layout.blank([1]), "MooncakeStore", tp_rank or 0)
         self._lookups: kvc.Connector | None = None
 
     def register_buffer(self, buffer_ptr: int, buffer_size: int) -> None:
-        """Note a staging buffer: a K slot and a V slot for each block of the longest request.
+        """Register a staging buffer, which has a K slot and a V slot for each block of the longest request.
 
         Raises `ValueError` unless each slot has the size of a block's K, or of its scales.
         """
@@ -53,7 +54,7 @@ class KeyStore:
         self._buffers.append(range(buffer_ptr, buffer_ptr + buffer_size))
         self._sizes = [size for size in sizes for _ in "KV"]
         if len(self._sizes) == self._objects:
-            self._lookups = self._store.with_cache(self._form.blank(self._sizes))
+            self._lookups = self._store.with_cache(self._layout.blank(self._sizes))
 
     @never_raises
     def query(
@@ -64,7 +65,7 @@ class KeyStore:
         v_scale_keys: Sequence[str] | None = None,
         timeout: float = 1.0,
     ) -> int:
-        """Return how many leading blocks are stored. As in FastDeploy, `timeout` is ignored: KVC_TIMEOUT governs."""
+        """Return how many leading blocks are stored. As in FastDeploy, `timeout` is ignored; KVC_TIMEOUT applies."""
         names = [split_key(key)[0] for key in k_keys]
         given = [list(keys or ()) for keys in (k_keys, v_keys, k_scale_keys, v_scale_keys)]
         expected = [[f"{name}_{kind}" for name in names if kind in KINDS[: self._objects]] for kind in KINDS]
@@ -74,17 +75,23 @@ class KeyStore:
         return self._lookup(names)
 
     def batch_get(self, keys: Sequence[str], target_locations: Sequence[int], target_sizes: Sequence[int]) -> list[int]:
-        """Give the size of each object of the leading blocks that were read whole and verified, and -1 for the rest."""
+        """Load the objects `keys` to `target_locations`, and return a number for each.
+
+        That is the object's size if it belongs to the leading blocks that were loaded and verified, and otherwise -1.
+        """
         moved = self._move("load", keys, target_locations, target_sizes)
         return [size if place in moved else _FAILED for place, size in enumerate(target_sizes)]
 
     def batch_set(self, keys: Sequence[str], target_locations: Sequence[int], target_sizes: Sequence[int]) -> list[int]:
-        """Give 0 for each object of the leading blocks that are now stored, and -1 for the rest."""
+        """Save the objects `keys` from `target_locations`, and return a number for each.
+
+        That is 0 if the object belongs to the leading blocks that are now stored, and otherwise -1.
+        """
         moved = self._move("save", keys, target_locations, target_sizes)
         return [_STORED if place in moved else _FAILED for place in range(len(keys))]
 
     def exists(self, keys: Sequence[str]) -> dict[str, int]:
-        """Give 1 for each key whose block is stored, and 0 for any other."""
+        """Map each of `keys` to 1 if its block is stored, and otherwise to 0."""
         parts = {key: split_key(key) for key in keys}
         names = {name for name, kind in parts.values() if name and kind in KINDS[: self._objects]}
         # A lookup stops at its first miss, so each block gets its own.
@@ -92,11 +99,11 @@ class KeyStore:
         return {key: found.get(name, 0) if kind in KINDS[: self._objects] else 0 for key, (name, kind) in parts.items()}
 
     def clear(self) -> bool:
-        """Remove all that is stored in KVC_NAMESPACE and nothing else, and say whether every tier could."""
+        """Remove the blocks in KVC_NAMESPACE, and return whether every tier did so."""
         return self._store.clear()
 
     def close(self) -> None:
-        """Finish what is in flight and release the store."""
+        """Finish the transfers in progress, and close the connector."""
         self._store.close()
 
     def _single_object(self, *_: Any, **__: Any) -> NoReturn:
@@ -114,17 +121,20 @@ class KeyStore:
 
     def _prefix(self, names: Sequence[str], before: Sequence[str] = ()) -> kvc.Prefix:
         parent = before[-1] if before else None
-        return kvc.Prefix.from_hashes(names, self._form.block_size, first_block=len(before), parent=parent)
+        return kvc.Prefix.from_hashes(names, self._layout.block_size, first_block=len(before), parent=parent)
 
     def _before(self, first: Block) -> list[str]:
-        """A write skips what the query before it found, but eviction needs to know what its blocks hang from."""
+        """Return the names of the blocks before `first` in this thread's last query.
+
+        FastDeploy leaves the blocks that the query found out of the write, but eviction needs each block's parent.
+        """
         queried: list[str] = getattr(self._last_query, "names", [])
         return queried[: queried.index(first.name)] if first.name in queried else []
 
     def _move(
         self, verb: Literal["load", "save"], keys: Sequence[str], addresses: Sequence[int], sizes: Sequence[int]
     ) -> frozenset[int]:
-        """Return the places in the batch of the objects that were moved."""
+        """Load or save the leading complete blocks, and return the indexes in `keys` of the objects that were moved."""
         if not len(keys) == len(addresses) == len(sizes) > 0:
             raise ValueError("keys, target_locations and target_sizes must be equally long, and not empty")
         self._ready()
@@ -133,7 +143,7 @@ class KeyStore:
         blocks = list(leading_blocks(keys, addresses, sizes, self._sizes, self._buffers))
         names, before, moved = [block.name for block in blocks], self._before(blocks[0]) if blocks else [], 0
         for run in runs(blocks, self._sizes):
-            connector = self._store.with_cache(self._form.at(blocks[run.start].addresses, self._sizes, len(run)))
+            connector = self._store.with_cache(self._layout.at(blocks[run.start].addresses, self._sizes, len(run)))
             move = connector.load if verb == "load" else connector.save
             prefix = self._prefix(names[run.start : run.stop], before + names[: run.start])
             moved += move(prefix, range(len(run))).blocks

@@ -1,4 +1,7 @@
-"""What FastDeploy's keys leave out, read from the transfer process's command line or else from FD_KVC_* variables."""
+"""Reads how a transfer process was launched, for the facts that FastDeploy's keys leave out, such as the model.
+
+They come from the process's command line or, failing that, from the FD_KVC_* variables.
+"""
 
 import argparse
 import importlib
@@ -14,7 +17,7 @@ from pydantic_settings import SettingsConfigDict
 
 import kvconnector as kvc
 from kvconnector.settings import EnvSettings
-from kvconnector_fastdeploy.form import Form
+from kvconnector_fastdeploy.layout import RankLayout
 from kvconnector_fastdeploy.server import NO_ROUTING_REPLAY, Server, quantization_name
 
 logger = logging.getLogger("kvconnector")
@@ -60,16 +63,16 @@ class Facts(EnvSettings):
 
 @dataclass(frozen=True)
 class Launch:
-    """How this transfer process was started. The command line beats the variables, since it is what runs."""
+    """How this transfer process was started. The command line overrides the variables, because FastDeploy uses it."""
 
     _facts: Facts
     _options: argparse.Namespace
     server: Server | None
-    """What the engine's process has passed on, if it started this one."""
+    """The server's options, if a server started this process."""
 
     @classmethod
     def read(cls) -> "Launch":
-        """Raises `ConfigError` for a launch whose blocks cannot be stored."""
+        """Read this process's launch. Raises `ConfigError` if its blocks cannot be stored."""
         options, server = _command_line(), Server.published()
         if json.loads(options.routing_replay_config or "{}").get("enable_routing_replay"):
             raise kvc.ConfigError(NO_ROUTING_REPLAY)
@@ -83,7 +86,8 @@ class Launch:
             block_size=key_shape[1] if len(key_shape) == 3 else None,
             max_model_len=options.max_model_len,
         )
-        # A variable that agrees with the server keeps its own spelling, which is in the keys of stored blocks.
+        # If the variable means the same as the server's value, its spelling is kept, because the keys of stored blocks
+        # contain it.
         if server and (facts.quantization is None or quantization_name(facts.quantization) != server.quantization):
             if facts.quantization is not None:
                 logger.warning("FD_KVC_QUANTIZATION is ignored: the server's quantization is %s", server.quantization)
@@ -91,7 +95,7 @@ class Launch:
         return cls(facts, options, server)
 
     def require(self, *names: str) -> None:
-        """Ask for all that is unknown in one message."""
+        """Raise one `ConfigError` that asks for every unknown fact, among the basic ones and `names`."""
         missing = [name for name in ("model_path", "quantization", "cache_dtype", *names) if self[name] is None]
         if missing:
             asked = "; ".join(f"FD_KVC_{name.upper()} to {_ASKED[name]}" for name in missing)
@@ -114,12 +118,12 @@ class Launch:
 
     @property
     def cache_shape(self) -> tuple[int, ...]:
-        """The blocks, heads, tokens and width of one layer's K, or nothing if FastDeploy has not said."""
+        """The blocks, heads, tokens and width of one layer's K, or () if the command line lacks them."""
         return tuple(map(int, self._options.key_cache_shape.split(","))) if self._options.key_cache_shape else ()
 
     @property
     def layers(self) -> int | None:
-        """The layers of the model without its draft, if FastDeploy has said."""
+        """The model's layers without those of a draft model, or None if the command line lacks them."""
         return int(self._options.num_layers) if self._options.num_layers else None
 
     @property
@@ -127,11 +131,11 @@ class Launch:
         """The dtype that the model computes in, which is also that of its fp8 scales."""
         return self._options.default_dtype or _DEFAULT_DTYPE
 
-    def form(self, group: str, block_size: int, rank: int, ranks: int) -> Form:
-        """Describe the blocks of one rank."""
+    def layout(self, group: str, block_size: int, rank: int, ranks: int) -> RankLayout:
+        """Return the layout of the blocks of `rank`, out of `ranks`, in the cache group `group`."""
         shape = _block_shape(self._options.key_cache_shape)
         variant = json.dumps({"engine": "fastdeploy", "shape": shape, "compute": self._options.default_dtype})
-        return Form(block_size, self["cache_dtype"], variant, group, f"rank {rank} of {ranks}")
+        return RankLayout(block_size, self["cache_dtype"], variant, group, f"rank {rank} of {ranks}")
 
     def connect(
         self,
@@ -142,14 +146,14 @@ class Launch:
         role: str | None = None,
         dp_id: Any = None,
     ) -> kvc.Connector:
-        """Open the store, and say that it stands in for `replaced`."""
+        """Return a connector for `model` and `cache`, and log that it replaces FastDeploy's class `replaced`."""
         connector = kvc.connect(
             model,
             cache,
             rank=rank,
             role=role or self._options.splitwise_role,
             dp_id=self._options.local_data_parallel_id if dp_id is None else dp_id,
-            # Blank means none, whatever KVC_LOCK_FILE says: the engine holds its KV lock while it waits for us.
+            # A blank overrides KVC_LOCK_FILE with none: the engine holds that lock while it waits for this process.
             lock_file=" ",
         )
         # A warning, so that it shows at any log level.

@@ -1,4 +1,4 @@
-"""Form: the layout of one rank's blocks, which is known before the memory that holds them."""
+"""Describes the layout of one rank's blocks, which is known before FastDeploy passes the memory that holds them."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -9,8 +9,8 @@ import kvconnector as kvc
 
 
 @dataclass(frozen=True)
-class Form:
-    """The fields are those of `PagedCache.from_addresses`."""
+class RankLayout:
+    """The arguments of `PagedCache.from_addresses` that do not depend on where the memory is."""
 
     block_size: int
     dtype: str
@@ -21,11 +21,14 @@ class Form:
     def at(
         self, addresses: Sequence[int], sizes: Sequence[int], blocks: int, device: str = "cpu", owner: object = None
     ) -> kvc.PagedCache:
-        """Describe `blocks` blocks whose pieces lie in dense arrays, one at each address."""
+        """Return a cache of `blocks` blocks. Each piece of a block is in a dense array at one of `addresses`.
+
+        `sizes` gives the bytes of each piece. `owner` is kept alive for as long as the cache is.
+        """
         regions = zip(addresses, sizes, sizes, strict=True)
         return kvc.PagedCache.from_addresses(regions, num_blocks=blocks, device=device, owner=owner, **asdict(self))
 
     def blank(self, sizes: Sequence[int]) -> kvc.PagedCache:
-        """Describe one block of spare memory, to connect and look up with until FastDeploy shows its own."""
+        """Return a cache of one unused block with pieces of `sizes`, for `connect` and lookups, which move no KV."""
         spare = np.zeros(max(sizes), dtype=np.uint8)
         return self.at([spare.ctypes.data] * len(sizes), sizes, 1, owner=spare)

@@ -12,14 +12,14 @@ _MEDIA_FILES = ("preprocessor_config.json", "processor_config.json", "video_prep
 
 
 def text_config(folder: Path) -> dict[str, Any]:
-    """Return the language model's settings. One at the top level beats the same one under `text_config`."""
+    """Return the language model's settings from `folder`. Top-level ones override those under `text_config`."""
     config = _read(folder)
     nested = config.get("text_config")
     return nested | config if isinstance(nested, dict) else config
 
 
 def media_sign(folder: Path) -> str | None:
-    """Return a file or a setting that shows the model to be multimodal, if there is one."""
+    """Return the name of a file or a setting that shows that the model in `folder` is multimodal, or None."""
     signs = [name for name in _MEDIA_FILES if (folder / name).exists()] + _media_fields(_read(folder))
     return signs[0] if signs else None
 

@@ -1,4 +1,4 @@
-"""Puts the separate K, V and scale objects of FastDeploy's batches back together as blocks."""
+"""Groups the separate K, V and scale objects of FastDeploy's batches into blocks."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ KINDS = ("key", "value", "key_scale", "value_scale")
 
 
 def split_key(key: str) -> tuple[str, str]:
-    """Return the name of the key's block (weights version, hash and rank) and the object's kind, or two blanks."""
+    """Split `key` into its block's name (weights version, hash and rank) and one of `KINDS`, or return "" twice."""
     for kind in KINDS:
         if key.endswith(f"_{kind}"):
             return key[: -len(kind) - 1], kind
@@ -16,7 +16,7 @@ def split_key(key: str) -> tuple[str, str]:
 
 @dataclass(frozen=True)
 class Block:
-    """The place in the batch, and the address, of each of a block's objects."""
+    """One block's name, and the index in the batch and the address of each of its objects."""
 
     name: str
     places: tuple[int, ...]
@@ -30,7 +30,10 @@ def leading_blocks(
     expected: Sequence[int],
     buffers: Sequence[range],
 ) -> Iterator[Block]:
-    """Yield blocks until one lacks an object, or has one of another size or outside the registered buffers."""
+    """Yield the blocks of a batch in order, up to the first invalid one.
+
+    A block is invalid if it lacks an object, or has one that is not of the `expected` size or is outside `buffers`.
+    """
     by_name: dict[str, dict[str, int]] = {}
     for place, key in enumerate(keys):
         name, kind = split_key(key)
@@ -47,7 +50,7 @@ def leading_blocks(
 
 
 def runs(blocks: Sequence[Block], sizes: Sequence[int]) -> Iterator[range]:
-    """Cut `blocks` wherever the next one is not in the next slot. FastDeploy's own batches are a single run."""
+    """Split `blocks` into ranges that lie in consecutive slots. FastDeploy's own batches are a single range."""
     start = 0
     for end, block in enumerate(blocks, 1):
         following = tuple(address + size for address, size in zip(block.addresses, sizes, strict=True))

@@ -1,4 +1,4 @@
-"""Refuses a configuration in the server's own process, where an error reaches the console and stops the launch."""
+"""Checks the configuration in the server's own process, where an error reaches the console and stops the launch."""
 
 import logging
 from pathlib import Path
@@ -16,7 +16,7 @@ class _Variables(EnvSettings):
 
 
 def check(server: Server) -> None:
-    """Raise `ConfigError` if kvconnector cannot serve `server`, as far as that shows before its model is loaded."""
+    """Raise `ConfigError` if it is clear, before the model is loaded, that kvconnector cannot serve `server`."""
     settings, folder = Settings.load(), Path(server.model).expanduser()
     Facts.load()
     if settings.audit:

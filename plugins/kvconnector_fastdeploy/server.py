@@ -1,4 +1,7 @@
-"""Server: the options of the FastDeploy server that matter to storage, and that it does not tell a transfer process."""
+"""Reads the server's options that matter to storage, and passes them to its transfer processes.
+
+FastDeploy itself does not pass them on.
+"""
 
 import argparse
 import json
@@ -18,7 +21,7 @@ _VALUES = ("config", "kvcache-storage-backend", "load-choices", "model", "quanti
 
 @dataclass(frozen=True)
 class Server:
-    """A server that uses one of the storage backends that kvconnector replaces."""
+    """The options of a server that uses one of the two storage backends that kvconnector replaces."""
 
     backend: str
     model: str
@@ -30,7 +33,7 @@ class Server:
 
     @classmethod
     def from_config(cls, config: Any) -> "Server | None":
-        """Read FastDeploy's final configuration, which holds the options however they were given."""
+        """Read FastDeploy's final `config`, which has every option. Returns None for another storage backend."""
         if (backend := config.cache_config.kvcache_storage_backend) not in _OURS:
             return None
         load, replay = config.load_config, config.routing_replay_config
@@ -47,7 +50,7 @@ class Server:
 
     @classmethod
     def from_command_line(cls) -> "Server | None":
-        """Read the flags of a server that is just starting. Gives None in any other process, or if a file has more."""
+        """Read the flags of a server that is starting. Returns None in any other process, and with `--config`."""
         parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
         for name in _VALUES:
             parser.add_argument(f"--{name}", nargs="?")
@@ -67,16 +70,16 @@ class Server:
 
     @classmethod
     def published(cls) -> "Server | None":
-        """Return the server that started this process."""
+        """Return the options of the server that started this process, or None if no server did."""
         return cls(**json.loads(os.environ[_VARIABLE])) if _VARIABLE in os.environ else None
 
     def publish(self) -> None:
-        """Pass these options on to the processes that start from now on."""
+        """Put these options in the environment, for the processes that are started from now on."""
         os.environ[_VARIABLE] = json.dumps(asdict(self))
 
 
 def quantization_name(given: Any) -> str:
-    """Return one text for all the ways in which FastDeploy takes the same quantization: a name, JSON or a dict."""
+    """Return one canonical text for a quantization, whether it was `given` as a name, as JSON or as a dict."""
     value = _parsed(given)
     if isinstance(value, dict) and value.keys() == {"quantization"}:
         value = value["quantization"]

@@ -1,4 +1,4 @@
-"""BlockShape: the shape of one rank's blocks, against which every size that FastDeploy hands over is checked."""
+"""Works out the shape of one rank's blocks, and checks every size that FastDeploy passes against it."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -12,18 +12,18 @@ _ITEM_BYTES = {"block_wise_fp8": 1, "uint8": 1, "bfloat16": 2, "float16": 2, "fl
 
 @dataclass(frozen=True)
 class BlockShape:
-    """What neither FastDeploy nor the model's config.json states is None or empty, and is not checked."""
+    """A block's shape. A field that neither FastDeploy nor config.json gives is None or empty, and is not checked."""
 
     layers: int | None  # with those of the draft model
     heads: int | None
     tokens: int | None
-    head_bytes: tuple[int, ...]  # of one head of one token; uint8 can be int8 or int4
+    head_bytes: tuple[int, ...]  # the possible sizes of one head of one token; uint8 may be int8 or int4
     scale_bytes: int | None  # of one scale, where blocks have them
-    is_transposed: bool  # whether tokens come before heads, which FastDeploy then takes for each other
+    is_transposed: bool  # whether tokens come before heads; FastDeploy then confuses the two
 
     @classmethod
     def of(cls, launch: Launch, ranks: int) -> "BlockShape":
-        """Take the shape that FastDeploy announces. Raises `ConfigError` if it is not the model's on `ranks` ranks."""
+        """Return the shape that `launch` announces. Raises `ConfigError` if it is not the model's on `ranks` ranks."""
         config, dtype = text_config(launch.folder), launch["cache_dtype"]
         depths, widths = _depths(config), _widths(config, dtype)
         kv_heads = _number(config, "num_key_value_heads")
@@ -84,7 +84,7 @@ def _number(config: dict[str, Any], name: str) -> int | None:
 
 
 def _depths(config: dict[str, Any]) -> tuple[int, ...]:
-    """FastDeploy drops the layers that `remove_tail_layer` counts, except from a pooling model."""
+    """Return the possible layer counts. FastDeploy drops `remove_tail_layer` layers, except from a pooling model."""
     layers = _number(config, "num_hidden_layers")
     return (layers - (_number(config, "remove_tail_layer") or 0), layers) if layers else ()
 

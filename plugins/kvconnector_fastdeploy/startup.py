@@ -1,4 +1,4 @@
-"""Stops FastDeploy's wait for its transfer processes when one of them has died. It would otherwise wait for ever."""
+"""Makes the launch fail if a transfer process dies while it starts. FastDeploy would wait for it for ever."""
 
 import os
 import re
@@ -21,7 +21,10 @@ _ERROR = re.compile(r"[\w.]*(Error|Exception|Unavailable): ")
 
 @contextmanager
 def watching(module: ModuleType) -> Iterator[None]:
-    """Note the processes that `module` starts meanwhile, and raise `ConfigError` from its sleep once one has failed."""
+    """Track the processes that `module` starts in this context.
+
+    Its `sleep` raises `ConfigError` once one has failed.
+    """
     started: list[subprocess.Popen[Any]] = []
     launcher = threading.current_thread()
 
@@ -46,7 +49,7 @@ def watching(module: ModuleType) -> Iterator[None]:
 
 
 def _end(processes: "list[subprocess.Popen[Any]]") -> None:
-    """Each is a shell that leads a session of its own, and FastDeploy has no handle yet with which to end it."""
+    """Kill each process's group. Each is a shell that leads its own session, and FastDeploy cannot end it yet."""
     for process in processes:
         if process.poll() is None:
             with suppress(ProcessLookupError):

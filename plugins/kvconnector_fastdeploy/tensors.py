@@ -1,4 +1,4 @@
-"""Finds out where a per-layer cache lies, from Paddle tensors or anything else with data_ptr()."""
+"""Reads the device and the size of per-layer caches, which are Paddle tensors or other objects with `data_ptr()`."""
 
 import math
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from typing import Any
 
 
 def device(layers: Sequence[Any]) -> str:
-    """Return the device of all `layers`, as the core names it. An object that names none is in host memory."""
+    """Return the device of `layers`, such as "cuda:0", or "cpu" if they name none. Raises `ValueError` for a mix."""
     found = {_device(layer) for layer in layers}
     if len(found) > 1:
         raise ValueError(f"the layers of a cache must be on one device, not on {' and '.join(sorted(found))}")
@@ -14,7 +14,10 @@ def device(layers: Sequence[Any]) -> str:
 
 
 def block_count(layers: Sequence[Any], block_bytes: int) -> int | None:
-    """Return how many blocks every layer has room for, or None if none tells its shape."""
+    """Return how many blocks all `layers` have room for, or None if none has a shape.
+
+    Raises `ValueError` if a layer was freed, is not contiguous, or has blocks of another size than `block_bytes`.
+    """
     counts = []
     for layer in layers:
         if hasattr(layer, "_is_initialized") and not layer._is_initialized():

@@ -1,4 +1,4 @@
-"""TokenStore: the token-based storage that FastDeploy knows as AttentionStore."""
+"""Implements FastDeploy's AttentionStore interface, which finds blocks by their tokens."""
 
 import logging
 import os
@@ -56,10 +56,11 @@ def check_token_store(folder: Path) -> None:
 
 
 class TokenStore:
-    """Moves blocks straight to and from FastDeploy's per-layer caches, and finds them by their tokens.
+    """Replaces `AttentionStore` in a transfer process, and copies directly to and from the per-layer caches.
 
-    `token_ids` always start at token 0, and `gpu_block_ids` at the start index. Counts are of blocks from that index
-    on. One read and one write may be under way at once.
+    `token_ids` always start at token 0, and `gpu_block_ids` at the call's start index. The counts that are returned are
+    of blocks from that index on. One read and one write may be under way at once. Raises `ConfigError` for an
+    unsupported launch.
     """
 
     def __init__(
@@ -83,7 +84,7 @@ class TokenStore:
         BlockShape.of(launch, shard_num).check_layers(layer_num, block_token_size, bytes_per_shard_layer_per_block)
         self._announced_blocks = launch.cache_shape[0] if launch.cache_shape else None
         self._layers, self._block_size, self._bytes = layer_num, block_token_size, bytes_per_shard_layer_per_block
-        self._form = launch.form("layers", block_token_size, shard_id, shard_num)
+        self._layout = launch.layout("layers", block_token_size, shard_id, shard_num)
         self._version_file = launch.folder / "version.yaml"
         self._version, self._outdated = self._weights_version(), False
         self._updates = Updates()
@@ -95,12 +96,12 @@ class TokenStore:
             AS_NAMESPACE=namespace, AS_POD_NAME=pod_name, AS_MODEL_VERSION=model_version, AS_DEVICE_ID=str(device_id)
         )
         model = served_model(launch, namespace=namespace, model_version=model_version, weights_version=self._version)
-        blank = self._form.blank([self._bytes] * 2 * layer_num)
+        blank = self._layout.blank([self._bytes] * 2 * layer_num)
         self._store = launch.connect(model, blank, "AttentionStore", shard_id, splitwise_role, dp_id)
 
     @never_raises
     def query(self, task_id: str, token_ids: Sequence[int], start_match_block_idx: int, timeout: float = 10.0) -> int:
-        """Return how many blocks from the start index on are stored."""
+        """Return how many consecutive blocks of `token_ids` are stored, from the start index on."""
         prefix = kvc.Prefix.from_tokens(token_ids, self._block_size)
         self._last_query.value = (task_id, prefix)
         if self._weights_changed():
@@ -117,7 +118,7 @@ class TokenStore:
         start_read_block_idx: int,
         timeout: float = 30.0,
     ) -> int:
-        """Return how many leading blocks were filled and verified."""
+        """Load blocks of `token_ids` into `gpu_block_ids`, and return how many leading ones were verified."""
         if not len(gpu_block_ids) or self._weights_changed():
             return 0
         prefix = self._prefix(task_id, token_ids).head(start_read_block_idx + len(gpu_block_ids))
@@ -135,7 +136,10 @@ class TokenStore:
         start_write_block_idx: int,
         timeout: float = 30.0,
     ) -> int:
-        """Store the blocks in slices, as the AS_WRITE_* variables now say, and return how many leading ones are."""
+        """Save `gpu_block_ids`, and return how many leading blocks are now stored.
+
+        They are saved in slices, by the present values of the AS_WRITE_* variables.
+        """
         if not len(gpu_block_ids) or self._weights_changed():
             return 0
         limits = _WriteSettings.load()
@@ -153,18 +157,21 @@ class TokenStore:
     def flush_token_index(
         self, task_id: str, token_ids: Sequence[int], start_block_idx: int, reside_in_gpu: bool
     ) -> None:
-        """Accept the report that blocks are on the device, or have left it.
+        """Accept FastDeploy's report that blocks are on the device or have left it, and do nothing.
 
-        There is nothing to pass on. Only AttentionStore keeps such an index, and its backend sends the same reports
-        itself, after each read and write.
+        Only AttentionStore keeps such an index, and the `attentionstore` backend sends the same reports itself, after
+        each read and write.
         """
 
     def close(self) -> None:
-        """Finish what is in flight and release the store."""
+        """Finish the transfers in progress, and close the connector."""
         self._store.close()
 
     def _prefix(self, task_id: str, token_ids: Sequence[int]) -> kvc.Prefix:
-        """FastDeploy cuts a read's tokens as if it began at block 0, so prefer those that the task's query had."""
+        """Return the prefix for a read, from the same task's query if possible.
+
+        FastDeploy truncates a read's tokens as if the read began at block 0, so they may be too few.
+        """
         last: tuple[str | None, kvc.Prefix | None] = getattr(self._last_query, "value", (None, None))
         queried_id, queried = last
         whole = tuple(token_ids[: len(token_ids) // self._block_size * self._block_size])
@@ -180,13 +187,16 @@ class TokenStore:
         if (blocks := tensors.block_count(layers, self._bytes)) is None:
             blocks = self._announced_blocks or max(0, *ids) + 1
         addresses, sizes = [layer.data_ptr() for layer in layers], [self._bytes] * len(layers)
-        return self._store.with_cache(self._form.at(addresses, sizes, blocks, tensors.device(layers), layers))
+        return self._store.with_cache(self._layout.at(addresses, sizes, blocks, tensors.device(layers), layers))
 
     def _weights_version(self) -> str | None:
         return read_config_file(self._version_file, "the model folder") if self._version_file.exists() else None
 
     def _weights_changed(self) -> bool:
-        """These calls carry no weights version, so after an update nothing says which weights made a block."""
+        """Say whether the weights were updated since the start, which stops all transfers.
+
+        These calls carry no weights version, so after an update nothing says which weights computed a block.
+        """
         if not self._outdated and (self._updates.happened or self._weights_version() != self._version):
             self._outdated = True
             logger.warning(

@@ -1,4 +1,4 @@
-"""Notices, in a transfer process, that the engine has updated its weights."""
+"""Detects, in a transfer process, that the engine has updated its weights."""
 
 import functools
 import logging
@@ -9,16 +9,17 @@ logger = logging.getLogger("kvconnector")
 
 
 class Updates:
-    """Wraps the method with which the transfer process reads version.yaml: once as it starts, and after each update.
+    """Wraps the method with which the transfer process reads version.yaml, at its start and after each update.
 
-    FastDeploy puts that version in its keys, but does not check that an update has changed it.
+    FastDeploy puts that version in its keys, but does not check that an update has changed it. `happened` says whether
+    there has been an update, and `version_is_unique` whether no earlier weights had the present version.
     """
 
     def __init__(self) -> None:
         self.happened = False
         self.version_is_unique = True
         self._versions: set[str] = set()
-        # The transfer process runs as a script, and is inside this class's constructor when it makes a store.
+        # The transfer process runs as a script, and creates the store from this class's constructor.
         manager: Any = getattr(sys.modules["__main__"], "CacheTransferManager", None)
         if read := getattr(manager, "_update_key_prefix", None):
 

@@ -1,4 +1,4 @@
-"""Watches what a model keeps between calls: the attributes of its modules, apart from their parameters."""
+"""Detects and undoes changes to the state that a model keeps between calls, in the attributes of its modules."""
 
 import inspect
 from collections.abc import Callable
@@ -12,7 +12,7 @@ _SMALL = 1024
 
 
 def summary(model: Any) -> list[Any]:
-    """Return a value that compares unequal to an earlier one if an attribute or a buffer has changed since."""
+    """Return a snapshot of `model` that differs from an earlier one if an attribute or a buffer has changed since."""
     found: list[Any] = []
     for module in model.modules():
         attributes = vars(module)
@@ -22,10 +22,10 @@ def summary(model: Any) -> list[Any]:
 
 
 def checkpoint(model: Any) -> Callable[[], None]:
-    """Return a function that puts back the numbers and tensors that calls leave in modules, such as `rope_deltas`.
+    """Return a function that restores the numbers and tensors that calls leave in modules, such as `rope_deltas`.
 
-    It leaves a module alone if anything else in it has changed. Such a module has set itself up on first use, as
-    quantized layers do, and undoing a part of that would break it.
+    That function skips a module in which anything else has changed. Such a module has initialised itself on first use,
+    as quantized layers do, and undoing a part of that would break it.
     """
     before = [(module, dict(vars(module)), _weights(module)) for module in model.modules()]
 
@@ -58,7 +58,7 @@ def _summary(value: Any, depth: int) -> Any:
         readable = readable and not (value.is_meta or value.is_quantized)
         return value.tolist() if readable and value.numel() <= _SMALL else _version(value)
     if inspect.ismethod(value):
-        return value  # equal however often it is bound
+        return value  # bound methods compare equal, though their ids differ
     if isinstance(value, PreTrainedConfig | GenerationConfig | torch.nn.Module) or not depth:
         return None
     items = value if isinstance(value, dict | list | tuple | set) else getattr(value, "__dict__", None)

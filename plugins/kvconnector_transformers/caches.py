@@ -17,12 +17,12 @@ def empty() -> Any:
 
 
 def models_own(model: Any) -> Any:
-    """Return the cache that `generate` would make, whose sliding layers drop their old tokens."""
+    """Return the cache that `generate` would make for `model`, whose sliding-window layers drop old tokens."""
     return cache_utils.DynamicCache(config=model.config.get_text_config(decoder=True))
 
 
 def filled_layers(cache: Any) -> list[int]:
-    """Return the layers that hold KV. Those that share another's, or attend only to images, hold none."""
+    """Return the numbers of the layers with KV. A layer that shares another's or attends only to images has none."""
     return [number for number, layer in enumerate(cache.layers) if getattr(layer, "keys", None) is not None]
 
 
@@ -32,7 +32,7 @@ def read(cache: Any) -> KV:
 
 
 def fill(cache: Any, layers: Sequence[int], kv: KV, columns: int) -> Any:
-    """Move the first `columns` of `kv` into `cache`. It copies them, so `kv` is emptied as they go."""
+    """Copy the first `columns` of `kv` into `layers` of `cache`, and return it. `kv` is emptied, to free memory."""
     for layer in layers if columns else ():
         keys, values = kv.pop(0), kv.pop(0)
         cache.update(keys[:, :, :columns], values[:, :, :columns], layer)
@@ -43,8 +43,8 @@ def arguments(model: Any, input_ids: torch.Tensor, mask: torch.Tensor, cache: An
     """Return the arguments with which `generate` computes only the columns that `cache` lacks."""
     name = "cache" if support.accepts(model, "cache") else "past_key_values"
     extra = {"attention_mask": mask, name: cache}
-    # Given a cache, a model may take the call for the sequel of its last one, and add that call's offsets to the
-    # positions (Qwen2-VL's `rope_deltas`). So it is asked for the positions of a call that has no cache.
+    # Given a cache, a model may assume that the call continues its previous one, and add that call's
+    # offsets to the positions (Qwen2-VL's `rope_deltas`). So pass the positions of a call with no cache.
     if cache.get_seq_length() and (cold := positions(model, input_ids, mask)) is not None:
         extra["position_ids"] = cold
     return extra

@@ -1,4 +1,4 @@
-"""Reads the arguments of one `generate` call, to see whether its KV depends on the prompt's tokens alone."""
+"""Inspects the arguments of a `generate` call, to decide whether its KV depends only on the prompt's tokens."""
 
 import copy
 import functools
@@ -35,18 +35,23 @@ class Uncacheable(Exception):
 
 @dataclass(frozen=True)
 class Call:
+    """A `generate` call that can use the store. A column is a token position in the padded batch."""
+
     input_ids: torch.Tensor
     mask: torch.Tensor
-    padding: list[int]  # tokens before each row's prompt
-    copies: int  # of each row, for beams or several answers
+    padding: list[int]  # the padding tokens before each row's prompt
+    copies: int  # how often each row is repeated, for beams or several answers
     beams: bool
-    longest: int  # the most columns that it can reach
-    zeros: list[str]  # further inputs, each a zero for every token
-    overrides: dict[str, Any]  # options that transformers would not take together with a cache
+    longest: int  # the most columns that the call can reach
+    zeros: list[str]  # the names of further inputs that are zero for every token
+    overrides: dict[str, Any]  # options to replace, because transformers refuses them together with a cache
 
 
 def by_name(model: Any, generation_config: Any, later: tuple[Any, ...], arguments: dict[str, Any]) -> dict[str, Any]:
-    """Return all of a call's arguments but the first, with the positional ones under the names that the model gives."""
+    """Return all the arguments of `generate` except the first as keywords, by the names in the model's signature.
+
+    `later` is the positional arguments after `generation_config`. Raises `TypeError` as Python would for a bad call.
+    """
     if not later and (generation_config is None or isinstance(generation_config, GenerationConfig)):
         return arguments if generation_config is None else arguments | {"generation_config": generation_config}
     own = _positional(support.unwrapped(model).generate)[1:]
@@ -65,7 +70,10 @@ def _positional(function: Any) -> list[str]:
 
 
 def read(model: Any, input_ids: Any, arguments: dict[str, Any]) -> Call:
-    """Describe the call, or raise `Uncacheable`."""
+    """Return the `Call` for `input_ids` and the keyword `arguments`.
+
+    Raises `Uncacheable` if it cannot use the store.
+    """
     config = copy.deepcopy(arguments.get("generation_config") or model.generation_config)
     for name, value in vars(model.generation_config).items():
         if getattr(config, name, None) is None:
@@ -114,7 +122,7 @@ def _under_autocast(model: Any) -> bool:
 
 
 def has_hooks(model: Any) -> bool:
-    """Say whether anybody but transformers itself has hooked into the forward pass, or has replaced a layer's."""
+    """Say whether `model` has a forward hook from outside transformers, or a layer whose `forward` was replaced."""
     if any(_is_patch(vars(module).get(name)) for module in model.modules() for name in ("forward", "_old_forward")):
         return True
     tables = [torch.nn.modules.module._global_forward_hooks, torch.nn.modules.module._global_forward_pre_hooks]
@@ -126,7 +134,7 @@ def has_hooks(model: Any) -> bool:
 
 
 def _is_patch(function: Any) -> bool:
-    """Say whether a `forward` on an instance is code that no key describes, such as a steering vector's."""
+    """Say whether an instance's `forward` is unknown code, such as a steering vector's, which no key describes."""
     while isinstance(function, functools.partial):
         function = function.func
     plain, owner = getattr(function, "__func__", function), getattr(function, "__self__", None)

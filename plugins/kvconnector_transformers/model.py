@@ -1,4 +1,4 @@
-"""CachedModel: a transformers model whose `generate` loads the longest stored prefix and saves what is new."""
+"""Wraps a transformers model, so that `generate` loads the longest stored prefix and saves the new blocks."""
 
 from __future__ import annotations
 
@@ -15,20 +15,22 @@ import kvconnector as kvc
 from kvconnector_transformers import attributes, caches, call, support
 from kvconnector_transformers.pages import Pages
 from kvconnector_transformers.probe import Probe
-from kvconnector_transformers.weights import Weights
+from kvconnector_transformers.weights.identity import Weights
 
 logger = logging.getLogger("kvconnector")
 
 _CHAINED = frozenset({"bfloat16", "cpu", "cuda", "double", "eval", "float", "half", "requires_grad_", "to", "train"})
-_DRAWS = random.SystemRandom()  # a program's own seed neither decides an audit nor feels one
+_DRAWS = random.SystemRandom()  # independent of the program's seed and random state
 
 
 class CachedModel:
-    """Wraps a decoder-only model, and stands in for it. `settings` are those of `kvconnector.connect`.
+    """Wraps the decoder-only `model`, and can be used in its place.
 
-    Raises `ConfigError` for a model whose cache cannot be restored exactly. After each `generate`, `loaded` and
-    `saved` hold a `Transfer` for each row of the batch, and are empty if the call could not use the store. Other
-    attributes are the model's, and calling the wrapper calls the model.
+    `block_size` is the tokens in a block, and `settings` are those of `kvconnector.connect`. Raises `ConfigError` for a
+    model whose cache cannot be restored exactly.
+
+    After each `generate`, `loaded` and `saved` hold a `Transfer` for each row of the batch. They are empty if the call
+    could not use the store. Other attributes are the model's, and calling the wrapper calls the model.
     """
 
     def __init__(self, model: Any, block_size: int = 16, **settings: Any) -> None:
@@ -57,7 +59,7 @@ class CachedModel:
         salt: str | None = None,
         **arguments: Any,
     ) -> Any:
-        """Take what `model.generate` takes, and return what it does. Requests with different `salt` share no KV.
+        """Take the arguments of `model.generate`, and return its result. Calls with different `salt` share no KV.
 
         A call whose KV depends on more than its tokens, such as one with images, runs without the store.
         """
@@ -84,7 +86,7 @@ class CachedModel:
             return output
 
     def close(self) -> None:
-        """Close the connector, which writes out what waits for the disk."""
+        """Close the connector. This first writes the blocks that are waiting for the disk."""
         self._connector.close()
 
     def __enter__(self) -> CachedModel:
@@ -99,7 +101,7 @@ class CachedModel:
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """The model's class, by which `pipeline` and `isinstance` judge it."""
+        """The model's class, so that `pipeline` and `isinstance` accept the wrapper."""
         return type(vars(self).get("model", self))
 
     def __getattr__(self, name: str) -> Any:
@@ -136,15 +138,15 @@ class CachedModel:
             probe = Probe(self.model)
         restore()
         probe.remember(weights.identity)
-        kernel, _, dtype, *_ = form = self._form()
+        kernel, _, dtype, *_ = properties = self._probed_properties()
         variant = ["transformers", kernel, probe.sample.kv[0].device.type, dtype, *["probed"] * probe.suspect]
         with torch.inference_mode(False):
             pages = Pages(probe.sample.kv, self._block_size, json.dumps(variant))
         self._connector = kvc.connect(weights.identity, pages.cache, **self._settings)
-        self._weights, self._probe, self._pages, self._connected_form = weights, probe, pages, form
+        self._weights, self._probe, self._pages, self._connected_properties = weights, probe, pages, properties
 
-    def _form(self) -> list[Any]:
-        """Return what the probe's findings depend on. The model is last, as `model` can be assigned."""
+    def _probed_properties(self) -> list[Any]:
+        """Return what the probe's results depend on. The model itself is included, since `model` can be assigned."""
         model = self.model
         kernel = str(model.config.get_text_config(decoder=True)._attn_implementation)
         adapters = {type(config) for config in (getattr(model, "peft_config", None) or {}).values()}
@@ -152,14 +154,14 @@ class CachedModel:
         return [kernel, model.device.type, str(model.dtype), adapters, call.has_hooks(model), config, model]
 
     def _admit(self, asked: call.Call) -> None:
-        """Follow a model that was replaced or changed, and check that this call's KV is shareable."""
-        if self._form() != self._connected_form:
+        """Reconnect if the model was replaced or changed. Raises `Uncacheable` if the call cannot use the store."""
+        if self._probed_properties() != self._connected_properties:
             stale = self._connector
             self._connect()
             stale.close()
         with self._weights.generating():
             self._probe.admit(asked)
-        self._probe.settle(self._identify, self._ran_uncached)
+        self._probe.reset_state(self._identify, self._ran_uncached)
         self._ran_uncached = False
 
     def _identify(self) -> kvc.ModelIdentity:
@@ -168,14 +170,17 @@ class CachedModel:
         return self._weights.identity
 
     def _restore(self, asked: call.Call, salt: str | None) -> tuple[Any, list[bool]]:
-        """Return a cache of the columns that every row has stored or as padding, and which rows are being audited."""
+        """Load the leading columns that are stored or padding in every row.
+
+        Returns a transformers cache with those columns, and for each row whether it is being audited.
+        """
         size, sample, paddings = self._block_size, self._probe.sample, asked.padding
         rows = zip(asked.input_ids, paddings, strict=True)
         prefixes = [kvc.Prefix.from_tokens(tokens[padding:], size, salt=salt) for tokens, padding in rows]
         matched = [prefix.reusable(self._connector.lookup(prefix)) for prefix in prefixes]
         columns = min(padding + blocks * size for padding, blocks in zip(paddings, matched, strict=True))
         needed = [max(0, -((padding - columns) // size)) for padding in paddings]
-        # Rows skip their columns together, so one draw stands for all of them.
+        # All rows skip the same columns, so one random draw decides the audit for the whole batch.
         audit = any(needed) and _DRAWS.random() < self._connector.settings.audit
         if audit:
             self.loaded = [kvc.Transfer(0, 0, {}, None) for _ in paddings]
@@ -204,7 +209,8 @@ class CachedModel:
             raise call.Uncacheable("its cache does not have one column for each token")
         self._probe.admit_length(length, any(asked.padding))
         for row, (padding, loaded, audit) in enumerate(zip(asked.padding, self.loaded, audited, strict=True)):
-            # Beams are reordered as they go, so only their prompt is sure to match. The last token has no KV yet.
+            # Beams are reordered during the search, so only the prompt's KV is sure to match the tokens. The last token
+            # has no KV yet.
             tokens = (asked.input_ids[row] if asked.beams else sequences[row * asked.copies])[padding:length].tolist()
             end = next((place for place, token in enumerate(tokens) if token in self._probe.unsafe), None)
             prefix = kvc.Prefix.from_tokens(tokens[:end], self._block_size, salt=salt, prompt_length=width - padding)

@@ -1,4 +1,4 @@
-"""Pages: the bounded paged memory that a transformers cache passes through, a few blocks at a time."""
+"""Copies KV between a transformers cache and the store, through a small paged buffer, a few blocks at a time."""
 
 from collections.abc import Iterator, Sequence
 
@@ -10,7 +10,11 @@ _POOL_BYTES = 32 << 20
 
 
 class Pages:
-    """`kv` is always K and V of each layer for one sequence, each `[heads, tokens, width]`, on any device."""
+    """A paged buffer in host memory, for blocks of `block_size` tokens with the shapes and dtypes of `samples`.
+
+    `variant` becomes part of the layout. In the methods, `kv` is the K and V of each layer for one sequence, each of
+    the shape `[heads, tokens, width]`, on any device.
+    """
 
     def __init__(self, samples: Sequence[torch.Tensor], block_size: int, variant: str) -> None:
         block_bytes = block_size * sum(sample[0, :, 0].nbytes for sample in samples)
@@ -22,7 +26,7 @@ class Pages:
         self.cache = PagedCache.from_tensors(self._pool, block_size, variant=variant)
 
     def load(self, connector: Connector, prefix: Prefix, kv: Sequence[torch.Tensor]) -> Transfer:
-        """Fill `kv` from its first token on."""
+        """Load the stored blocks of `prefix` into the start of `kv`, and return the total transfer."""
         total = Transfer(0, 0, {}, None)
         for start, end, table in self._rounds(0, len(prefix.keys)):
             total += (loaded := connector.load(prefix.head(end), table, start))
@@ -35,7 +39,10 @@ class Pages:
     def save(
         self, connector: Connector, prefix: Prefix, kv: Sequence[torch.Tensor], start: int, audit: bool
     ) -> Transfer:
-        """Store the blocks of `kv` from `start` on. With `audit`, compare them with the stored ones first."""
+        """Save the blocks of `kv` from `start` on, and return the total transfer.
+
+        With `audit`, they are first compared with the stored blocks.
+        """
         total = Transfer(0, 0, {}, None)
         for first, end, table in self._rounds(start, len(prefix.keys)):
             for pages, tokens in self._pairs(kv, first, end - first):

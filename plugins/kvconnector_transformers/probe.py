@@ -1,4 +1,4 @@
-"""Probe: finds out, by running a model on made-up prompts, which of its calls can use stored KV."""
+"""Runs a model on synthetic prompts, to find out which of its calls can use stored KV."""
 
 from __future__ import annotations
 
@@ -27,14 +27,14 @@ Experiment = Callable[[Trial], Disagreements]
 
 @dataclass
 class _Lengths:
-    """What is known of an experiment that holds up to some length."""
+    """Remembers the greatest length at which an experiment passed, and the least at which it failed."""
 
     holds: Callable[[int], bool]
     good: int
     bad: float = float("inf")
 
     def reach(self, length: int, ahead: int = 0) -> bool:
-        """Say whether it holds at `length`. Trying the greater length `ahead` first spares later calls a run."""
+        """Say whether the experiment passes at `length`. `ahead` is tried first, to save later calls a run."""
         for attempt in max(length, ahead), length:
             if self.good < length and attempt < self.bad:
                 if self.holds(attempt):
@@ -45,26 +45,26 @@ class _Lengths:
 
 
 class Probe:
-    """Raises `ConfigError` for a model whose hits would be wrong even for one short, plain prompt.
+    """Tests `model`. Raises `ConfigError` if a hit would be wrong even for one short, plain prompt.
 
-    `sample` is the KV of a few tokens. `pads` says whether a padded row has the KV that it has alone, and `unsafe`
-    holds the special tokens that change the KV around them. Longer lengths are tried when a call first reaches them.
-    The model's attributes and torch's random state are left as they were.
+    `sample` is the KV of a few tokens. `pads` says whether a padded row has the same KV as that row alone. `unsafe`
+    holds the special tokens that change the KV around them. Greater lengths are tested when a call first reaches them.
+    The model's attributes and torch's random state are left unchanged.
     """
 
     def __init__(self, model: Any) -> None:
         self._model = model
-        self._settled: list[Any] | None = None
+        self._clean_state: list[Any] | None = None
         self._references: dict[ModelIdentity, Run] = {}
         self._known: dict[object, bool] = {}
         try:
             self._subject = Subject(model)
             self._first = Trial(self._subject, 0, self._reset)
             with self._trying():
-                settled = self._examine()
+                clean_state = self._examine()
             if self.pads:
                 self._stretched.reach(min(_FIRST_LENGTH, self._subject.positions))
-            self._settled = settled
+            self._clean_state = clean_state
         except Irregular as reason:
             raise support.refusal(model, str(reason)) from None
         except Exception as error:  # the model's code may raise anything
@@ -72,7 +72,10 @@ class Probe:
 
     @property
     def suspect(self) -> bool:
-        """Whether blocks of this model that were stored without these checks may be wrong, and must not be read."""
+        """Whether version 0.1, which lacked these checks, may have stored wrong blocks for this model.
+
+        Such a model gets another layout variant, so that it never reads those blocks.
+        """
         return (
             any(hasattr(module, "rope_deltas") for module in self._model.modules())
             or (not self.pads and support.accepts(self._model, "position_ids"))
@@ -81,7 +84,7 @@ class Probe:
         )
 
     def admit(self, call: Call) -> None:
-        """Raise `Uncacheable` unless the call's prompt has the same KV as in any other call that is admitted."""
+        """Raise `Uncacheable` unless the prompt of `call` gets the same KV as it would in any other admitted call."""
         if any(call.padding) and not self.pads:
             raise Uncacheable("it has padding, which changes this model's KV")
         shown = call.input_ids[call.mask.to(call.input_ids.device) != 0]
@@ -100,7 +103,7 @@ class Probe:
         self.admit_length(width, any(call.padding))
 
     def admit_length(self, length: int, padded: bool) -> None:
-        """Raise `Uncacheable` if a token's KV changes in a call with this many columns."""
+        """Raise `Uncacheable` if a token's KV changes in a call of `length` columns, which may be `padded`."""
         if self.pads and self._stretched.reach(length, min(2 * length, self._subject.positions)):
             return
         if padded:
@@ -108,13 +111,14 @@ class Probe:
         if not self._lengthened.reach(length, min(2 * length, self._subject.positions)):
             raise Uncacheable("it is so long that this model's KV depends on the total length")
 
-    def settle(self, identify: Callable[[], ModelIdentity], distrust: bool) -> None:
-        """Make sure that nothing which earlier calls left in the model reaches the next, or raise `Uncacheable`.
+    def reset_state(self, identify: Callable[[], ModelIdentity], force: bool) -> None:
+        """Make sure that no state from earlier calls affects the next one. Raises `Uncacheable` if it would.
 
-        A hit skips the step in which a model resets what it keeps. So if its attributes have changed, or on
-        `distrust`, it first computes a few tokens from nothing, and must give the KV that these weights gave before.
+        A hit skips the first prefill step, in which a model normally resets its state. So if the model's attributes
+        have changed, or with `force`, it first computes a few tokens with an empty cache. Their KV must equal what the
+        same weights gave before. `identify` returns the present model identity.
         """
-        if not distrust and self._settled == attributes.summary(self._model) and identify() in self._references:
+        if not force and self._clean_state == attributes.summary(self._model) and identify() in self._references:
             return
         restore = attributes.checkpoint(self._model)
         run = self._short_run()
@@ -123,18 +127,18 @@ class Probe:
             del self._references[next(iter(self._references))]
         if not self._first.repeats(reference, run):
             restore()
-            self._settled = None
+            self._clean_state = None
             raise Uncacheable("the model computes other KV than before, although its weights are the same")
 
     def remember(self, identity: ModelIdentity) -> None:
-        """Note that `sample` is what the weights `identity` compute."""
+        """Record that `sample` is the KV that the weights with this `identity` compute."""
         self._references[identity] = self.sample
 
     def _examine(self) -> list[Any] | None:
-        """Run the trials that every model gets, and return its attributes as they were for `sample`."""
+        """Run the experiments that apply to every model. Returns the summary of its attributes after `sample`."""
         subject = self._subject
         self.sample = self._short_run()
-        settled = self._settled
+        clean_state = self._clean_state
         required: list[tuple[Experiment, str]] = [
             (Trial.causal, "the KV of a token depends on the tokens after it"),
             (Trial.lengthened, "the KV of a token depends on the total length"),
@@ -149,13 +153,13 @@ class Probe:
         self.unsafe = frozenset(self._unsafe(special)) | (subject.special - set(special))
         layers = caches.models_own(self._model).layers
         self._windows = sorted({getattr(layer, "sliding_window", 0) for layer in layers} - {0})
-        # Doge attends to its best keys only, and breaks ties by the length of the row. It would take a whole prefill
-        # of that many tokens to see it.
+        # Doge attends only to its highest-scoring keys, and breaks ties by the length of the row. Detecting that
+        # would take a prefill of that many tokens, so the limit is read from the configuration.
         self._kept_keys = getattr(self._model.config.get_text_config(decoder=True), "keep_window_size", None) or 0
         tried = min(LONG, subject.positions)
         self._stretched = _Lengths(lambda length: self._try(lambda trial: trial.stretched(length)), MEDIUM)
         self._lengthened = _Lengths(lambda length: self._try(lambda trial: trial.lengthened(length)), tried)
-        return settled
+        return clean_state
 
     def _unsafe(self, tokens: list[int]) -> list[int]:
         fits = len(tokens) == 1 or 4 * len(tokens) + 16 <= self._subject.positions
@@ -167,11 +171,11 @@ class Probe:
     def _short_run(self) -> Run:
         with _isolated(self._model):
             run = self._first.short_run()
-        self._settled = attributes.summary(self._model)
+        self._clean_state = attributes.summary(self._model)
         return run
 
     def _reset(self) -> None:
-        if self._settled != attributes.summary(self._model):
+        if self._clean_state != attributes.summary(self._model):
             self._short_run()
 
     def _once(self, name: object, experiment: Experiment) -> bool:
@@ -191,10 +195,10 @@ class Probe:
             return False
 
     def _agrees(self, experiment: Experiment) -> bool:
-        """Say whether no token disagrees in every trial.
+        """Say whether `experiment` passes, which it does unless the same token differs in every trial.
 
-        Rounding can send a token to another expert, which changes its KV a lot. That strikes other tokens in each
-        prompt, whereas a fault strikes the same ones.
+        Rounding can route a token to another expert, which changes its KV a lot. But that affects different tokens in
+        each prompt, whereas a real fault affects the same ones.
         """
         common: Disagreements | None = None
         for trial in self._trials:
@@ -205,20 +209,20 @@ class Probe:
 
     @contextmanager
     def _trying(self) -> Iterator[None]:
-        """Start new trials, since the weights may have changed, and afterwards put back what they disturbed."""
-        restore, settled = attributes.checkpoint(self._model), self._settled
+        """Create new trials, since the weights may have changed, and restore the model's attributes afterwards."""
+        restore, clean_state = attributes.checkpoint(self._model), self._clean_state
         self._trials = [Trial(self._subject, seed, self._reset) for seed in range(_TRIALS)]
         try:
             with _isolated(self._model):
                 yield
         finally:
-            self._trials, self._settled = [], settled
+            self._trials, self._clean_state = [], clean_state
             restore()
 
 
 @contextmanager
 def _isolated(model: Any) -> Iterator[None]:
-    """Run the model without autocast, and put back the random state afterwards."""
+    """Turn autocast off inside this context, and restore torch's random state afterwards."""
     devices = {weight.device for weight in model.parameters() if weight.device.type not in ("cpu", "meta")}
     kind = next((device.type for device in devices), "cpu")
     with torch.random.fork_rng(devices, device_type=kind), torch.autocast(kind, enabled=False):

@@ -1,4 +1,4 @@
-"""Refuses the models that are known, without running them, to have a cache that cannot be restored exactly."""
+"""Refuses a model whose configuration already shows that its cache cannot be restored exactly."""
 
 import inspect
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ _LENGTH_DEPENDENT_ROPE = ("dynamic", "longrope", "su")
 
 
 def unwrapped(model: Any) -> Any:
-    """Return the transformers model inside a `PeftModel` or a compiled module, whose methods hide its signatures."""
+    """Return the transformers model inside a `PeftModel` or a compiled module, which hide its methods' signatures."""
     model = getattr(model, "_orig_mod", model)
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
@@ -24,7 +24,7 @@ def accepts(model: Any, name: str) -> bool:
 
 
 def check(model: Any) -> None:
-    """Raise a `ConfigError` that names the model and what stands in the way, if its configuration shows anything."""
+    """Raise a `ConfigError` that names `model` and the reason, if it is unsupported. The model is not run."""
     if not hasattr(model, "generate") or not hasattr(model, "config"):
         raise ConfigError(f"{type(model).__name__} is not a transformers model that can generate")
     if obstacle := next(_obstacles(unwrapped(model)), None):

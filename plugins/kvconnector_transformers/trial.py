@@ -1,4 +1,4 @@
-"""Trial: experiments on one made-up prompt, each of which computes the same KV in two ways that must agree."""
+"""Defines the probe's experiments. Each computes the KV of a synthetic prompt in two ways, and compares them."""
 
 from __future__ import annotations
 
@@ -33,14 +33,15 @@ class Run:
 
 
 class Subject:
-    """The model under trial, and what every trial needs to know about it."""
+    """The model being tested, with the limits and special tokens that every trial needs to know."""
 
     def __init__(self, model: Any) -> None:
         self.model = model
         config = model.config.get_text_config(decoder=True)
         names = ("max_position_embeddings", "max_target_positions", "max_seq_len")
         limits = [limit for name in names if isinstance(limit := getattr(config, name, None), int) and limit > 0]
-        # Some tables of positions begin with rows for padding. Reading past one is fatal on a GPU.
+        # Some position embeddings begin with rows for padding, hence the margin. Reading past the end is fatal on a
+        # GPU.
         self.positions = min(limits, default=1 << 30) - 4
         self.device = torch.device("cpu") if model.device.type == "meta" else model.device
         self.vocabulary = _vocabulary(model)
@@ -66,9 +67,11 @@ class Subject:
         last_position: int | None = None,
         hidden: int = 0,
     ) -> Run:
-        """Generate from `rows`, padded on the left, with each row's answer dictated. With no cache, it is a plain call.
+        """Generate from the left-padded `rows`, forcing each row's `answers`, and return the KV and the logits.
 
-        `zeros` names an input to pass with a zero for each token, and `hidden` adds columns of padding.
+        If `cache` is None, this is a plain call and returns no KV. `zeros` names an input to pass with a zero for each
+        token. `last_position` replaces the last token's position, and `hidden` adds columns of padding. Raises
+        `Irregular` if the model does not behave as a decoder does.
         """
         width = hidden + max(map(len, rows))
         tokens = torch.tensor([[self.pad] * (width - len(row)) + list(row) for row in rows], device=self.device)
@@ -103,14 +106,17 @@ class Subject:
 
 
 class Trial:
-    """Each experiment returns where its two computations disagree. `settle` is what precedes a hit."""
+    """Runs experiments on one random prompt, made from `seed`. Each returns where its two computations differ.
 
-    def __init__(self, subject: Subject, seed: int, settle: Callable[[], object]) -> None:
-        self._subject, self._settle, self._random = subject, settle, random.Random(seed)
+    `reset` resets the model's state, as is done before a real hit.
+    """
+
+    def __init__(self, subject: Subject, seed: int, reset: Callable[[], object]) -> None:
+        self._subject, self._reset, self._random = subject, reset, random.Random(seed)
         # Tokenizers put their special and unused tokens at the ends, and multimodal ones their codebooks last.
         ordinary = range(subject.vocabulary // 64, min(subject.vocabulary * 3 // 4, 20_000))
         self._ordinary = [token for token in ordinary if token not in subject.special] or [subject.vocabulary - 1]
-        words = self._random.choices(self._ordinary, k=40)  # text repeats its tokens, which makes ties in a top-k
+        words = self._random.choices(self._ordinary, k=40)  # real text repeats tokens, which causes ties in a top-k
         self._tokens = self._random.choices(words, k=min(LONG, subject.positions))
         self._medium = min(MEDIUM, len(self._tokens) - 2)
         self._short = min(_SHORT, self._medium // 2)
@@ -120,53 +126,54 @@ class Trial:
         return self._subject.generate([self._tokens[: self._short]], caches.empty())
 
     def repeats(self, before: Run, again: Run) -> bool:
-        """Say whether two short runs agree as closely as runs of one shape should."""
+        """Say whether two short runs agree within the tolerance for runs of the same shape."""
         if [tensor.shape for tensor in before.kv] != [tensor.shape for tensor in again.kv]:
             return False
-        return float(_errors(before.kv, again.kv).amax(0).median()) <= self._tight
+        return float(_errors(before.kv, again.kv).amax(0).median()) <= self._same_shape_tolerance
 
     def causal(self) -> Disagreements:
-        """Change the last tokens of a prompt."""
+        """Check that changing the last tokens of a prompt does not change the KV of the earlier ones."""
         tokens, shared = self._tokens[: self._short], self._short - 2
         changed = [*tokens[:shared], *self._random.choices(self._ordinary, k=2)]
         run = self._subject.generate([changed], caches.empty())
         one, other = (_part(kv, 0, 0, shared) for kv in (run.kv, self._short_run.kv))
-        # The shapes are the same, so two layers must agree closely. Experts still see batches of other sizes.
-        return _above("kv", _errors(one[:4], other[:4]), self._tight) | self._compare("kv", one, other)
+        # The shapes are the same, so the first two layers must agree closely. Later ones get the usual tolerance,
+        # because experts still see batches of different sizes.
+        return _above("kv", _errors(one[:4], other[:4]), self._same_shape_tolerance) | self._compare("kv", one, other)
 
     def lengthened(self, length: int | None = None) -> Disagreements:
-        """Compute a short prompt as the beginning of a long one."""
-        run = self._truth
+        """Check that a short prompt has the same KV alone and at the start of a prompt of `length` tokens."""
+        run = self._long_run
         if length:
             tokens = self._tokens + self._random.choices(self._ordinary, k=max(0, length - len(self._tokens)))
             run = self._subject.generate([tokens], caches.empty())
         return self._compare("kv", _part(run.kv, 0, 0, self._short), self._short_run.kv)
 
     def resumed(self, zeros: str | None = None) -> Disagreements:
-        """Continue from the KV of another call, and compare that with a plain call and with one long prefill."""
-        tokens, truth = self._tokens, self._truth
+        """Check that continuing from another call's KV agrees with a plain call and with one long prefill."""
+        tokens, long_run = self._tokens, self._long_run
         rows, answers = [tokens[: self._medium]], [tokens[self._medium : self._medium + 2]]
-        run = self._subject.generate(rows, self._restored(truth.kv, self._cut), answers, zeros=zeros)
+        run = self._subject.generate(rows, self._restored(long_run.kv, self._cut), answers, zeros=zeros)
         plain = self._subject.generate(rows, None, answers, zeros=zeros)
-        found = self._compare("kv", run.kv, _part(truth.kv, 0, 0, self._medium + 2))
+        found = self._compare("kv", run.kv, _part(long_run.kv, 0, 0, self._medium + 2))
         if zeros:
             cold = self._subject.generate(rows, caches.empty(), zeros=zeros)
-            found |= self._compare("cold", cold.kv, _part(truth.kv, 0, 0, self._medium))
+            found |= self._compare("cold", cold.kv, _part(long_run.kv, 0, 0, self._medium))
         return found | self._compare_logits(run.logits, plain.logits)
 
     def resumed_late(self) -> Disagreements:
-        """Continue from most of the long prompt, for the models whose attention changes once there is more to see."""
-        truth, tokens = self._truth, self._tokens
-        run = self._subject.generate([tokens[:-3]], self._restored(truth.kv, len(tokens) * 3 // 4))
-        return self._compare("kv", run.kv, _part(truth.kv, 0, 0, len(tokens) - 3))
+        """Check continuing from most of the long prompt, since some models attend differently to a longer context."""
+        long_run, tokens = self._long_run, self._tokens
+        run = self._subject.generate([tokens[:-3]], self._restored(long_run.kv, len(tokens) * 3 // 4))
+        return self._compare("kv", run.kv, _part(long_run.kv, 0, 0, len(tokens) - 3))
 
     def with_tokens(self, special: Sequence[int]) -> Disagreements:
-        """Do as `resumed`, with a pair of each of `special` both in the restored tokens and across the cut."""
+        """Do as `resumed`, with each of the `special` tokens twice in the restored part and twice after it."""
         head, pairs = self._tokens[:3], [token for token in special for _ in range(2)]
         restored = [*head, *pairs, *head[::-1], special[0]]
         tokens = [*restored, special[0], *head, *pairs, *self._tokens[3:8]]
         earlier = self._subject.generate([restored], caches.empty())
-        found = self._compare("head", _part(earlier.kv, 0, 0, 3), _part(self._truth.kv, 0, 0, 3))
+        found = self._compare("head", _part(earlier.kv, 0, 0, 3), _part(self._long_run.kv, 0, 0, 3))
         whole = self._subject.generate([tokens], caches.empty())
         found |= self._compare("earlier", earlier.kv, _part(whole.kv, 0, 0, len(restored)))
         cache = self._restored(earlier.kv, len(restored))
@@ -174,37 +181,37 @@ class Trial:
         return found | self._compare("kv", run.kv, whole.kv) | self._compare_logits(run.logits, whole.logits)
 
     def padded(self) -> Disagreements:
-        """Compute a row beside a longer one, from nothing and then from the KV that it has alone."""
+        """Check that a row has the same KV alone and padded in a batch, both without a cache and continuing one."""
         lengths = self._medium, self._medium - self._medium // 3 + 1
         rows = [self._tokens[:length] for length in lengths]
         answers = [self._tokens[length : length + 1] for length in lengths]
         padding = lengths[0] - lengths[1]
         cold = self._subject.generate(rows, caches.empty(), answers)
-        shifted = (torch.nn.functional.pad(tensor, (0, 0, padding, 0))[:, :, :-padding] for tensor in self._truth.kv)
-        batch = [torch.cat(pair) for pair in zip(self._truth.kv, shifted, strict=True)]
+        shifted = (torch.nn.functional.pad(tensor, (0, 0, padding, 0))[:, :, :-padding] for tensor in self._long_run.kv)
+        batch = [torch.cat(pair) for pair in zip(self._long_run.kv, shifted, strict=True)]
         warm = self._subject.generate(rows, self._restored(batch, self._cut), answers)
         found = self._compare_logits(warm.logits, cold.logits)
         for name, run in ("cold", cold), ("warm", warm):
             for row, length in enumerate(lengths):
                 own = _part(run.kv, row, lengths[0] - length, lengths[0] + 1)
-                found |= self._compare(f"{name} {row}", own, _part(self._truth.kv, 0, 0, length + 1))
+                found |= self._compare(f"{name} {row}", own, _part(self._long_run.kv, 0, 0, length + 1))
         return found
 
     def stretched(self, length: int) -> Disagreements:
-        """Compute a short prompt in a call that looks `length` tokens long by its cache, mask and last position.
+        """Check a short prompt's KV in a call whose cache, mask and last position look `length` tokens long.
 
-        This costs only the attention of a few tokens to that many columns.
+        This is cheaper than a real prefill: only a few tokens attend to that many columns.
         """
         sample, hidden = self._short_run, max(1, length - self._short)
         cache = caches.empty()
         cache.layers += [_AfterPadding(hidden * (layer in sample.layers)) for layer in range(max(sample.layers) + 1)]
-        self._settle()
+        self._reset()
         run = self._subject.generate([self._tokens[: self._short]], cache, hidden=hidden, last_position=length - 1)
         shared = self._short - 1
         return self._compare("kv", _part(run.kv, 0, 0, shared), _part(sample.kv, 0, 0, shared))
 
     def windowed(self, window: int) -> Disagreements:
-        """Compute the first token past a sliding window, with the model's own cache and with one that drops nothing."""
+        """Check that the first token past `window` is the same with the model's own cache and a complete one."""
         sample, own, runs = self._short_run, caches.models_own(self._subject.model), []
         if len(own.layers) <= max(sample.layers):  # a model that loops over its layers adds to the cache on first use
             self._subject.generate([self._tokens[:2]], own)
@@ -216,9 +223,9 @@ class Trial:
                 columns = torch.arange(window, device=keys.device) % self._short
                 keys, values = keys[:, :, columns], values[:, :, columns]
                 if layer < len(sliding) and sliding[layer]:
-                    values[:, :, 0] = 1e4  # any attention to the token outside the window shows
+                    values[:, :, 0] = 1e4  # so that any attention outside the window shows
                 cache.update(keys, values, layer)
-            self._settle()
+            self._reset()
             runs.append(self._subject.generate([tokens], cache).logits)
             cache.layers.clear()  # it is as large as a real call's
         return self._compare_logits(*runs)
@@ -228,26 +235,26 @@ class Trial:
         return self.short_run()
 
     @cached_property
-    def _truth(self) -> Run:
+    def _long_run(self) -> Run:
         run = self._subject.generate([self._tokens], caches.empty())
         if any(tensor.shape[::2] != (1, len(self._tokens)) for tensor in run.kv):
             raise Irregular(_NOT_PER_TOKEN)
         return run
 
     @property
-    def _tight(self) -> float:
+    def _same_shape_tolerance(self) -> float:
         return max(4 * self._subject.epsilon, 1e-5)
 
     def _restored(self, kv: KV, columns: int) -> Any:
         cache = caches.fill(caches.empty(), self._short_run.layers, list(kv), columns)
-        self._settle()
+        self._reset()
         return cache
 
     def _compare(self, name: str, one: KV, other: KV) -> Disagreements:
-        """The first layer has hardly any rounding error, and shows a wrong position."""
+        """Return the tokens whose KV differs. The first layer's tolerance is tight, to detect a wrong position."""
         errors = _errors(one, other)
         allowed = torch.tensor([self._tolerance(number // 2) for number in range(len(errors))])
-        allowed[:2] = max(self._tight, 1e-4)
+        allowed[:2] = max(self._same_shape_tolerance, 1e-4)
         return _above(name, errors / allowed[:, None], 1)
 
     def _compare_logits(self, one: torch.Tensor, other: torch.Tensor) -> Disagreements:
@@ -256,7 +263,7 @@ class Trial:
         return _above("logits", _errors(kept[:1], kept[1:]), self._tolerance(len(self._short_run.layers)))
 
     def _tolerance(self, depth: int) -> float:
-        """Return how far rounding may move a token after `depth` layers, in batches of different shapes."""
+        """Return the relative error that rounding may cause after `depth` layers, in batches of different shapes."""
         return math.sqrt(self._subject.epsilon * (2 + depth))
 
 

@@ -1,4 +1,4 @@
-"""Finds what a model computes with besides its parameters and buffers: the other attributes of its modules."""
+"""Finds the values that affect a model's output but are neither parameters nor buffers: its modules' attributes."""
 
 import enum
 import functools
@@ -16,7 +16,7 @@ import numpy as np
 import torch
 import transformers
 
-from kvconnector_transformers import weights_offload
+from kvconnector_transformers.weights import offload
 
 # The configuration decides the classes and options of these packages' modules, so only their tensors count.
 _BUILT_IN = ("torch.nn.modules.", "transformers.")
@@ -59,9 +59,9 @@ _DATA = (torch.Tensor, torch.ScriptObject, np.ndarray)
 
 @dataclass
 class Attributes:
-    """Values by their path from the model. An ordinary model has no tensors and no options."""
+    """The attributes that were found, by their path from the model. An ordinary model has none."""
 
-    tensors: dict[str, Any] = field(default_factory=dict)  # with packed parameters and arrays
+    tensors: dict[str, Any] = field(default_factory=dict)  # including packed parameters and numpy arrays
     options: dict[str, Any] = field(default_factory=dict)  # such as an adapter's scaling
     custom_code: bool = False  # whether any module's class comes from neither torch nor transformers
 
@@ -104,15 +104,15 @@ def _own(module: torch.nn.Module) -> Iterator[tuple[str, Any]]:
         # PEFT names one active adapter by a string at first, and by a list after a switch.
         yield name, [value] if name in ("active_adapter", "_active_adapter") and isinstance(value, str) else value
     # accelerate's own hooks only move tensors.
-    if hooks := [hook for hook in weights_offload.hooks(module) if type(hook).__module__ != "accelerate.hooks"]:
+    if hooks := [hook for hook in offload.hooks(module) if type(hook).__module__ != "accelerate.hooks"]:
         yield "_hf_hook", hooks
 
 
 def _leaves(path: str, value: Any, known: dict[int, str], seen: dict[int, Any]) -> Iterator[tuple[str, Any]]:
-    """Yield the values inside `value` by path.
+    """Yield the path and the value of everything inside `value`.
 
-    One that counts elsewhere is replaced by its name: the modules and weights in `known`, and the objects in `seen`,
-    which this walk has entered before.
+    A value that is covered elsewhere is replaced by its name. Those are the modules and weights in `known`, and the
+    objects in `seen`, which this walk has already entered.
     """
     if isinstance(value, _WEIGHTLESS):
         return
@@ -137,7 +137,7 @@ def _leaves(path: str, value: Any, known: dict[int, str], seen: dict[int, Any]) 
 
 
 def _captured(code: Any) -> list[Any]:
-    """Return the values that a function or a method carries with it."""
+    """Return the values that a function or a method refers to: its object, its defaults and its closure."""
     if isinstance(code, types.MethodType):
         return [code.__self__, code.__func__]
     if not isinstance(code, types.FunctionType):
@@ -150,7 +150,7 @@ def _captured(code: Any) -> list[Any]:
 
 
 def _members(value: Any) -> list[tuple[str, Any]] | None:
-    """Return what a container or a Python object holds, or None if only its own code can tell."""
+    """Return the members of a container or a Python object, or None if they cannot be listed."""
     if isinstance(value, Mapping):
         return [(f"[{key!r}]", member) for key, member in value.items()]
     if isinstance(value, list | tuple | deque | set | frozenset):

@@ -11,10 +11,10 @@ logger = logging.getLogger("kvconnector")
 
 
 class Edits:
-    """Compares a model with a twin that is built from its configuration, without memory.
+    """Compares `model` with a twin: a second model that is built from the same configuration on the meta device.
 
-    It sees parameters that are tied, layers that were replaced by another class, and float attributes such as a scale.
-    Integers and flags are left out, since models keep their state in those.
+    This finds tied parameters, layers that were replaced by another class, and changed float attributes such as a
+    scale. Integers and flags are ignored, because models keep their running state in those.
     """
 
     def __init__(self, model: Any) -> None:
@@ -29,7 +29,7 @@ class Edits:
         return changed | dict(_ties(self._model).items() - self._usual_ties.items())
 
     def _differs(self, path: str, value: Any) -> bool:
-        # The configuration names the quantization for which transformers has put its own layers in.
+        # transformers swaps in its own layers for quantization, which the configuration already covers.
         return self._usual.get(path, value) != value and not str(value).startswith("transformers.integrations.")
 
 
@@ -47,7 +47,7 @@ def _twin(model: Any) -> Any:
 def _structure(model: Any) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for path, module in model.named_modules(remove_duplicate=False):
-        # The layers of other packages are described in full elsewhere.
+        # `attributes.find` covers the layers of other packages.
         if (kind := type(module)).__module__.startswith(("torch.nn.modules.", "transformers.")):
             found[f"{path}.__class__"] = f"{kind.__module__}.{kind.__qualname__}"
             found.update((f"{path}.{name}", value) for name, value in vars(module).items() if type(value) is float)
@@ -55,7 +55,7 @@ def _structure(model: Any) -> dict[str, Any]:
 
 
 def _ties(model: Any) -> dict[str, str]:
-    """Name the first path of each parameter that has several. The output layer's does not touch the KV."""
+    """Map each further path of a tied parameter to its first. The output layer is skipped, as it cannot affect KV."""
     head = getattr(model, "get_output_embeddings", lambda: None)()
     heads = {path for path, module in model.named_modules() if module is head}
     firsts: dict[int, str] = {}

@@ -1,4 +1,4 @@
-"""Weights: the identity of a model in memory, kept up to date as the model changes."""
+"""Computes the identity of a model in memory, and keeps it up to date as the model changes."""
 
 import json
 from contextlib import AbstractContextManager
@@ -8,9 +8,9 @@ import torch
 
 import kvconnector as kvc
 from kvconnector.settings import Settings
-from kvconnector_transformers import weights_offload
-from kvconnector_transformers.weights_packed import Packed
-from kvconnector_transformers.weights_state import State
+from kvconnector_transformers.weights import offload
+from kvconnector_transformers.weights.packed import Packed
+from kvconnector_transformers.weights.state import State
 
 
 class Weights:
@@ -32,7 +32,7 @@ class Weights:
         self.identity = self._identify()
 
     def refresh(self) -> bool:
-        """Read the model again, update `identity`, and say whether it has changed. Call it before each `generate`.
+        """Read the model again, update `identity`, and return whether it has changed. Call it before each `generate`.
 
         Raises `ConfigError` if a weight can no longer be read.
         """
@@ -40,13 +40,13 @@ class Weights:
         return self.identity != before
 
     def generating(self) -> AbstractContextManager[None]:
-        """Return a context to run the model in, so that a table of positions that it extends is not a change."""
+        """Return a context to run the model in. A position table that grows inside it does not change `identity`."""
         return self._state.running()
 
     def _identify(self) -> kvc.ModelIdentity:
         model = self._model
         _check_adapters(model)
-        weights = weights_offload.with_offloaded(model, self._packed.summarized(self._state.read()))
+        weights = offload.with_offloaded(model, self._packed.summarized(self._state.read()))
         config = json.loads(model.config.to_json_string(use_diff=False))
 
         def digest(**overrides: Any) -> kvc.ModelIdentity:
@@ -58,7 +58,8 @@ class Weights:
         samples, versions = digest(), [_version(weight) for weight in model.parameters()]
         if (samples, versions) == (self._samples, self._versions):
             return self.identity
-        # An edit that the samples did not catch, such as to a few embeddings, takes every byte to tell apart.
+        # After an edit that the samples missed, such as to a few embeddings, only a full digest tells the versions
+        # apart.
         self._sparse_edits |= samples == self._samples
         identity = digest(fingerprint="full") if self._sparse_edits else samples
         self._samples, self._versions = samples, versions
@@ -71,7 +72,7 @@ def _version(weight: torch.Tensor) -> tuple[int, int]:
 
 
 def _check_adapters(model: Any) -> None:
-    """Refuse the PEFT methods under which a token's KV is not decided by the weights and the tokens up to it."""
+    """Raise `ConfigError` for a PEFT method with which KV depends on more than the weights and earlier tokens."""
     for name, config in (getattr(model, "peft_config", None) or {}).items():
         if config.is_prompt_learning:
             cause = "puts virtual tokens before the prompt"

@@ -68,7 +68,7 @@ def hooks(module: torch.nn.Module) -> list[Any]:
 
 
 def with_offloaded(model: Any, tensors: dict[str, Any]) -> Mapping[str, Any]:
-    """Return `tensors` with the data of each weight that a hook loads, and named as if none were offloaded."""
+    """Return `tensors` with the data of each offloaded weight, under the names that they have without offloading."""
     offloaded = {}
     for path, module in model.named_modules():
         for hook in hooks(module):
@@ -76,7 +76,7 @@ def with_offloaded(model: Any, tensors: dict[str, Any]) -> Mapping[str, Any]:
                 continue
             from accelerate.utils import named_module_tensors  # type: ignore[import-untyped]
 
-            # The hook loads these for each pass, even over data that somebody has put in their place.
+            # The hook loads these before each pass, even if other data has been assigned to the module since.
             for key, tensor in named_module_tensors(
                 module, include_buffers=hook.offload_buffers, recurse=hook.place_submodules, remove_non_persistent=True
             ):

@@ -1,4 +1,7 @@
-"""Digests the packed parameters of torch's quantized layers once, because unpacking takes dozens of decode steps."""
+"""Digests the packed parameters of torch's quantized layers.
+
+Each is digested only once, because unpacking takes as long as dozens of decode steps.
+"""
 
 from typing import Any
 
@@ -36,6 +39,6 @@ def _is_packed(value: Any) -> bool:
 
 
 def _shared(packed: Any) -> list[torch.Tensor]:
-    """Return the tensors that lie at the same address in two unpacked states, so are not copies."""
+    """Return the tensors that `packed` shares with Python: those at the same address in two unpacked states."""
     pairs = zip(tree_leaves(packed.__getstate__()), tree_leaves(packed.__getstate__()), strict=True)
     return [one for one, other in pairs if isinstance(one, torch.Tensor) and one.data_ptr() == other.data_ptr()]

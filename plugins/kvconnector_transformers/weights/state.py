@@ -1,6 +1,7 @@
-"""Tells a model's weights from the state that its own forward pass leaves on its modules.
+"""Separates a model's weights from the state that its own forward pass leaves on its modules.
 
-State counts as a weight, which can only cost a miss, unless the model's behaviour shows that it need not.
+State is treated as a weight, which at worst costs a miss, unless running the model shows that it can be ignored. That
+holds for scratch tensors, which each pass replaces without reading them, and for position tables that grow.
 """
 
 import json
@@ -14,15 +15,15 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from kvconnector_transformers import weights_attributes
-from kvconnector_transformers.weights_edits import Edits
+from kvconnector_transformers.weights import attributes
+from kvconnector_transformers.weights.edits import Edits
 
 logger = logging.getLogger("kvconnector")
 
 
 @dataclass(frozen=True)
 class _Growth:
-    """A value that the model has extended itself. `first` stands for it for as long as it equals `latest`."""
+    """A table that the model has extended itself. While it equals `latest`, the identity uses `first` instead."""
 
     first: Any
     latest: Any
@@ -40,7 +41,7 @@ class _Reads(TorchFunctionMode):
 
 
 class State:
-    """Reads one model from call to call, and remembers which of its attributes are not weights."""
+    """Reads the weights of `model` before each call, and remembers which of its attributes are not weights."""
 
     def __init__(self, model: Any) -> None:
         self._model = model
@@ -49,15 +50,15 @@ class State:
         self._grown: dict[str, _Growth] = {}
         self._ordinary = False
         self._edits = Edits(model)
-        if weights_attributes.find(model).custom_code:
-            self._settle()
+        if attributes.find(model).custom_code:
+            self._run_first_pass()
 
     def read(self) -> dict[str, Any]:
         """Return the parameters, the buffers, the other tensors by path, and the options."""
-        found = weights_attributes.find(self._model)
+        found = attributes.find(self._model)
         if found.tensors.keys() - self._tested:
-            found = self._settle()
-        elif self._scratch:  # an edit to the model may have made a weight of it
+            found = self._run_first_pass()
+        elif self._scratch:  # after an edit to the model, a scratch tensor may have become a weight
             found = self._find_scratch(found)
         self._ordinary = not (found.tensors or found.options)
         buffers = dict(self._model.named_buffers())
@@ -76,7 +77,7 @@ class State:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Note the tables that are extended inside this context, in which only the model's own code may run."""
+        """Record the tables that grow inside this context. Only the model's own code may run in it."""
         self._forget_edited(before := self._values())
         yield
         after = self._values()
@@ -84,7 +85,7 @@ class State:
         if not tables or not self._run():
             return
         again = self._values()
-        # What grows with every pass is a memory of earlier inputs, and not a table of positions.
+        # A tensor that grows with every pass holds earlier inputs, so it is not a position table.
         latest = {path: after[path].clone() for path in tables if _equal(after[path], again.get(path))}
         lengths = {(path.rpartition(".")[0], length) for path, table in latest.items() for length in table.shape}
         for path, value in after.items():  # the attribute in which a module keeps its table's length
@@ -94,18 +95,18 @@ class State:
             self._grown[path] = _Growth(self._grown[path].first if path in self._grown else before[path], value)
 
     def _values(self) -> dict[str, Any]:
-        found = weights_attributes.Attributes() if self._ordinary else weights_attributes.find(self._model)
+        found = attributes.Attributes() if self._ordinary else attributes.find(self._model)
         return dict(self._model.named_buffers()) | found.tensors | found.options
 
     def _forget_edited(self, values: dict[str, Any]) -> None:
         self._grown = {path: growth for path, growth in self._grown.items() if _equal(growth.latest, values.get(path))}
 
-    def _settle(self) -> weights_attributes.Attributes:
-        """Let the model do what it leaves to its first pass, such as repacking, and return what it then holds."""
+    def _run_first_pass(self) -> attributes.Attributes:
+        """Run the model once, so that it does any lazy set-up such as repacking, and return its attributes."""
         self._run()
-        return self._find_scratch(weights_attributes.find(self._model))
+        return self._find_scratch(attributes.find(self._model))
 
-    def _find_scratch(self, before: weights_attributes.Attributes) -> weights_attributes.Attributes:
+    def _find_scratch(self, before: attributes.Attributes) -> attributes.Attributes:
         """Note the tensors that a pass replaces without having read them, and return what the model then holds."""
         self._scratch = set()
         if not before.tensors:
@@ -113,7 +114,7 @@ class State:
         with _Reads() as reads:
             if not self._run():
                 return before
-        after = weights_attributes.find(self._model)
+        after = attributes.find(self._model)
         for path, tensor in before.tensors.items():
             replaced = after.tensors.get(path, tensor) is not tensor
             if replaced and type(tensor) is torch.Tensor and id(tensor) not in reads.ids:
@@ -136,7 +137,7 @@ class State:
 
 
 def _folded(options: dict[str, Any]) -> dict[str, Any]:
-    """Join the plain options, of which a large adapter has thousands, in one text that is quick to digest."""
+    """Join the scalar options into one JSON text, which is quicker to digest. A large adapter has thousands."""
     plain = {path: value for path, value in options.items() if type(value) in (bool, int, float, str)}
     others = {path: value for path, value in options.items() if path not in plain}
     return others | ({"<options>": json.dumps(plain, sort_keys=True)} if plain else {})

@@ -37,7 +37,7 @@ def test_an_audit_replaces_kv_that_was_computed_with_an_images_positions(pool, m
     with CachedModel(model) as cached, monkeypatch.context() as undone:
         cached.generate(tokens[:, :40], max_new_tokens=1)
         undone.setattr(caches, "positions", lambda *_: None)
-        undone.setattr(probe.Probe, "settle", lambda *_: None)
+        undone.setattr(probe.Probe, "reset_state", lambda *_: None)
         cached.generate(**images.call_with_image(model), max_new_tokens=1)
         cached.generate(tokens, max_new_tokens=1)
     assert_an_audit_mends(model, tokens, 6, 4, caplog)

@@ -35,7 +35,7 @@ def test_a_sampled_architecture_is_exact_or_refused(name):
 
 def test_the_sweep_finds_an_images_positions_in_a_hit(monkeypatch):
     monkeypatch.setattr(caches, "positions", lambda *_: None)
-    monkeypatch.setattr(probe.Probe, "settle", lambda *_: None)
+    monkeypatch.setattr(probe.Probe, "reset_state", lambda *_: None)
     notes = []
     assert sweep.run_scenarios(tiny.build(QWEN_VL), [sweep.Rig.after_an_image], notes) == {"after an image": WRONG}
     assert "logits are off" in notes[0]

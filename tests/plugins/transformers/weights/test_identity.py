@@ -17,7 +17,7 @@ from torchao import quantization as torchao
 
 import kvconnector as kvc
 from kvconnector_transformers import CachedModel
-from kvconnector_transformers.weights import Weights
+from kvconnector_transformers.weights.identity import Weights
 
 # On some CPUs, importing bitsandbytes fetches a kernel from the Hub if it can import `kernels`.
 with pytest.MonkeyPatch.context() as patch:

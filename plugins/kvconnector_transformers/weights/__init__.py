@@ -1,0 +1,1 @@
+"""Computes the model identity of a model in memory, however its weights are held."""
