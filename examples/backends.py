@@ -14,7 +14,7 @@ import secrets
 import sys
 from contextlib import ExitStack
 
-import torch
+import numpy as np
 
 import kvconnector as kvc
 
@@ -25,8 +25,10 @@ TOKENS = 100
 def round_trip() -> bool:
     blocks = TOKENS // BLOCK_SIZE
     shape = (2 * blocks, BLOCK_SIZE, HEADS, HEAD_SIZE)
-    tensors = [torch.randn(shape).to(torch.bfloat16) for _ in range(2 * LAYERS)]  # a K and a V for each layer
-    cache = kvc.PagedCache.from_tensors(tensors, block_size=BLOCK_SIZE)
+    arrays = np.random.randn(2 * LAYERS, *shape).astype(np.float16)  # a K and a V for each layer
+    # With torch tensors, PagedCache.from_tensors works these out: the address, the stride and the size of a block.
+    regions = [(array.ctypes.data, array.strides[0], array[0].nbytes) for array in arrays]
+    cache = kvc.PagedCache.from_addresses(regions, BLOCK_SIZE, num_blocks=2 * blocks, dtype="float16", owner=arrays)
     model = kvc.ModelIdentity(weights=f"random numbers {secrets.token_hex(8)}")  # so that no earlier run's KV matches
     prefix = kvc.Prefix.from_tokens(range(TOKENS), block_size=BLOCK_SIZE)
     computed, empty = list(range(blocks)), list(range(blocks, 2 * blocks))
@@ -44,7 +46,7 @@ def round_trip() -> bool:
         print(f"Lookup: {connector.lookup(prefix)} blocks")
         print(f"Load: {connector.load(prefix, empty)}")
 
-    same = all(torch.equal(tensor[computed], tensor[empty]) for tensor in tensors)
+    same = np.array_equal(arrays[:, computed], arrays[:, empty])
     print("The loaded blocks equal the saved ones." if same else "Not every block came back.")
     return same
 

@@ -152,6 +152,18 @@ def _numbers(raw: NDArray[np.uint8], dtype: str) -> NDArray[Any]:
 
 @functools.cache
 def _fp8_table(dtype: str) -> NDArray[np.float32]:
-    import torch
-
-    return torch.arange(256, dtype=torch.uint8, device="cpu").view(getattr(torch, dtype)).float().numpy()
+    """Return the number that each of the 256 bytes stands for. NumPy has no fp8, and torch may not be installed."""
+    mantissa_bits = 3 if "e4m3" in dtype else 2
+    unsigned_zero = dtype.endswith("fnuz")
+    bias = 2 ** (6 - mantissa_bits) - (0 if unsigned_zero else 1)
+    exponent, mantissa = np.divmod(np.arange(128), 2**mantissa_bits)
+    significand = np.minimum(exponent, 1) + mantissa / 2**mantissa_bits
+    positive = significand * 2.0 ** (np.maximum(exponent, 1) - bias)
+    if dtype == "float8_e5m2":
+        positive[124:] = np.inf, np.nan, np.nan, np.nan
+    elif dtype == "float8_e4m3fn":
+        positive[127] = np.nan
+    table: NDArray[np.float32] = np.concatenate([positive, -positive]).astype(np.float32)
+    if unsigned_zero:
+        table[128] = np.nan
+    return table

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvconnector.base.errors import whole_number
+from kvconnector.base.optional import require
 from kvconnector.base.tensors import dtype_name, is_tensor
 from kvconnector.keys.layout import Layout, Piece
 
@@ -127,6 +128,7 @@ class PagedCache:
         table = np.array(rows, dtype=np.int64)
         if device == "cpu":
             return cls(layout, num_blocks, table, owner)
+        require("a cache on a GPU", "torch")
         from kvconnector.memory.gpu import cuda
 
         return cls(layout, num_blocks, table, owner, cuda.of_addresses(device, table, num_blocks))

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from kvconnector.base.errors import ConfigError
+from kvconnector.base.optional import require
 from kvconnector.keys import encoding
 from kvconnector.keys.weights import fingerprint
 from kvconnector.keys.weights.file_digests import reading
@@ -165,7 +166,8 @@ def _safetensors_digests(path: Path, full: bool) -> list[bytes]:
 
 
 def _torch_digests(path: Path, full: bool) -> list[bytes]:
+    require("reading a PyTorch file", "torch")
     import torch
 
-    tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    tensors = torch.load(str(path), map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     return fingerprint.of_tensors(tensors, full)

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from kvconnector.base.errors import ConfigError
+from kvconnector.base.optional import require
 from kvconnector.base.tensors import is_tensor
 from kvconnector.keys import encoding
 
@@ -176,6 +177,7 @@ class _Reader:
         return ["object", _name(type(value)), *map(self.describe, held)]
 
     def _array(self, array: Any) -> Any:
+        require("digesting an array", "torch")
         import torch
 
         flat = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
