@@ -1,4 +1,4 @@
-"""The `valkey` backend: blocks in the Valkey or Redis server at VALKEY_URL."""
+"""An example backend that keeps blocks in the Valkey or Redis server at VALKEY_URL."""
 
 from collections.abc import Iterator, Sequence
 
@@ -20,7 +20,7 @@ class ValkeyBackend(KeyValueBackend):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         url = str(ValkeySettings.load(settings.env_file).valkey_url)
-        # The core keeps the deadline. These limits only free a thread that it has given up on.
+        # The core enforces the deadline. These limits only free a thread that it has given up on.
         limits = {"socket_timeout": settings.timeout, "socket_connect_timeout": settings.timeout}
         self.client = redis.Redis.from_url(url, retry=Retry(NoBackoff(), 1), **limits)
 
@@ -49,6 +49,18 @@ class ValkeyBackend(KeyValueBackend):
 
     def delete(self, names: Sequence[str], seconds: float) -> None:
         self.client.unlink(*names)
+
+    def list_object_sizes(self, prefix: str, seconds: float) -> Iterator[tuple[str, int]]:
+        cursor, seen = None, set()  # SCAN may give a name twice
+        while cursor != 0:
+            cursor, found = self.client.scan(cursor or 0, match=f"{prefix}*", count=1000)
+            names = list(set(found) - seen)
+            seen.update(names)
+            pipeline = self.client.pipeline(transaction=False)
+            for name in names:
+                pipeline.strlen(name)
+            # A length of 0 means that the value has been evicted meanwhile.
+            yield from ((name.decode(), size) for name, size in zip(names, pipeline.execute(), strict=True) if size)
 
     def close(self) -> None:
         self.client.close()

@@ -3,7 +3,7 @@
 import os
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
@@ -13,7 +13,7 @@ from kvconnector.backend import Inventory, registry
 from kvconnector.base import defaults
 from kvconnector.base.errors import BackendUnavailable, ConfigError
 from kvconnector.diagnose import engines, setting_origins
-from kvconnector.diagnose.stores import Store, open_backend
+from kvconnector.diagnose.stores import Store, open_backend, open_inventories
 from kvconnector.dispatch.guarded_backend import GuardedBackend
 from kvconnector.memory import engine_lock, kernel
 from kvconnector.settings import Settings, not_a_setting
@@ -76,7 +76,7 @@ def check_backend(report: Report, name: str, settings: Settings) -> None:
             writable = {tier: folder for tier, folder in enabled.items() if _is_writable(folder)}
             backend = stack.enter_context(_open_on_scratch(name, settings, writable))
             _round_trip(report, backend, name)
-            for inventory in backend.backend_class.open_inventories(settings, backend.unguarded):
+            for inventory in open_inventories(name, backend.backend_class, settings, backend.unguarded):
                 _check_room(report, inventory)
             return
         stack.enter_context(_without_log())
@@ -143,7 +143,10 @@ def _check_lock_file(path: Path) -> None:
 
 
 def _check_room(report: Report, inventory: Inventory) -> None:
-    if health := inventory.health():
+    health = None
+    with suppress(NotImplementedError):
+        health = inventory.health()
+    if health:
         sizes = {"capacity_bytes": health.capacity_bytes, "bytes": health.used_bytes, "free_bytes": health.free_bytes}
         report.tiers.append({"tier": inventory.tier, "folder": inventory.folder and str(inventory.folder), **sizes})
         for warning in health.warnings:

@@ -1,11 +1,13 @@
 """Opens the configured backends for a command, through the public contract alone."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import cached_property
+from pathlib import Path
 
 from kvconnector.backend import Backend, Inventory, Scope, registry
 from kvconnector.base.errors import BackendUnavailable, ConfigError
+from kvconnector.diagnose.guarded_inventory import GuardedInventory, guarding
 from kvconnector.dispatch import catalog
 from kvconnector.dispatch.guarded_backend import GuardedBackend
 from kvconnector.memory.mover import Mover
@@ -20,14 +22,14 @@ class Store:
     A question that it cannot answer raises `NotImplementedError`, or `BackendUnavailable` if it did not open.
     """
 
-    def __init__(self, name: str, settings: Settings, stack: ExitStack) -> None:
+    def __init__(self, name: str, settings: Settings, stack: ExitStack, peers: Sequence["Store"] = ()) -> None:
         self.name = name
-        self._settings, self._stack = settings, stack
+        self._settings, self._stack, self._peers = settings, stack, peers
 
     @cached_property
     def inventories(self) -> Sequence[Inventory]:
         """The store's tiers, fastest first."""
-        return self._class.open_inventories(self._settings, lambda: self.backend.unguarded())
+        return open_inventories(self.name, self._class, self._settings, lambda: self.backend.unguarded())
 
     @property
     def backend(self) -> GuardedBackend:
@@ -37,10 +39,19 @@ class Store:
         return self._opened
 
     def countable_tiers(self) -> Sequence[Inventory]:
-        """Return the tiers for `stats` and `verify`, which have nothing to report without any."""
+        """Return the tiers that `stats` and `verify` report for this store. Raises `NotImplementedError` without any.
+
+        A backend may keep its blocks inside another backend's tiers. If KVC_BACKEND names both, only the backend that
+        lists the scopes there reports those tiers, so that no block is counted twice.
+        """
         if not self.inventories:
-            raise NotImplementedError("it cannot list its blocks")
-        return self.inventories
+            raise NotImplementedError("it cannot list its blocks, so they cannot be counted or verified")
+        taken: set[tuple[str, Path | None]] = set()
+        for peer in () if self._class.lists_scopes else self._peers:
+            with suppress(BackendUnavailable, NotImplementedError):  # reported when that store is asked
+                if peer._class.lists_scopes:
+                    taken |= {(tier.tier, tier.folder) for tier in peer.inventories if tier.folder}
+        return [tier for tier in self.inventories if (tier.tier, tier.folder) not in taken]
 
     def scopes(self) -> set[Scope]:
         """Return the scopes that the store lists, or else those of KVC_NAMESPACE in the core's catalog there."""
@@ -96,7 +107,18 @@ class Coverage:
 def open_stores(settings: Settings) -> Iterator[list[Store]]:
     """Yield the backends in KVC_BACKEND, fastest first, and afterwards close those that were opened."""
     with ExitStack() as stack:
-        yield [Store(name, settings, stack) for name in settings.backend.split(",")]
+        stores: list[Store] = []
+        stores += [Store(name, settings, stack, stores) for name in settings.backend.split(",")]
+        yield stores
+
+
+def open_inventories(
+    name: str, kind: type[Backend], settings: Settings, opener: Callable[[], Backend]
+) -> list[Inventory]:
+    """Return the guarded inventories of the backend `name`, whose class is `kind` and which `opener` opens."""
+    with guarding(name):
+        tiers = kind.open_inventories(settings.model_copy(update={"backend": name}), opener)
+        return [GuardedInventory(name, tier) for tier in tiers]
 
 
 @contextmanager

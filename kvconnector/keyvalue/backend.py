@@ -7,23 +7,24 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import wait
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, TypeVar
 
-from kvconnector.backend import Backend
+from kvconnector.backend import Backend, Inventory
 from kvconnector.backend.request import Request, Status
 from kvconnector.base.threads import in_background
 from kvconnector.keyvalue import objects
-from kvconnector.keyvalue.staging import Batch, Staging
+from kvconnector.keyvalue.inventory import KeyValueInventory
+from kvconnector.keyvalue.staging import Batch, Move, Staging
 from kvconnector.settings import Settings
 
 _LOAD_BUFFERS, _LOAD_BATCH = 8, 32 << 20
 _SAVE_BUFFERS, _SAVE_BATCH = 4, 16 << 20
 _FIRST_PROBE, _LARGEST_PROBE = 32, 1024
 _MAX_REMEMBERED = 4096
-_KEPT_INTACT = 4  # a put that outlives its call would store zeros if its pages went at once
+_KEPT_INTACT = 4  # quarantined buffers that keep their pages, because a put that runs late would otherwise store zeros
 _MAP_NORESERVE = 0x4000  # or quarantined addresses would count as memory, and in the end make a fork fail
 
-_Move = Callable[[Sequence[str], Sequence[memoryview], float], Iterable[Status]]
+_B = TypeVar("_B", bound="KeyValueBackend")
 
 # Never unmapped: a client that kept only the address would crash, or write into whatever was mapped there next.
 _quarantined: list[mmap.mmap] = []
@@ -68,6 +69,14 @@ class KeyValueBackend(Backend):
         """Remove those of `names` that exist. Without this, every save writes all its blocks, damaged or not."""
         raise NotImplementedError
 
+    def list_object_sizes(self, prefix: str, seconds: float) -> Iterable[tuple[str, int]]:
+        """Yield the name and the size in bytes of each value whose name begins with `prefix`, once and in any order.
+
+        This is optional, and lets `kvconnector stats` and `verify` cover the store. `seconds` is the timeout for each
+        request to the store. Values may come and go meanwhile. To refuse, raise `NotImplementedError` with the reason.
+        """
+        raise NotImplementedError
+
     def allocate(self, size: int) -> mmap.mmap:
         """Return new staging memory, which is the `obj` of the buffers. Override it to share or register that."""
         return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
@@ -80,7 +89,7 @@ class KeyValueBackend(Backend):
                 recent.madvise(mmap.MADV_DONTNEED)
 
     def lookup(self, request: Request) -> None:
-        # Asking may renew a lease that blocks eviction, so little is asked beyond the first miss.
+        # In some stores `exists` protects an object from eviction, so few names beyond the first miss are asked for.
         first, step = 0, _FIRST_PROBE
         while places := request.wanted[first : first + step]:
             found = self.__stored(request, places)
@@ -93,7 +102,7 @@ class KeyValueBackend(Backend):
         damaged: list[int] = []
         unpack = functools.partial(self.__unpack, request, damaged)
         arrived: Batch | None = None
-        with self.__loading.batches(request, request.wanted) as batches:
+        with self.__loading.batches(request.layout.block_bytes, request.wanted, request.remaining) as batches:
             try:
                 for batch in batches:
                     previous, arrived = arrived, batch
@@ -102,7 +111,7 @@ class KeyValueBackend(Backend):
                     if Status.MISS in batch.statuses and request.layout.window is None:
                         arrived = None
                         unpack(batch)
-                        # After damage the rest is read too, or each save would mend just one block of the chain.
+                        # After damage the rest is read too, or each save would repair just one block of the chain.
                         if not damaged:
                             return
             finally:
@@ -113,7 +122,7 @@ class KeyValueBackend(Backend):
         if not (places := self.__lacking(request) if self.can_remove else request.wanted):
             return
         pack = functools.partial(_pack, request)
-        with self.__saving.batches(request, places) as batches:
+        with self.__saving.batches(request.layout.block_bytes, places, request.remaining) as batches:
             if batch := next(batches, None):
                 pack(batch)
             while batch:
@@ -131,6 +140,11 @@ class KeyValueBackend(Backend):
         for places in _slices(request.wanted):
             self.delete(self.__names(request, places), _seconds(request))
             request.report(places, Status.OK)
+
+    @classmethod
+    def open_inventories(cls: type[_B], settings: Settings, open_backend: Callable[[], _B]) -> Sequence[Inventory]:
+        can_list = cls.list_object_sizes is not KeyValueBackend.list_object_sizes
+        return [KeyValueInventory(settings, open_backend, can_list)]
 
     def close(self) -> None:
         self.__loading.close()
@@ -160,16 +174,8 @@ class KeyValueBackend(Backend):
             lacking += sorted(set(places).difference(found))
         return lacking
 
-    def __move(self, method: _Move, request: Request, batch: Batch) -> None:
-        names, seconds = self.__names(request, batch.places), _seconds(request)
-        batch.buffer.exposed = True
-        for status in method(names, batch.values, seconds):
-            if not isinstance(status, Status) or len(batch.statuses) == len(names):
-                raise ValueError("`get` and `put` must give one Status for each name")
-            batch.statuses.append(status)
-        if len(batch.statuses) < len(names):
-            raise ValueError(f"the store gave {len(batch.statuses)} statuses for {len(names)} names")
-        batch.buffer.exposed = False
+    def __move(self, method: Move, request: Request, batch: Batch) -> None:
+        batch.transfer(method, self.__names(request, batch.places), _seconds(request))
 
     def __unpack(self, request: Request, damaged: list[int], batch: Batch) -> None:
         """Verify what arrived into the engine's memory, and delete what is damaged, so that any save replaces it."""

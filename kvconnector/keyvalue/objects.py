@@ -1,13 +1,16 @@
 """The stored format: what a block's object is called, and the trailer that follows its bytes."""
 
+import re
 import struct
 
+from kvconnector.backend import checksum as checksum_under_key
 from kvconnector.keys import encoding
 
-# The version is in every name, so releases with different formats share a store without meeting.
+# The version is in every name, so releases with different formats share a store without reading each other's objects.
 _VERSION = 1
 _MAGIC = b"KVC%d" % _VERSION
 _TRAILER = struct.Struct("<4sIQ")  # after the block, which thus stays aligned: magic, checksum, block bytes
+_KEY = re.compile("[0-9a-f]{64}")
 
 TRAILER_BYTES = _TRAILER.size
 
@@ -15,6 +18,16 @@ TRAILER_BYTES = _TRAILER.size
 def name_prefix(namespace: str) -> str:
     """Return how the names of a namespace begin. A digest stands for its text, so no pattern can misread it."""
     return f"kvc{_VERSION}-{encoding.digest('namespace', name=namespace)[:16].hex()}-"
+
+
+def is_block_name(name: str, prefix: str) -> bool:
+    """Say whether `name` is `prefix` followed by a key."""
+    return name.startswith(prefix) and _KEY.fullmatch(name, len(prefix)) is not None
+
+
+def is_intact(name: str, value: memoryview) -> bool:
+    """Say whether an object's trailer is undamaged, and has the checksum of its bytes under the key in its name."""
+    return checksum_of(value) == checksum_under_key(bytes.fromhex(name[-64:]), value[:-TRAILER_BYTES])
 
 
 def seal(value: memoryview, checksum: int) -> None:

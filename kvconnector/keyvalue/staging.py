@@ -3,18 +3,20 @@
 import ctypes
 import mmap
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from kvconnector.backend.request import Request, Status
+from kvconnector.backend.request import Status
 from kvconnector.keyvalue.objects import TRAILER_BYTES
 
-# Each call to a store has a cost of its own, while only a job of several batches overlaps copy and transfer.
+# Few large batches mean fewer calls to the store, but copying and transfer overlap only if there are several batches.
 _SMALL_BATCH, _FEWEST_BATCHES = 8 << 20, 3
 BATCH_OBJECTS = 256
 _ALIGNMENT = 64
 _SPARE_BYTES = BATCH_OBJECTS * 2 * _ALIGNMENT  # for trailers and padding, so that blocks of round sizes fill a batch
+
+Move = Callable[[Sequence[str], Sequence[memoryview], float], Iterable[Status]]
 
 
 @dataclass(eq=False)
@@ -22,7 +24,7 @@ class Buffer:
     """Room for one batch."""
 
     memory: mmap.mmap
-    exposed: bool = False  # a client has it, or had it in a call that failed and may still go on
+    exposed: bool = False  # the store's client is using it, or had it in a failed call that may still be running
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,17 @@ class Batch:
     values: Sequence[memoryview]
     addresses: Sequence[int]
     statuses: list[Status] = field(default_factory=list)
+
+    def transfer(self, method: Move, names: Sequence[str], seconds: float) -> None:
+        """Call a backend's `get` or `put`, and collect its statuses. If it raises, the buffer is never used again."""
+        self.buffer.exposed = True
+        for status in method(names, self.values, seconds):
+            if not isinstance(status, Status) or len(self.statuses) == len(names):
+                raise ValueError("`get` and `put` must give one Status for each name")
+            self.statuses.append(status)
+        if len(self.statuses) < len(names):
+            raise ValueError(f"the store gave {len(self.statuses)} statuses for {len(names)} names")
+        self.buffer.exposed = False
 
     def having(self, status: Status) -> list[int]:
         """Return the places that got `status`."""
@@ -57,12 +70,12 @@ class Staging:
         self._budget, self._lent = buffers * self._size, 0
 
     @contextmanager
-    def batches(self, request: Request, places: Sequence[int]) -> Iterator[Iterator[Batch]]:
+    def batches(self, block_bytes: int, places: Sequence[int], seconds: float) -> Iterator[Iterator[Batch]]:
         """Split `places` into batches that take turns in two buffers: finish each before taking the next but one."""
-        size = request.layout.block_bytes + TRAILER_BYTES
+        size = block_bytes + TRAILER_BYTES
         stride = -(-size // _ALIGNMENT) * _ALIGNMENT
         batch_bytes = min(self._batch_bytes, max(_SMALL_BATCH, len(places) * size // _FEWEST_BATCHES))
-        step = max(1, min(BATCH_OBJECTS, batch_bytes // request.layout.block_bytes))
+        step = max(1, min(BATCH_OBJECTS, batch_bytes // block_bytes))
 
         def split(buffers: Sequence[Buffer]) -> Iterator[Batch]:
             for number, first in enumerate(range(0, len(places), step)):
@@ -71,7 +84,7 @@ class Staging:
                 offsets = range(0, len(some) * stride, stride)
                 yield Batch(some, buffer, [view[at : at + size] for at in offsets], [base + at for at in offsets])
 
-        with self._lend(request, 1 if len(places) <= step else 2, stride) as buffers:
+        with self._lend(seconds, 1 if len(places) <= step else 2, stride) as buffers:
             yield split(buffers)
 
     def close(self) -> None:
@@ -80,13 +93,11 @@ class Staging:
             self._idle.clear()
 
     @contextmanager
-    def _lend(self, request: Request, count: int, least: int) -> Iterator[list[Buffer]]:
+    def _lend(self, seconds: float, count: int, least: int) -> Iterator[list[Buffer]]:
         with self._changed:
             self._size = max(self._size, least)
             size = self._size
-            if not self._changed.wait_for(
-                lambda: not self._lent or self._lent + count * size <= self._budget, request.remaining
-            ):
+            if not self._changed.wait_for(lambda: not self._lent or self._lent + count * size <= self._budget, seconds):
                 raise TimeoutError("all staging memory was in use")
             self._lent += count * size
             outgrown = [buffer for buffer in self._idle if len(buffer.memory) < size]

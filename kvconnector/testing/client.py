@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import kvconnector as kvc
-from kvconnector.backend import Backend
+from kvconnector.backend import Backend, Scope
 from kvconnector.backend.group_job import GroupJob
 from kvconnector.memory.gate import Gate
 
@@ -52,6 +52,10 @@ class Client:
         backend = self.connector._session._tiers[0]._backend
         assert backend is not None, "the backend is not open"
         return backend
+
+    @property
+    def scope(self) -> Scope:
+        return self.connector._model_scopes.scopes().full[0]
 
     def switch_model(self, model: kvc.ModelIdentity) -> None:
         self.model = model
@@ -97,9 +101,7 @@ class Client:
         assert not wrong, "blocks that were reported as loaded hold other bytes"
 
     def remove(self, prefix: kvc.Prefix, places: Sequence[int]) -> None:
-        job = GroupJob(
-            self.connector._model_scopes.scopes().full[0], prefix, np.isin(np.arange(len(prefix.keys)), places)
-        )
+        job = GroupJob(self.scope, prefix, np.isin(np.arange(len(prefix.keys)), places))
         self.connector._session._tiers[0].call("remove", [job], Gate(time.monotonic() + PATIENCE))
 
     def _settle(self) -> None:

@@ -10,14 +10,16 @@ from typing import Any, ClassVar
 import pytest
 
 import kvconnector as kvc
-from kvconnector.testing import faults, machine, peer
+from kvconnector.backend import Status
+from kvconnector.testing import faults, inventories, machine, peer
 from kvconnector.testing.client import BLOCK, MODEL, PATIENCE, SCRIBBLE, Client, Engine, prompt
 
 Connect = Callable[..., Client]
 _SHORT_TIMEOUT = 1.0
 _NEEDING_A_HOOK = {
-    "damage": "test_damage_in_the_store_is_never_loaded_and_saves_repair_it",
-    "outage": "test_outage_costs_only_misses_and_hits_resume_after_it",
+    "test_damage_in_the_store_is_never_loaded_and_saves_repair_it": "damage",
+    "test_inventory_finds_damage_in_the_store_or_refuses": "damage",
+    "test_outage_costs_only_misses_and_hits_resume_after_it": "outage",
 }
 
 
@@ -25,7 +27,7 @@ class BackendConformance:
     """Subclass this as `Test...` and set `backend` to an entry point's name.
 
     Start the store and set its variables in an autouse fixture. It must hold 128 MiB without evicting. Each test
-    works in a random namespace. Two more tests are collected where the subclass defines these fixtures:
+    works in a random namespace. More tests are collected where the subclass defines these fixtures:
 
     - `damage` gives a function that changes bytes in every block that is stored.
     - `outage` gives a function that returns a context manager, within which the store is stopped or paused.
@@ -35,7 +37,7 @@ class BackendConformance:
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        for hook, test in _NEEDING_A_HOOK.items():
+        for test, hook in _NEEDING_A_HOOK.items():
             if not hasattr(cls, hook):
                 setattr(cls, test, None)
             elif getattr(cls, test) is None:
@@ -236,6 +238,55 @@ class BackendConformance:
 
     def test_random_histories_match_a_model_of_the_store(self, _connect: Connect) -> None:
         machine.run([_connect(), _connect()])
+
+    def test_inventory_counts_the_blocks_of_its_namespace_or_refuses(
+        self, _connect: Connect, _settings: dict[str, str]
+    ) -> None:
+        client, neighbour = _connect(), _connect(namespace=_settings["namespace"] + "x")
+        client.save(prompt(1))  # with which the core may store blocks of its own
+        questions: list[inventories.Question] = [lambda tier: tier.usage(), lambda tier: tier.verify(False)]
+        for name, question in enumerate(questions, 1):
+            before = inventories.totals(client, question)
+            assert (client.save(prompt(5, name)).blocks, neighbour.save(prompt(3, name)).blocks) == (5, 3)
+            if after := inventories.totals(client, question):
+                # One tier is enough, as a slower one may get its blocks later.
+                grown = [tier for tier in after if after[tier].blocks - before[tier].blocks == 5]
+                assert grown, f"five blocks were saved, and the counts went from {before} to {after}"
+                assert after[grown[0]].bytes - before[grown[0]].bytes >= 5 * client.scope.layout.block_bytes
+                assert not any(count.bad_blocks for count in after.values()), "an intact block was called bad"
+            assert client.load(prompt(5, name)).blocks == 5
+
+    def test_inventory_tells_stored_keys_from_missing_ones_or_refuses(self, _connect: Connect) -> None:
+        client = _connect()
+        assert (client.save(prompt(2)).blocks, client.save(prompt(4), start=3).blocks) == (2, 1)
+        if answers := inventories.statuses(client, prompt(5)):
+            assert [Status.OK, Status.OK, Status.MISS, Status.OK, Status.MISS] in answers
+        assert client.load(prompt(5)).blocks == 2
+
+    def test_inventory_lists_and_removes_scopes_as_declared(self, _connect: Connect) -> None:
+        chosen, other = _connect(), _connect(Engine(dtype="int8"))
+        assert (chosen.save(prompt(3)).blocks, other.save(prompt(3)).blocks) == (3, 3)
+        if type(chosen.backend).lists_scopes:
+            assert inventories.listed_scopes(chosen) >= {chosen.scope, other.scope}, "see lists_scopes"
+        tiers = inventories.tiers_of(chosen)
+        if removes := bool(tiers) and all(tier.can_remove for tier in tiers):
+            for tier in tiers * 2:  # as `kvconnector clear` does, since a block may be moving between tiers
+                list(tier.remove(lambda scope: scope == chosen.scope))
+        assert (chosen.load(prompt(3)).blocks, other.load(prompt(3)).blocks) == (0 if removes else 3, 3)
+
+    def test_inventory_finds_damage_in_the_store_or_refuses(
+        self, _connect: Connect, damage: Callable[[], None]
+    ) -> None:
+        client = _connect()
+        assert client.save(prompt(3)).blocks == 3
+        damage()
+        assert not any(Status.OK in answer for answer in inventories.statuses(client, prompt(3)))
+        if found := inventories.totals(client, lambda tier: tier.verify(False)):
+            assert sum(count.bad_blocks for count in found.values()) >= 3
+        if found and client.backend.can_remove:
+            assert inventories.totals(client, lambda tier: tier.verify(True)) == found, "only `drop` may delete"
+            assert client.lookup(prompt(3)) == 0, "`drop` left a damaged block"
+        assert client.load(prompt(3)).blocks == 0
 
     def test_damage_in_the_store_is_never_loaded_and_saves_repair_it(
         self, _connect: Connect, damage: Callable[[], None]

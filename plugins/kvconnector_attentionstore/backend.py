@@ -2,17 +2,18 @@
 
 import itertools
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from kvconnector import ConfigError
-from kvconnector.backend import Backend, Request, Status, printable
+from kvconnector import BackendUnavailable, ConfigError
+from kvconnector.backend import Backend, Inventory, Request, Status, printable
 from kvconnector.settings import Settings
 from kvconnector_attentionstore import staging
 from kvconnector_attentionstore.chain import Chain, runs
 from kvconnector_attentionstore.damage import Damage
 from kvconnector_attentionstore.driver import Driver, Moved
 from kvconnector_attentionstore.embedded import EmbeddedDriver
+from kvconnector_attentionstore.inventory import EmbeddedInventory, SdkInventory
 from kvconnector_attentionstore.sdk import SdkDriver
 from kvconnector_attentionstore.settings import AttentionStoreSettings
 from kvconnector_attentionstore.shapes import Library
@@ -71,6 +72,16 @@ class AttentionStoreBackend(Backend):
 
     def clear(self) -> bool:
         return self._driver.clear()
+
+    @classmethod
+    def open_inventories(cls, settings: Settings, open_backend: Callable[[], Backend]) -> Sequence[Inventory]:
+        try:
+            own = AttentionStoreSettings.load(settings.env_file)
+            if isinstance(_find_sdk(own), Library):
+                return [SdkInventory(settings.backend)]
+            return EmbeddedInventory.of_each_tier(settings, own, open_backend)
+        except ConfigError as error:  # as when it fails to open, so that a command still covers the other backends
+            raise BackendUnavailable(str(error)) from error
 
     def drain(self, seconds: float) -> bool:
         return self._driver.drain(seconds)
@@ -154,21 +165,26 @@ class AttentionStoreBackend(Backend):
 
 
 def _open_driver(core: Settings, own: AttentionStoreSettings) -> Driver:
-    if own.driver != "embedded":
-        try:
-            library = Library.load()
-        except Exception as error:  # foreign code: the wrong protobuf, for one, gives a TypeError
-            problem = f"attentionstore_sdk cannot be imported ({printable(error)})"
-            if own.driver == "sdk":
-                raise ConfigError(
-                    f"AS_DRIVER=sdk, but {problem}: install the wheel that Baidu supplies, or set AS_DRIVER=embedded"
-                ) from error
-            logger.warning(
-                "%s, so blocks stay in this machine's DRAM and disk; set AS_DRIVER=embedded to choose that", problem
-            )
-        else:
-            return SdkDriver(core, own, library)
+    if isinstance(sdk := _find_sdk(own), Library):
+        return SdkDriver(core, own, sdk)
+    if sdk:
+        logger.warning("%s, so blocks stay in this machine's DRAM and disk; set AS_DRIVER=embedded to choose that", sdk)
     return EmbeddedDriver(core, own)
+
+
+def _find_sdk(own: AttentionStoreSettings) -> Library | str | None:
+    """Return the SDK, or why AS_DRIVER=auto goes without it, or None for AS_DRIVER=embedded."""
+    if own.driver == "embedded":
+        return None
+    try:
+        return Library.load()
+    except Exception as error:  # foreign code: the wrong protobuf, for one, gives a TypeError
+        problem = f"attentionstore_sdk cannot be imported ({printable(error)})"
+        if own.driver == "sdk":
+            raise ConfigError(
+                f"AS_DRIVER=sdk, but {problem}: install the wheel that Baidu supplies, or set AS_DRIVER=embedded"
+            ) from error
+        return problem
 
 
 def _report_obstacle(request: Request, places: range, moved: Moved) -> None:

@@ -21,11 +21,9 @@ class EmbeddedDriver(Driver):
     """Goes by keys, which tell apart all that tokens do. To the inner connector each record is a one-token block."""
 
     def __init__(self, core: Settings, own: AttentionStoreSettings) -> None:
-        weights = json.dumps(["attentionstore", own.namespace, own.model_version])
-        model = kvc.ModelIdentity(weights, name=f"attentionstore {own.namespace} {own.model_version}")
         # The engine's lock guards none of this memory. A blank is unset, where None would let the environment in.
         settings = {**core.model_dump(), "backend": "local", "lock_file": " ", "metrics_address": " "}
-        self._connector = kvc.connect(model, _cache(1, False).layout, **settings)
+        self._connector = kvc.connect(inner_model(own), _cache(1, False).layout, **settings)
         self._prefixes: weakref.WeakKeyDictionary[Chain, kvc.Prefix] = weakref.WeakKeyDictionary()
         self._closing: threading.Thread | None = None
 
@@ -69,6 +67,12 @@ class EmbeddedDriver(Driver):
         if chain not in self._prefixes:
             self._prefixes[chain] = kvc.Prefix.from_hashes(chain.keys, 1, first_block=chain.depth)
         return self._prefixes[chain].head(run.stop)
+
+
+def inner_model(own: AttentionStoreSettings) -> kvc.ModelIdentity:
+    """Return the model under which the `local` store keeps the records."""
+    weights = json.dumps(["attentionstore", own.namespace, own.model_version])
+    return kvc.ModelIdentity(weights, name=f"attentionstore {own.namespace} {own.model_version}")
 
 
 def _cache(block_bytes: int, windowed: bool, buffer: Buffer | None = None) -> kvc.PagedCache:

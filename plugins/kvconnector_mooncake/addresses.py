@@ -12,6 +12,7 @@ from kvconnector import BackendUnavailable
 from kvconnector.backend import printable
 
 MASTER_PORT = 50051
+METRICS_PORT = 9003
 PEER_TO_PEER = "P2PHANDSHAKE"
 
 _PROBE_SECONDS = 3.0

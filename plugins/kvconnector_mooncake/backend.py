@@ -6,11 +6,11 @@ import threading
 from collections.abc import Iterator, Sequence
 from typing import Any, cast
 
-from kvconnector import ConfigError
+from kvconnector import BackendUnavailable, ConfigError
 from kvconnector.backend import Request, Status
 from kvconnector.keyvalue import KeyValueBackend
 from kvconnector.settings import Settings
-from kvconnector_mooncake import child
+from kvconnector_mooncake import admin, child
 from kvconnector_mooncake.client import Client
 from kvconnector_mooncake.process import logger, mooncake_folder
 from kvconnector_mooncake.settings import MooncakeSettings
@@ -20,6 +20,7 @@ _DEFAULT_SEGMENT = 1 << 30
 _LEAST_TO_JOIN = 4.0
 _TO_JOIN_PER_GIB = 2.0  # RDMA pins a segment as it is mounted
 _TO_CLEAR = 300.0
+_MARKER_BYTES = 4096
 _ABSENT = (child.MISSING, child.NOT_READY, child.LEASE_EXPIRED)
 _MEANINGS = {
     child.TRANSFER_FAILED: "the transfer failed; the process that holds the memory is down, or uses another protocol",
@@ -77,6 +78,16 @@ class MooncakeBackend(KeyValueBackend):
             if code not in _ABSENT:
                 _checked("remove", code)
 
+    def list_object_sizes(self, prefix: str, seconds: float) -> Iterator[tuple[str, int]]:
+        if (address := self._options.metrics_address()) is None:
+            raise NotImplementedError(
+                f"its blocks are listed by the master's HTTP server, whose host MOONCAKE_MASTER does not give: "
+                f"{admin.REMEDY}"
+            )
+        server = admin.AdminServer(*address, seconds)
+        self._check_lists_our_objects(server, seconds)
+        yield from server.list_sizes(prefix)
+
     def clear(self) -> bool:
         _checked("clear", self._client.call("clear", _TO_CLEAR, prefix=self.name_prefix))
         return True
@@ -94,6 +105,19 @@ class MooncakeBackend(KeyValueBackend):
         if holder:
             holder.close()
         super().close()
+
+    def _check_lists_our_objects(self, server: admin.AdminServer, seconds: float) -> None:
+        """Store a marker and ask for it. Another master's server would wrongly report that nothing is stored."""
+        name = self.name_prefix + secrets.token_hex(8)  # shorter than a block's name, so that it is never counted
+        try:
+            (status,) = self.put([name], [memoryview(self.allocate(_MARKER_BYTES))], seconds)
+            if status is Status.OK and not server.sizes([name]) and self.exists([name], seconds)[0]:
+                raise BackendUnavailable(
+                    f"the HTTP server at {server.address} belongs to another master, or MOONCAKE_TENANT_ID names a "
+                    f"tenant that Mooncake does not list: use the default tenant, and {admin.REMEDY}"
+                )
+        finally:
+            self.delete([name], seconds)
 
     def _join(self, segment_bytes: int) -> Client:
         seconds = max(self.settings.timeout, _LEAST_TO_JOIN) + _TO_JOIN_PER_GIB * segment_bytes / (1 << 30)

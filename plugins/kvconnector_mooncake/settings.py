@@ -51,6 +51,19 @@ def _host(value: object) -> str:
     return text
 
 
+def _bare_host(value: object) -> str:
+    host, port = addresses.split(_text(value))
+    if port:
+        raise ValueError("use a host alone, and put the port in MOONCAKE_MASTER_METRICS_PORT")
+    return host
+
+
+def _port(value: object) -> int:
+    if not re.fullmatch("[0-9]{1,5}", text := _text(value)) or not 0 < int(text) < 1 << 16:
+        raise ValueError("use a port from 1 to 65535")
+    return int(text)
+
+
 def _protocol(value: object) -> str:
     if not re.fullmatch("[a-z_]+", name := _text(value).lower()):
         raise ValueError("use the name of one of Mooncake's transports, such as tcp, rdma, efa or ascend")
@@ -74,6 +87,7 @@ def _registration(value: object) -> int:
 # Each field's keys in the file, and its parser.
 _IN_FILE: dict[str, tuple[tuple[str, ...], Callable[[object], object]]] = {
     "master": (("master_server_address", "master_server_addr"), _master),
+    "master_metrics_port": (("master_metrics_port",), _port),
     "metadata_server": (("metadata_server",), _metadata),
     "devices": (("device_name", "rdma_devices"), _devices),
     "local_hostname": (("local_hostname",), _host),
@@ -114,6 +128,8 @@ class MooncakeSettings(EnvSettings):
     master: Annotated[str, BeforeValidator(_master)] | None = _variables(
         "MOONCAKE_MASTER", "MOONCAKE_MASTER_SERVER_ADDR"
     )
+    master_metrics_host: Annotated[str, BeforeValidator(_bare_host)] | None = None
+    master_metrics_port: Annotated[int, BeforeValidator(_port)] | None = None
     metadata_server: Annotated[str, BeforeValidator(_metadata)] | None = _variables(
         "MOONCAKE_METADATA_SERVER", "MOONCAKE_TE_META_DATA_SERVER"
     )
@@ -136,6 +152,13 @@ class MooncakeSettings(EnvSettings):
             if name:
                 return settings.model_copy(update=settings._from_file(Path(os.path.expanduser(name)), variable))
         return settings
+
+    def metrics_address(self) -> tuple[str, int] | None:
+        """Return the host and port of the master's HTTP server, or None if no setting says which host that is."""
+        master, port = self.master or "127.0.0.1", self.master_metrics_port or addresses.METRICS_PORT
+        if self.master_metrics_host:
+            return self.master_metrics_host, port
+        return None if "://" in master else (addresses.split(master)[0], port)
 
     def setup(self, segment_bytes: int) -> Setup:
         """Find the servers, and work out how to join them with a segment of that size."""

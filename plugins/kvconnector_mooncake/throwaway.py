@@ -29,6 +29,8 @@ class Cluster:
             self._port, self._metrics_port = first.getsockname()[1], second.getsockname()[1]
         self.environment = {
             "MOONCAKE_MASTER": addresses.join(_HOST, self._port),
+            "MOONCAKE_MASTER_METRICS_HOST": _HOST,
+            "MOONCAKE_MASTER_METRICS_PORT": str(self._metrics_port),
             "MOONCAKE_METADATA_SERVER": addresses.PEER_TO_PEER,
             "MOONCAKE_PROTOCOL": "tcp",
             "MOONCAKE_LOCAL_HOSTNAME": _HOST,
@@ -48,7 +50,9 @@ class Cluster:
         process.become([*command, *(f"--{name}={value}" for name, value in flags.items()), *self._flags])
         self.master, deadline = process.popen, time.monotonic() + _TO_START
         while not process.ended.wait(0.02) and time.monotonic() < deadline:
-            with suppress(OSError), socket.create_connection((_HOST, self._port), 1.0):
+            with suppress(OSError):
+                for port in (self._port, self._metrics_port):
+                    socket.create_connection((_HOST, port), 1.0).close()
                 return
         if "shared libraries" in process.last_words:
             raise import_failure(process.last_words)

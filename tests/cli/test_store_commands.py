@@ -279,13 +279,15 @@ def test_progress_goes_to_a_terminal_and_nowhere_else(cli, monkeypatch):
 
 
 def test_commands_say_what_a_remote_backend_cannot_answer(cli, sdk, monkeypatch):
-    for command in (["stats"], ["verify"], ["explain", "llama"]):
-        assert cli(*command).fails_with("attentionstore backend cannot list", "KVC_BACKEND=local")
+    for command in ("stats", "verify"):
+        assert cli(command).fails_with("attentionstore cannot answer", "SDK has no known call that lists")
     monkeypatch.setenv("KVC_BACKEND", "local,attentionstore")
     put(chain(3))
     for command in ("stats", "verify"):
-        assert "attentionstore backend cannot list" in cli(command).out
+        assert "This does not cover attentionstore: its blocks cannot be counted or verified" in cli(command).out
         assert cli(command, "--json").json["not_covered"] == ["attentionstore"]
+    (identity,) = cli("stats", "--json").json["identities"]
+    assert (identity["backends"], identity["blocks"]) == (["local", "attentionstore"], {"dram": 3, "disk": 3})
     assert cli("clear", "--model", "llama", "--yes").fails_with("cannot find one model's blocks")
     cleared = cli("clear", "--yes", "--json")
     assert cleared.fails_with("attentionstore backend did not clear")

@@ -13,7 +13,11 @@ import redis
 
 import kvconnector as kvc
 from kvconnector.testing import BackendConformance
+from tests.cli import put
+from tests.cli.conftest import cli
 from tests.support import ROOT, Engine, chain, eventually
+
+__all__ = ["cli"]
 
 
 @pytest.fixture(scope="module")
@@ -83,6 +87,19 @@ def test_a_server_without_room_is_full(server):
         assert not server.client.keys(), "warm-up left something behind"
         server.client.config_set("maxmemory", 1)
         assert engine.save(connector, chain(3)).reason == "full"
+
+
+def test_commands_count_and_verify_more_blocks_than_one_scan_gives(cli, server, monkeypatch):
+    monkeypatch.setenv("KVC_BACKEND", "valkey")
+    put(chain(2500), engine=Engine(2500, 1, 100))
+    put(chain(3), namespace="other")
+    report = cli("stats", "--json").json
+    assert [(row["tier"], row["blocks"], row["bytes"]) for row in report["tiers"]] == [("valkey", 2500, 2500 * 116)]
+    assert [row["model"] for row in report["identities"]] == ["llama"]
+    victim = next(name for name in server.client.scan_iter() if server.client.strlen(name) == 116)
+    server.client.setrange(victim, 0, b"damage")
+    assert cli("verify").fails_with("1 bad block,")
+    assert (cli("verify", "--drop").status, server.client.exists(victim)) == (0, 0)
 
 
 def test_an_absent_server_is_named_without_its_password(server):

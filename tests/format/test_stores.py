@@ -1,4 +1,4 @@
-"""Stores that were written in format 1 still open, hit and take new blocks. If not, repair the code, never the stores."""
+"""Stores that were written in format 1 still open, hit and take new blocks. If not, fix the code, never the stores."""
 
 import itertools
 import json

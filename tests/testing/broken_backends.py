@@ -1,4 +1,4 @@
-"""A sound backend over files, and backends that each break it in one way. All of them get through warm-up."""
+"""Two sound backends over files, and backends that each break one in one way. All of them get through warm-up."""
 
 import ctypes
 import hashlib
@@ -9,10 +9,12 @@ from pathlib import Path
 
 import numpy as np
 
-from kvconnector.backend import Backend, Status
+from kvconnector.backend import Backend, BlockCount, Inventory, Scope, Status, checksum
 
 
 class Sound(Backend):
+    """Uses only what release 7654a92 offered, and so has none of the optional methods for the commands."""
+
     can_remove = True
 
     def __init__(self, settings):
@@ -175,3 +177,96 @@ class RemembersMisses(Sound):
     def save(self, request):
         vars(self).get("missed", set()).difference_update(request.keys)
         super().save(request)
+
+
+class FilesInventory(Inventory):
+    can_remove = True
+
+    def __init__(self, settings):
+        super().__init__("files")
+        self.root, self.namespace = Path(os.environ["FILES_DIR"]), settings.namespace
+
+    def scopes(self, limit=None):
+        return [Scope.from_description(file.read_text()) for file in self.root.glob("*/*.scope")][:limit]
+
+    def files(self, scope):
+        return list((self.root / scope.namespace.encode().hex()).glob(f"{scope.digest.hex()}-*"))
+
+    def is_intact(self, file):
+        record = file.read_bytes()
+        return checksum(bytes.fromhex(file.name[-64:]), record[:-4]) == int.from_bytes(record[-4:], "little")
+
+    def usage(self):
+        return [BlockCount(scope, 1, file.stat().st_size) for scope in self.scopes() for file in self.files(scope)]
+
+    def verify(self, drop):
+        for scope in self.scopes():
+            for file in self.files(scope):
+                yield BlockCount(scope, 1, file.stat().st_size, bad := not self.is_intact(file))
+                if bad and drop:
+                    file.unlink()
+
+    def verify_keys(self, scope, keys):
+        found = {file.name[-64:]: Status.OK if self.is_intact(file) else Status.CORRUPT for file in self.files(scope)}
+        return [found.get(key.hex(), Status.MISS) for key in keys]
+
+    def remove(self, is_chosen):
+        for scope in filter(is_chosen, self.scopes()):
+            for file in self.files(scope):
+                yield BlockCount(scope, 1, file.stat().st_size)
+                file.unlink()
+
+
+class Inventoried(Sound):
+    """Sound too, and answers all of the commands' questions."""
+
+    lists_scopes = True
+    inventory = FilesInventory
+
+    def save(self, request):
+        super().save(request)
+        if not request.transient:
+            (self.folder / f"{request.scope.hex()}.scope").write_text(request.description)
+
+    def file(self, request, place):
+        return self.folder / f"{request.scope.hex()}-{request.keys[place].hex()}"
+
+    @classmethod
+    def open_inventories(cls, settings, open_backend):
+        return [cls.inventory(settings)]
+
+
+class CountsEveryNamespace(Inventoried):
+    class inventory(FilesInventory):
+        def usage(self):
+            return [BlockCount(None, count.blocks, count.bytes) for count in super().usage()]
+
+
+class CallsEveryKeyIntact(Inventoried):
+    class inventory(FilesInventory):
+        def verify_keys(self, scope, keys):
+            return [Status.OK] * len(keys)
+
+
+class ListsOneScope(Inventoried):
+    class inventory(FilesInventory):
+        def scopes(self, limit=None):
+            return super().scopes(1)
+
+
+class RemovesEveryScope(Inventoried):
+    class inventory(FilesInventory):
+        def remove(self, is_chosen):
+            return super().remove(lambda scope: True)
+
+
+class VerifiesWithoutReading(Inventoried):
+    class inventory(FilesInventory):
+        def verify(self, drop):
+            return self.usage()
+
+
+class NeverDrops(Inventoried):
+    class inventory(FilesInventory):
+        def verify(self, drop):
+            return super().verify(False)

@@ -29,6 +29,15 @@ CAUGHT_BY = {
     "WritesLate": "test_load_that_outlives_its_call_leaves_the_engine_alone",
     "RemembersMisses": "test_random_histories_match_a_model_of_the_store",
 }
+INVENTORY_CAUGHT_BY = {
+    "CountsEveryNamespace": "test_inventory_counts_the_blocks_of_its_namespace_or_refuses",
+    "CallsEveryKeyIntact": "test_inventory_tells_stored_keys_from_missing_ones_or_refuses",
+    "ListsOneScope": "test_inventory_lists_and_removes_scopes_as_declared",
+    "RemovesEveryScope": "test_inventory_lists_and_removes_scopes_as_declared",
+    "VerifiesWithoutReading": "test_inventory_finds_damage_in_the_store_or_refuses",
+    "NeverDrops": "test_inventory_finds_damage_in_the_store_or_refuses",
+}
+CAUGHT_BY |= INVENTORY_CAUGHT_BY
 
 AUTHORS_TESTS = """
 import contextlib, sys
@@ -41,6 +50,11 @@ class Files(BackendConformance):
     @pytest.fixture(autouse=True)
     def folder(self, monkeypatch, tmp_path):
         monkeypatch.setenv("FILES_DIR", str(tmp_path))
+
+    @pytest.fixture
+    def damage(self, tmp_path):
+        blocks = lambda: [file for file in tmp_path.glob("*/*") if not file.suffix]
+        return lambda: [file.write_bytes(b"damage" + file.read_bytes()[6:]) for file in blocks()]
 
     @pytest.fixture
     def outage(self, tmp_path):
@@ -58,12 +72,13 @@ class TestUnnamed(Files): pass
 @pytest.fixture(scope="module")
 def failures(tmp_path_factory):
     """Runs pytest once, outside the repository. Maps each backend and test that ran to its failure, or to None."""
-    folder, names = tmp_path_factory.mktemp("author"), ["Sound", *CAUGHT_BY]
+    folder, names = tmp_path_factory.mktemp("author"), ["Sound", "Inventoried", *CAUGHT_BY]
     shutil.copy(Path(__file__).with_name("broken_backends.py"), folder)
     register(folder, {name: f"broken_backends:{name}" for name in names})
     classes = "".join(f"class Test{name}(Files): backend = {name!r}\n" for name in names)
     (folder / "test_mine.py").write_text(AUTHORS_TESTS + classes)
     chosen = [*CAUGHT_BY.items(), *(("Sound", test) for test in sorted(set(CAUGHT_BY.values())))]
+    chosen += [("Inventoried", test) for test in sorted(set(INVENTORY_CAUGHT_BY.values()))]
     chosen.append(("Unnamed", "test_removal_is_as_declared"))
     nodes = [f"test_mine.py::Test{name}::{test}" for name, test in chosen]
     environment = {name: value for name, value in os.environ.items() if not name.startswith(("KVC_", "PYTEST_"))}
@@ -82,6 +97,7 @@ def failures(tmp_path_factory):
 @pytest.mark.parametrize("backend", CAUGHT_BY)
 def test_broken_backend_fails_a_test_that_the_sound_one_passes(failures, backend):
     assert failures["Sound", CAUGHT_BY[backend]] is None
+    assert backend not in INVENTORY_CAUGHT_BY or failures["Inventoried", CAUGHT_BY[backend]] is None
     assert (failures[backend, CAUGHT_BY[backend]] or "passed").startswith(("assert ", "AssertionError"))
 
 

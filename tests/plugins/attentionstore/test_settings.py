@@ -7,6 +7,9 @@ import pytest
 import kvconnector as kvc
 from kvconnector_attentionstore import readiness
 from tests.support import Engine, chain
+from tests.without_catalog import without_catalog
+
+__all__ = ["without_catalog"]
 
 
 def round_trip(**settings):

@@ -13,6 +13,9 @@ import kvconnector as kvc
 from kvconnector_mooncake import MooncakeBackend
 from tests.plugins.mooncake.support import children, hits_resume, kill, paused
 from tests.support import Engine, chain, eventually, metric
+from tests.without_catalog import without_catalog
+
+__all__ = ["without_catalog"]
 
 
 @contextmanager

@@ -9,6 +9,9 @@ import kvconnector as kvc
 from kvconnector_mooncake import throwaway_cluster
 from tests.plugins.mooncake.support import children, kill, raw_client, rewrite, stored_names
 from tests.support import MODEL, Engine, chain, eventually
+from tests.without_catalog import without_catalog
+
+__all__ = ["without_catalog"]
 
 
 def names_in_order(cluster, engine, connector, blocks):

@@ -1,0 +1,120 @@
+"""Counts and verifies the objects of a key-value store for the commands."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import wait
+from contextlib import closing
+from typing import TYPE_CHECKING, TypeVar
+
+from kvconnector.backend import BlockCount, Inventory, Scope, Status, own_blocks, printable
+from kvconnector.base.errors import BackendUnavailable
+from kvconnector.base.lazy import cached_property
+from kvconnector.base.threads import ThreadPool
+from kvconnector.keys.layout import MAX_BLOCK_BYTES
+from kvconnector.keyvalue import objects
+from kvconnector.keyvalue.staging import Staging
+from kvconnector.settings import Settings
+
+if TYPE_CHECKING:
+    from kvconnector.keyvalue.backend import KeyValueBackend
+
+_T = TypeVar("_T")
+_PAGE_NAMES = 1024
+_BATCH_BYTES = 32 << 20
+_OWN_SIZES = {size + objects.TRAILER_BYTES for size in (own_blocks.CLAIM_BYTES, own_blocks.CATALOG_BYTES)}
+
+
+class KeyValueInventory(Inventory):
+    """Answers for the objects of one namespace. A name does not say its scope, so no count has one.
+
+    The core's claims and its catalog are not counted as blocks, unless `verify` finds one of them damaged.
+    """
+
+    def __init__(self, settings: Settings, open_backend: Callable[[], KeyValueBackend], can_list: bool) -> None:
+        super().__init__(settings.backend)
+        self._settings, self._open_backend, self._can_list = settings, open_backend, can_list
+
+    def usage(self) -> Iterator[BlockCount]:
+        with closing(_Caller(self._settings.timeout)) as caller:
+            for page in self._pages(caller):
+                sizes = [size for size in page.values() if size not in _OWN_SIZES]
+                yield BlockCount(None, len(sizes), sum(sizes))
+
+    def verify(self, drop: bool) -> Iterator[BlockCount]:
+        with closing(_Caller(self._settings.timeout)) as caller:
+            for page in self._pages(caller):
+                for size, alike in itertools.groupby(sorted(page, key=page.__getitem__), page.__getitem__):
+                    yield self._verify_alike(caller, list(alike), size, drop)
+
+    def verify_keys(self, scope: Scope, keys: Sequence[bytes]) -> list[Status]:
+        is_ours = scope.namespace == self._settings.namespace
+        prefix = self._backend.name_prefix if is_ours else objects.name_prefix(scope.namespace)
+        with closing(_Caller(self._settings.timeout)) as caller:
+            return self._check(caller, [prefix + key.hex() for key in keys], scope.layout.block_bytes)
+
+    @cached_property
+    def _backend(self) -> KeyValueBackend:
+        return self._open_backend()
+
+    @cached_property
+    def _staging(self) -> Staging:
+        return Staging(2, _BATCH_BYTES, self._backend.allocate, self._backend.quarantine)
+
+    def _pages(self, caller: _Caller) -> Iterator[dict[str, int]]:
+        """Yield the sizes of the namespace's objects by name, a bounded number at a time."""
+        if not self._can_list:
+            raise NotImplementedError("it cannot list its blocks, so they cannot be counted or verified")
+        backend = self._backend
+        listing = caller.call(lambda: iter(backend.list_object_sizes(backend.name_prefix, caller.seconds)))
+        while page := caller.call(lambda: dict(itertools.islice(listing, _PAGE_NAMES))):
+            yield {name: size for name, size in page.items() if objects.is_block_name(name, backend.name_prefix)}
+
+    def _verify_alike(self, caller: _Caller, names: list[str], size: int, drop: bool) -> BlockCount:
+        """Check objects of one size. One that was evicted after it was listed is left out."""
+        if 0 < (block_bytes := size - objects.TRAILER_BYTES) <= MAX_BLOCK_BYTES:
+            statuses = self._check(caller, names, block_bytes)
+        else:
+            statuses = [Status.CORRUPT] * len(names)
+        bad = [name for name, status in zip(names, statuses, strict=True) if status is Status.CORRUPT]
+        if drop and bad:
+            if not self._backend.can_remove:
+                raise OSError(f"{self.tier} has damaged blocks and cannot delete them: the next save overwrites each")
+            caller.call(lambda: self._backend.delete(bad, caller.seconds))
+        blocks = len(bad) + (0 if size in _OWN_SIZES else statuses.count(Status.OK))
+        return BlockCount(None, blocks, blocks * size, len(bad))
+
+    def _check(self, caller: _Caller, names: Sequence[str], block_bytes: int) -> list[Status]:
+        """Read each object, and return OK, MISS or CORRUPT for it."""
+        backend = self._backend
+        statuses: list[Status] = []
+        with self._staging.batches(block_bytes, range(len(names)), caller.seconds) as batches:
+            for batch in batches:
+                some = [names[place] for place in batch.places]
+                caller.call(lambda: batch.transfer(backend.get, some, caller.seconds))  # noqa: B023 - called at once
+                statuses += map(_verdict, some, batch.values, batch.statuses)
+        return statuses
+
+
+def _verdict(name: str, value: memoryview, status: Status) -> Status:
+    return Status.CORRUPT if status is Status.OK and not objects.is_intact(name, value) else status
+
+
+class _Caller:
+    """Calls the store on one other thread, so that a store which hangs cannot hang the command."""
+
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+        self._pool = ThreadPool("inventory", 1, 1)
+
+    def call(self, function: Callable[[], _T]) -> _T:
+        """Return the result of `function`. Raises `BackendUnavailable` if it fails or is late."""
+        if not wait([calling := self._pool.call(function)], self.seconds).done:
+            raise BackendUnavailable(f"it gave no answer in {self.seconds:g} s, which KVC_TIMEOUT allows")
+        if (error := calling.exception()) and not isinstance(error, NotImplementedError):
+            raise BackendUnavailable(printable(error) or type(error).__name__) from error
+        return calling.result()
+
+    def close(self) -> None:
+        self._pool.close()
