@@ -18,6 +18,7 @@ from kvconnector_mooncake.throwaway import Cluster
 MODULES = (
     "kvconnector",
     "kvconnector.backend",
+    "kvconnector.engine",
     "kvconnector.keyvalue",
     "kvconnector.settings",
     "kvconnector.testing",

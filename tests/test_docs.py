@@ -15,6 +15,7 @@ def examples(page):
 
 def test_every_page_with_python_has_a_test():
     tested = {"api.md", "conformance.md", "mooncake.md", "transformers.md", "vllm.md", "writing-a-backend.md"}
+    tested.add("writing-an-engine-plugin.md")  # in tests/diagnose/test_engines.py
     assert {page.name for page in PAGES if "```python" in page.read_text()} == tested
 
 

@@ -1,4 +1,4 @@
-"""How two scopes differ, in words: "same weights, but float16 there and bfloat16 here"."""
+"""Compares two scopes, and puts the result in words such as "same weights, but float16 there and bfloat16 here"."""
 
 import json
 import re
@@ -10,7 +10,7 @@ from kvconnector.keys.layout import Layout
 from kvconnector.keys.scope import Scope
 from kvconnector.telemetry.logs import printable
 
-_SPOKEN = 3  # differences in a sentence
+_MOST_PHRASES = 3  # in one sentence
 _LONGEST_VALUE = 60
 _DEEPEST = 16
 _DIGEST = re.compile(r"[0-9a-f]{32,}")
@@ -21,7 +21,10 @@ _Path = tuple[str | int, ...]
 
 @dataclass(frozen=True)
 class Difference:
-    """`field` is a part of a scope, or `config.` and the name of an entry. None stands for unset."""
+    """One way in which two scopes differ, with the value in each. None stands for unset.
+
+    `field` names a part of the scope, or is `config.` followed by the name of a configuration entry.
+    """
 
     field: str
     there: Any
@@ -29,7 +32,10 @@ class Difference:
 
 
 def between(there: Scope, here: Scope) -> list[Difference]:
-    """List what keeps two scopes from sharing blocks, causes before their likely effects. Empty only if nothing."""
+    """List what keeps two scopes from sharing blocks. The list is empty only if they do share them.
+
+    A likely cause, such as the dtype, comes before its effects, such as the tensors' shapes.
+    """
     pairs = {
         "namespace": (there.namespace, here.namespace),
         "weights_version": (there.weights_version, here.weights_version),
@@ -48,15 +54,15 @@ def between(there: Scope, here: Scope) -> list[Difference]:
 
 
 def are_near(there: Scope, here: Scope) -> bool:
-    """Say whether two scopes look meant for one model."""
+    """Return whether two scopes seem to be of the same model, so that their difference is worth a warning."""
     if there.model.weights == here.model.weights or there.model.name == here.model.name != "":
         return True
-    # The version is mixed into the weights' digest, so only the rest can say that the model is the same.
+    # KVC_WEIGHTS_VERSION is mixed into the weights' digest, so across versions only the configuration can match.
     return there.weights_version != here.weights_version and there.model.config == here.model.config != ""
 
 
 def sentence(differences: Sequence[Difference]) -> str:
-    """Say how two scopes differ, given all their differences."""
+    """Return a sentence on how two scopes differ, given the whole result of `between`."""
     if not differences:
         return "no difference"
     same_weights = all(difference.field != "weights" for difference in differences)
@@ -64,25 +70,27 @@ def sentence(differences: Sequence[Difference]) -> str:
 
 
 def phrases(differences: Sequence[Difference]) -> str:
-    """Say the first few differences, leaving out those that follow from another."""
+    """Return the first few `differences` in words, leaving out those that are the effect of another."""
     fields = {difference.field: difference for difference in differences}
     told = list(dict.fromkeys(_phrase(each, fields) for each in differences if not _follows(each, fields)))
-    if len(told) > _SPOKEN:
-        told[_SPOKEN:] = [f"and {len(told) - _SPOKEN} more"]
+    if len(told) > _MOST_PHRASES:
+        told[_MOST_PHRASES:] = [f"and {len(told) - _MOST_PHRASES} more"]
     return "; ".join(told)
 
 
 def dtype_of(layout: Layout) -> str:
+    """Return the dtype of the layout's tensors, or their several dtypes joined by `+`."""
     return "+".join(dict.fromkeys(piece.dtype for piece in layout._pieces))
 
 
 def _follows(difference: Difference, fields: dict[str, Difference]) -> bool:
+    """Return whether `difference` is probably just the effect of another one in `fields`."""
     if difference.field == "weights":
-        return "weights_version" in fields  # which is mixed into their digest
+        return "weights_version" in fields  # the version is mixed into the weights' digest
     if difference.field in ("shape", "order"):
         return bool(fields.keys() & {"block_size", "shard", "dtype"})
     if difference.field == "variant":
-        # What is left may be only a digest, in which an engine sums up its block size and heads as well.
+        # The variants may differ only in a digest, which can also cover the block size and the heads.
         words = [word for side in _unshared_words(difference) for word in side if not _DIGEST.fullmatch(word)]
         if not words:
             return bool(fields.keys() & {"block_size", "shard", "dtype", "window"})
@@ -130,7 +138,7 @@ def in_config(there: str, here: str) -> list[Difference]:
     left, right = dict(_entries(there or {}, ())), dict(_entries(here or {}, ()))
     found = []
     for path in left | right:
-        # Wrappers, such as the file that an entry came from, would only lengthen its name.
+        # Leave the enclosing keys, such as the file's name, out of the entry's name: they only make it longer.
         names = [step for step in path if isinstance(step, str) and step not in ("config", "config.json", "hf_config")]
         if (pair := (left.get(path), right.get(path)))[0] != pair[1]:
             found.append(Difference(".".join(["config", *names]), *pair))
@@ -139,7 +147,7 @@ def in_config(there: str, here: str) -> list[Difference]:
 
 
 def _entries(value: Any, path: _Path) -> Iterator[tuple[_Path, Any]]:
-    """Yield the leaves of a configuration. Plugins nest one JSON text in another."""
+    """Yield the path and value of each entry. Strings that hold JSON are parsed, since plugins nest JSON in JSON."""
     if len(path) >= _DEEPEST:
         yield path, value
         return

@@ -1,4 +1,4 @@
-"""Finds a model's scopes among the stored ones: by its name, and by its weights where its files are at hand."""
+"""Finds a model's scopes among the stored ones, by its name and, if its files are on this machine, by its weights."""
 
 import os
 from collections.abc import Iterable
@@ -17,7 +17,7 @@ from kvconnector.settings import Settings
 
 
 class Model:
-    """What a person typed: a folder, a Hub id, a stored name or an identity's id. No weights are downloaded."""
+    """A model as a user named it: by a folder, a Hub id, a stored name or a scope's id. No weights are downloaded."""
 
     def __init__(self, name: str, settings: Settings) -> None:
         if not name.strip():
@@ -26,23 +26,27 @@ class Model:
         self._weights = cache(self._digest)
 
     def among(self, scopes: Iterable[Scope]) -> list[Scope]:
+        """Return those of `scopes` that have this model's name or weights."""
         return [scope for scope in scopes if scope_names.is_called(scope, self.name) or self.has_weights_of(scope)]
 
     def has_weights_of(self, scope: Scope) -> bool:
-        """vLLM lists the digest beside a draft's, or beside the version of an update."""
-        digests = (self._weights(files, scope.weights_version) for files in self._choices)
+        """Return whether the digest of this model's files occurs in the scope's `weights`.
+
+        It need not be all of that text: a plugin may join it with a draft model's digest, or with an update's version.
+        """
+        digests = (self._weights(files, scope.weights_version) for files in self._file_sets)
         return any(read(digest) in scope.model.weights for digest in digests for read in (as_full, as_sampled))
 
     def differences(self, scope: Scope) -> list[Difference]:
-        """List what would keep an engine with these settings, and the files as they are now, from a scope."""
+        """List what would keep an engine with the present settings and model files from using the blocks of `scope`."""
         pairs = {
             "namespace": (scope.namespace, self.settings.namespace),
             "weights_version": (scope.weights_version, self.settings.weights_version),
         }
         found = [Difference(field, *pair) for field, pair in pairs.items() if pair[0] != pair[1]]
-        if self._choices and (config := engines.config_from_files(scope)):
+        if self._file_sets and (config := engines.checkpoint_config(scope)):
             if not self.has_weights_of(scope):
-                here = as_full(self._weights(self._choices[0], scope.weights_version))
+                here = as_full(self._weights(self._file_sets[0], scope.weights_version))
                 found.append(Difference("weights", scope.model.weights, here))
             found += in_config(config, self._config)
         return found
@@ -52,7 +56,7 @@ class Model:
         return WeightDigest(self.folder, files, self.settings.model_copy(update={"weights_version": version})).result()
 
     @cached_property
-    def _choices(self) -> list[frozenset[Path] | None]:
+    def _file_sets(self) -> list[frozenset[Path] | None]:
         """The sets of files that an engine may have loaded from the folder. None stands for all of them."""
         if not self.folder or not (usual := frozenset(checkpoint.weight_files(self.folder))):
             return []
@@ -67,6 +71,7 @@ class Model:
 
     @cached_property
     def folder(self) -> Path | None:
+        """The folder with the model's files, which for a Hub id is the cached copy, or None if there is none."""
         if os.path.isdir(path := os.path.expanduser(self.name)):
             return Path(path)
         with suppress(ImportError, OSError, ValueError):

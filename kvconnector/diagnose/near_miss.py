@@ -1,4 +1,4 @@
-"""Warns at `connect` when a store holds blocks of this model, but none that match its present settings."""
+"""Warns at `connect` of a near miss: the store has blocks of this model, but only under other settings."""
 
 import functools
 from collections.abc import Sequence
@@ -19,7 +19,11 @@ _MOST_SCOPES = 256  # read from one tier
 def log_near_misses(
     settings: Settings, backends: Sequence[GuardedBackend], scopes: Sequence[Scope], sampled: Sequence[Scope]
 ) -> None:
-    """Search the backends that list their scopes. Never raises, and a slow search finishes in the background."""
+    """Log a warning if `backends` hold none of the caller's `scopes`, but do hold a similar scope.
+
+    `sampled` are the same scopes under the sampled digest of the weights. Only backends that can list their scopes are
+    searched. This never raises, and a slow search goes on in the background after it returns.
+    """
     if listing := [backend for backend in backends if backend.backend_class.lists_scopes]:
         wait([in_background("near-miss", lambda: _search(settings, listing, scopes, sampled))], _LONGEST_WAIT)
 
@@ -41,7 +45,7 @@ def _search(
 
 @functools.lru_cache(maxsize=64)
 def _warn_once(name: str, sentence: str) -> None:
-    """An engine's scheduler and its worker may both connect in one process."""
+    """Log each warning only once, since an engine's scheduler and its worker may both connect in one process."""
     logger.warning(
         "the store holds nothing for this model as it runs here, only a near miss%s: %s (see `kvconnector explain`)",
         f" under the name {printable(repr(name))}" if name else "",
@@ -50,9 +54,13 @@ def _warn_once(name: str, sentence: str) -> None:
 
 
 def _compare(there: Scope, scopes: Sequence[Scope]) -> list[differences.Difference]:
-    """Compare with the caller's most similar shard and group. Empty if `there` may be another of its own."""
+    """List how `there` differs from the most similar of the caller's `scopes`.
+
+    The list is empty if `there` may be another shard or cache group of the caller's own engine.
+    """
     here = max(scopes, key=lambda own: (own.layout.group == there.layout.group, own.layout.shard == there.layout.shard))
-    if here.layout.block_bytes == 1:  # a stand-in, with which a plugin connects before it has seen any memory
+    # A plugin that has not seen the engine's memory yet connects with a placeholder layout of one byte.
+    if here.layout.block_bytes == 1:
         here = replace(here, layout=replace(here.layout, _pieces=there.layout._pieces))
     found = differences.between(there, here)
     # A rank that starts late finds the other ranks' blocks, whose layers and heads differ by design.

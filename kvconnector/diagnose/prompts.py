@@ -1,4 +1,4 @@
-"""A prompt from the command line, and its tokens as an engine would see them."""
+"""Reads a prompt from the command line, and tokenizes it as an engine would."""
 
 import json
 import os
@@ -15,15 +15,21 @@ from kvconnector.keys.prefix import MAX_TOKENS
 
 @dataclass(frozen=True)
 class Tokens:
+    """A prompt's token ids, and the tokenizer that made them if the prompt was a text."""
+
     ids: list[int]
     tokenizer: Any = None
 
     def text(self, start: int, end: int) -> str | None:
+        """Return the text of the tokens from `start` up to `end`, or None without a tokenizer."""
         return None if self.tokenizer is None else str(self.tokenizer.decode(self.ids[start:end]))
 
 
 def read(prompt: str | None, prompt_file: str | None, token_ids: str | None, chat: bool) -> str | Tokens | None:
-    """Return the text or the tokens that were given, if any were."""
+    """Return the text or the tokens that the flags of these names give, or None if they give no prompt.
+
+    Raises `ValueError` for flags that conflict, a file that cannot be read, or a token id that is not a number.
+    """
     if [prompt, prompt_file, token_ids].count(None) < 2:
         raise ValueError("two prompts were given: use one of --prompt, --prompt-file and --token-ids")
     if chat and prompt is None and prompt_file is None:
@@ -34,7 +40,11 @@ def read(prompt: str | None, prompt_file: str | None, token_ids: str | None, cha
 
 
 def tokenize(text: str, model: str, chat: bool) -> Tokens:
-    """Use the tokenizer of `model`, a folder or a Hub id, but none of the code that a model may bring along."""
+    """Tokenize `text` with the tokenizer of `model`, which is a folder or a Hub id.
+
+    With `chat`, the chat template is applied first. Code that comes with a model is never run. Raises `ValueError` if
+    there is no tokenizer, or if it fails.
+    """
     try:
         from transformers import AutoTokenizer
     except ImportError:
@@ -43,13 +53,14 @@ def tokenize(text: str, model: str, chat: bool) -> Tokens:
         tokenizer: Any = AutoTokenizer.from_pretrained(os.path.expanduser(model), trust_remote_code=False)
     except Exception as error:  # foreign code
         raise ValueError(f"{model!r} gave no tokenizer ({_first_line(error)}): use --token-ids") from error
-    if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers makes one up for a folder that has none
+    # Transformers builds an empty tokenizer for a folder that has no tokenizer files.
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise ValueError(f"{model!r} has no tokenizer's files: use --token-ids")
     try:
         if chat:
             text = tokenizer.apply_chat_template(_messages(text), add_generation_prompt=True, tokenize=False)
         return Tokens(list(tokenizer.encode(text, add_special_tokens=not chat, verbose=False)), tokenizer)
-    except Exception as error:  # foreign code, a template among it
+    except Exception as error:  # foreign code, including the model's chat template
         remedy = "leave out --chat, or use --token-ids" if chat else "use --token-ids"
         raise ValueError(f"{model!r} could not tokenize the prompt ({_first_line(error)}): {remedy}") from error
 

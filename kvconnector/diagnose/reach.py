@@ -1,6 +1,6 @@
-"""How far a prompt's stored prefix reaches within one scope, and why it stops there."""
+"""Finds how much of a prompt is stored in one scope, and why the stored prefix stops where it does."""
 
-import json
+import itertools
 import time
 from collections.abc import Sequence
 from concurrent import futures
@@ -17,6 +17,7 @@ from kvconnector.diagnose import engines
 from kvconnector.diagnose.prompts import Tokens
 from kvconnector.diagnose.stores import Coverage, Store
 from kvconnector.dispatch import cuts
+from kvconnector.engine import KeyRule, RequestOptions
 from kvconnector.keys.prefix import Prefix
 from kvconnector.keys.scope import Scope
 from kvconnector.memory.gate import Gate
@@ -28,7 +29,11 @@ _LONGEST_QUOTE = 120
 
 @dataclass(frozen=True)
 class Reach:
-    """`by_tier` counts the tokens that a load would read from each tier."""
+    """How far a prompt is stored in one scope.
+
+    `reason` is one word for programs, and `explanation` says the same for people. `stored_tokens` is None if the keys
+    cannot be derived. `by_tier` counts the tokens that a load would read from each tier.
+    """
 
     reason: str
     explanation: str
@@ -36,49 +41,71 @@ class Reach:
     by_tier: dict[str, int] = field(default_factory=dict)
 
 
-def underivable(scope: Scope) -> Reach | None:
-    cause = engines.why_underivable(scope)
-    return Reach("unknown", f"{cause}, so the keys cannot be derived from a prompt") if cause else None
+@dataclass(eq=False)
+class _Job(GroupJob):
+    """A job whose window may come from the engine's plugin, where the stored layout does not have the real one."""
+
+    window: int | None = None
+
+    @property
+    def window_blocks(self) -> int | None:
+        return super().window_blocks if self.window is None else -(-self.window // self.scope.layout.block_size)
+
+
+def why_underivable(scope: Scope, request: RequestOptions) -> str | None:
+    """Return why the keys of `request` in `scope` cannot be derived from a prompt, or None if they can."""
+    try:
+        engines.rules(scope, request)
+    except NotImplementedError as error:
+        return _underivable(error)
+    return None
+
+
+def _underivable(error: NotImplementedError) -> str:
+    return f"{str(error) or 'the plugin gives no rule'}, so the keys cannot be derived from a prompt"
 
 
 @dataclass
 class Search:
-    """Looks for one prompt in the stores, fastest first. Those that give no answer are noted in `coverage`."""
+    """Looks for one prompt in the stores, fastest first. A store that gives no answer is noted in `coverage`."""
 
     tokens: Tokens
-    salt: str | None
+    request: RequestOptions
     stores: Sequence[Store]
     settings: Settings
     coverage: Coverage
-    _prefixes: dict[tuple[int, int, int | None], Prefix] = field(default_factory=dict)
-    _silent: set[Store] = field(default_factory=set)
+    _silent: set[Store] = field(default_factory=set)  # the stores that failed to answer, and are not asked again
 
     def reach(self, scope: Scope) -> Reach:
-        size, ahead = scope.layout.block_size, engines.lookahead(scope)
-        job = self._job(scope, self._prefix_block_size(scope, ahead), ahead, None)
+        """Return how far the prompt is stored in `scope`. Raises `ConfigError` for a bad option of the request."""
+        try:
+            rule, block_size = self._rule_in_use(scope)
+            job = _job(scope, rule, rule.prefix(self.tokens.ids, block_size))
+        except NotImplementedError as error:
+            return Reach("unknown", _underivable(error))
         self._find(job)
+        size = scope.layout.block_size
         cut = cuts.restorable([job], 0, len(job.wanted) * job.ratio, job.ratio)
         needed = cuts.needed_at(job, cut)
         by_tier = {tier: int((held & needed).sum()) * size for tier, held in job.tiers.items() if (held & needed).any()}
         blocks = cut // job.ratio
-        return Reach(*self._why(job, blocks, ahead), blocks * size, by_tier)
+        return Reach(*self._why(job, blocks, rule.lookahead), blocks * size, by_tier)
 
-    def _job(self, scope: Scope, block_size: int, ahead: int, end: int | None) -> GroupJob:
-        if (key := (block_size, ahead, end)) not in self._prefixes:
-            salt = json.dumps([self.salt, self.tokens.ids[:ahead]]) if ahead else self.salt
-            self._prefixes[key] = Prefix.from_tokens(self.tokens.ids[ahead:][:end], block_size, salt=salt)
-        blocks = len(self._prefixes[key].keys) * block_size // scope.layout.block_size
-        return GroupJob(scope, self._prefixes[key], np.ones(blocks, dtype=np.bool_))
+    def _rule_in_use(self, scope: Scope) -> tuple[KeyRule, int]:
+        """Return the first rule and prefix block size that find a block of the prompt, or else the likeliest ones.
 
-    def _prefix_block_size(self, scope: Scope, ahead: int) -> int:
-        """A model with several cache groups chains blocks that divide every group's, and the index omits their size."""
-        own = scope.layout.block_size
-        end = None if scope.layout.window else _PROBE_BLOCKS * own
-        for size in (size for size in range(min(own, len(self.tokens.ids)), 0, -1) if own % size == 0):
-            self._find(probe := self._job(scope, size, ahead, end))
+        A model with several cache groups makes its prefix of blocks whose size divides that of every group. A scope
+        does not record that size, so each divisor is tried.
+        """
+        rules, own = engines.rules(scope, self.request), scope.layout.block_size
+        sizes = [size for size in range(min(own, len(self.tokens.ids)), 0, -1) if own % size == 0]
+        for size, rule in itertools.product(sizes, rules):
+            # A group with a window need not have stored the first blocks, so all of the prompt is tried.
+            end = None if scope.layout.window else _PROBE_BLOCKS * own + rule.lookahead
+            self._find(probe := _job(scope, rule, rule.prefix(self.tokens.ids[:end], size)))
             if probe.done().any() or probe.failures:
-                return size
-        return own
+                return rule, size
+        return rules[0], own
 
     def _find(self, job: GroupJob) -> None:
         for store in self.stores:
@@ -89,16 +116,17 @@ class Search:
                         _look_up(store, job, self.settings.timeout)
                     self._silent.remove(store)
 
-    def _why(self, job: GroupJob, blocks: int, ahead: int) -> tuple[str, str]:
+    def _why(self, job: GroupJob, blocks: int, lookahead: int) -> tuple[str, str]:
+        """Return the reason and the explanation for a stored prefix that ends after `blocks` blocks."""
         size, total = job.scope.layout.block_size, len(self.tokens.ids)
         if not len(job.wanted):
-            return "too_short", f"only full blocks are stored, and one takes {size + ahead} tokens"
+            return "too_short", f"only full blocks are stored, and one takes {size + lookahead} tokens"
         if blocks == len(job.wanted):
             if rest := total - blocks * size:
                 return "complete", f"every full block is stored, which leaves {units.counted(rest, 'token')}"
             return "complete", "all of it is stored, though an engine computes the last token or block again"
         done = job.done()
-        first, end = blocks * size, (blocks + 1) * size + ahead
+        first, end = blocks * size, (blocks + 1) * size + lookahead
         block = f"tokens {first:,} to {end - 1:,}"
         if (text := self.tokens.text(first, end)) is not None:
             block += f" ({text[:_LONGEST_QUOTE]!r})"
@@ -119,8 +147,16 @@ class Search:
         return "ends", f"the block of {block} was never saved, or has been evicted"
 
 
+def _job(scope: Scope, rule: KeyRule, prefix: Prefix) -> GroupJob:
+    blocks = len(prefix.keys) * prefix.block_size // scope.layout.block_size
+    return _Job(scope, prefix, np.ones(blocks, dtype=np.bool_), window=rule.window)
+
+
 def _verify(store: Store, job: GroupJob) -> bool:
-    """Read the pending blocks as a load would, since a lookup also counts a damaged one. False if the store cannot."""
+    """Verify the pending blocks' checksums as a load would, and return False if the store cannot do that.
+
+    This is preferred to a lookup, which also counts a damaged block as stored.
+    """
     try:
         for tier in store.inventories:
             pending = np.flatnonzero(job.pending()).tolist()
@@ -134,7 +170,7 @@ def _verify(store: Store, job: GroupJob) -> bool:
 
 
 def _look_up(store: Store, job: GroupJob, seconds: float) -> None:
-    """Ask the backend itself for the pending blocks. Raises `BackendUnavailable` if it gives no answer."""
+    """Look the pending blocks up in the backend. Raises `BackendUnavailable` if it does not answer in `seconds`."""
     backend, gate, asked = store.backend, Gate(time.monotonic() + seconds), job.only(job.pending())
     finished = futures.wait([in_background("explain", lambda: backend.call("lookup", [asked], gate))], seconds).done
     gate.shut()

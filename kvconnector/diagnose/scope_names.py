@@ -1,4 +1,4 @@
-"""The names by which the commands show a scope, and by which a user picks one out."""
+"""Names and describes scopes for the commands' output, and matches the names that a user types."""
 
 import os
 from typing import Any
@@ -8,15 +8,17 @@ from kvconnector.keys.scope import Scope
 
 
 def id_of(scope: Scope) -> str:
+    """Return the short id that the commands print for `scope`."""
     return scope.digest[:6].hex()
 
 
 def model_of(scope: Scope) -> str:
+    """Return the name of the scope's model, or its weights' digest if it has no name."""
     return scope.model.name or scope.model.weights
 
 
 def is_called(scope: Scope, name: str) -> bool:
-    """Say whether `name` is a scope's id, its model's name, or another way to write that model's folder."""
+    """Return whether `name` is the scope's id, its model's name, or another path to that model's folder."""
     own = scope.model.name
     if name in (id_of(scope), model_of(scope)) or (own and own.rstrip("/") == name.rstrip("/")):
         return True
@@ -27,11 +29,12 @@ def is_called(scope: Scope, name: str) -> bool:
 
 
 def order(scope: Scope) -> tuple[str, ...]:
+    """Return the key by which the commands sort scopes."""
     return scope.namespace, model_of(scope), scope.layout.group, scope.layout.shard, id_of(scope)
 
 
 def identity(scope: Scope) -> dict[str, Any]:
-    """Describe a scope for JSON."""
+    """Return the fields that describe `scope` in a command's JSON output."""
     layout = scope.layout
     return {
         "id": id_of(scope),
@@ -46,7 +49,7 @@ def identity(scope: Scope) -> dict[str, Any]:
 
 
 def form_of(scope: Scope) -> str:
-    """Describe a scope's layout for people."""
+    """Return the scope's engine and layout as one line of text."""
     layout = scope.layout
     window = f"window of {layout.window:,}" if layout.window else None
     parts = engines.engine_of(scope), differences.dtype_of(layout), f"blocks of {layout.block_size}", layout.shard

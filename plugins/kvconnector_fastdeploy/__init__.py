@@ -1,4 +1,4 @@
-"""kvconnector in place of FastDeploy's Mooncake and AttentionStore backends."""
+"""The FastDeploy plugin, which puts kvconnector in the place of the Mooncake and AttentionStore backends."""
 
 from kvconnector_fastdeploy.hook import register
 

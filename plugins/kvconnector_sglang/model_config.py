@@ -1,6 +1,5 @@
 """Checks of the served model's configuration against what the store needs."""
 
-import json
 import logging
 from typing import Any
 
@@ -12,13 +11,6 @@ logger = logging.getLogger("kvconnector")
 
 # Every layer of these has plain attention, so the shape of their KV follows from config.json.
 _PLAIN = frozenset({"llama", "mistral", "mixtral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe"})
-
-
-def text_config(config: str) -> dict[str, Any]:
-    """Return the language model's settings from an identity's `config`, with --json-model-override-args applied."""
-    found = json.loads(config or "{}").get("config.json", {})
-    found |= json.loads(get_model().json_model_override_args or "{}")
-    return dict(found | (found.get("text_config") or {}))
 
 
 def check_rope(config: dict[str, Any]) -> None:

@@ -1,6 +1,5 @@
 """Describes one of SGLang's host pools to the core: where its pages lie, and what their bytes mean."""
 
-import json
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +10,7 @@ from sglang.srt.mem_cache.pool_host.mha import MHATokenToKVPoolHost
 
 import kvconnector as kvc
 from kvconnector_sglang.buffers import Buffers
+from kvconnector_sglang.key_scheme import pool_variant
 
 # Pages of one size can still be cut differently. A pool has only some of these.
 _FORM = (
@@ -64,7 +64,7 @@ class Pool:
             num_blocks=pages,
             # The pool's own dtype is uint8 for every kind of fp8. Only the end of this name tells them apart.
             dtype=config.model_name.rpartition("dtype_")[2],
-            variant=json.dumps({"sglang": sglang.__version__, "pool": type(host).__name__, **form}),
+            variant=pool_variant(sglang.__version__, type(host).__name__, form),
             group=name,
             shard=_shard(name, host, config),
             window=_ANY_WINDOW if _has_gaps(name) else None,

@@ -12,12 +12,13 @@ from sglang.srt.mem_cache.hicache_storage import HiCacheStorage, PoolName, PoolT
 from sglang.srt.mem_cache.memory_pool_host import LogicalHostPool
 from sglang.srt.mem_cache.pool_host.page_interleave import PageInterleaveHostPool
 from sglang.srt.observability.metrics_collector import StorageMetrics
-from sglang.srt.runtime_context import get_disagg
+from sglang.srt.runtime_context import get_disagg, get_model
 
 import kvconnector as kvc
 from kvconnector.backend import printable
 from kvconnector.settings import Settings
 from kvconnector_sglang import guards, hits, model_config
+from kvconnector_sglang.key_scheme import page_prefix, text_config
 from kvconnector_sglang.pools import Pool
 from kvconnector_sglang.updates import Weights
 
@@ -40,7 +41,7 @@ class KVConnectorStorage(HiCacheStorage):
             logger.warning("KVC_AUDIT is ignored: only vLLM and transformers can audit hits")
         self._config = storage_config
         self._weights = Weights.now()
-        self._model_config = model_config.text_config(self._weights.served.target.config)
+        self._model_config = text_config(self._weights.served.target.config, get_model().json_model_override_args)
         model_config.check_rope(self._model_config)
         guards.install()
         self._store: kvc.Connector | None = None
@@ -177,11 +178,7 @@ class KVConnectorStorage(HiCacheStorage):
         self._weights, self._said_stale = weights, False
 
     def _prefix(self, keys: Sequence[str], extra_info: Any = None) -> kvc.Prefix:
-        before = getattr(extra_info, "prefix_keys", None) or [None]
-        parent = before[-1]
-        return kvc.Prefix.from_hashes(
-            keys, self.mem_pool_host.page_size, first_block=len(before) if parent else 0, parent=parent
-        )
+        return page_prefix(keys, self.mem_pool_host.page_size, getattr(extra_info, "prefix_keys", None))
 
     def _stored(self, name: str, keys: Sequence[str]) -> list[bool]:
         connector = self._connector(name)

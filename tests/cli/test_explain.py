@@ -103,15 +103,12 @@ def test_a_model_is_found_whichever_digest_and_files_its_engine_used(cli, reach,
     assert reach(range(32), model=shutil.copytree(folder, tmp_path / "copy")) == [("complete", 32)]
 
 
-def test_keys_that_come_from_an_engines_own_hashes_are_said_to_be_out_of_reach(cli):
-    put(kvc.Prefix.from_hashes(["a", "b"], 16), engine=Engine(variant=json.dumps({"sglang": "1.0.1"})))
-    assert (
-        "SGLang names its pages by hashes of its own, so the keys cannot"
-        in cli("explain", "llama", "--prompt", "Hi").out
-    )
-    assert (
-        cli("explain", "llama", "--token-ids", "1", "--json").json["identities"][0]["prefix"]["stored_tokens"] is None
-    )
+def test_blocks_that_no_plugin_stored_are_searched_for_by_tokens_and_that_is_said(cli, reach):
+    put(kvc.Prefix.from_hashes(["a", "b"], 16))
+    assert "under hashes of its own cannot be found" in cli("explain", "llama", "--token-ids", [*range(32)]).out
+    put(chain(2))
+    assert "hashes of its own" not in cli("explain", "llama", "--token-ids", [*range(32)]).out
+    assert reach(range(32), "--lora", "adapter") == [("unknown", None)]
 
 
 def test_a_remote_tier_is_asked_for_the_rest_of_the_prefix(cli, sdk, monkeypatch):
@@ -149,6 +146,8 @@ def test_token_ids_can_come_from_standard_input(cli, monkeypatch):
         (["--token-ids", "1", "--prompt", "a"], "use one of"),
         (["--token-ids", "1", "--chat"], "--chat needs a text"),
         (["--prompt-file", "/nowhere"], "cannot be read"),
+        (["--token-ids", "1", "--lora", "name="], "--lora names no adapter"),
+        (["--lora", "adapter"], "--lora needs a prompt"),
     ],
 )
 def test_a_bad_prompt_is_one_sentence_with_the_remedy(cli, arguments, words):
@@ -182,3 +181,6 @@ def test_explain_agrees_with_what_the_transformers_plugin_loads(cli, tmp_path):
     edited = cli("explain", report["identities"][0]["id"], "--chat", "--prompt", "a b " * 10 + "b " * 20).out
     assert "16 of 41 tokens stored (16 in dram): it departs from a stored prompt within tokens 16 to 31 ('b a" in edited
     assert "another chat template" in cli("explain", folder, "--prompt", "a b " * 20).out
+    with_adapter = cli("explain", folder, "--prompt", "a", "--lora", "adapter").out
+    assert "Unknown: with transformers an adapter is part of the identity" in with_adapter
+    assert "Found by name" in with_adapter

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import functools
-import hashlib
-import json
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -12,10 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import kvconnector as kvc
-
-_WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
-_PAIRED = "+sampled:"
-_OPTIONS = ("enable_mixed_moe_lora_format", "enable_tower_connector_lora", "lora_dtype", "target_modules")
+from kvconnector_vllm.key_scheme import ADAPTER_WEIGHT_FILES, LoraOptions, adapter_digest
 
 
 @dataclass(frozen=True)
@@ -31,7 +26,7 @@ class AdapterFiles:
     """Digests adapters' folders, reading each again only once it has changed."""
 
     def __init__(self, lora_config: Any, overrides: Mapping[str, Any]) -> None:
-        self._options = [str(getattr(lora_config, name, None)) for name in _OPTIONS]
+        self._options = LoraOptions(*(str(getattr(lora_config, name, None)) for name in LoraOptions._fields))
         self._overrides = overrides
         self._digest = functools.lru_cache(maxsize=4096)(self._read)
 
@@ -42,7 +37,7 @@ class AdapterFiles:
         try:
             folder = Path(get_adapter_absolute_path(request.lora_path))
             files = {path.name: path.stat() for path in folder.glob("adapter_*")}
-            if files.keys().isdisjoint(_WEIGHT_FILES):
+            if files.keys().isdisjoint(ADAPTER_WEIGHT_FILES):
                 return None
             stamps = frozenset((name, seen.st_ino, seen.st_size, seen.st_ctime_ns) for name, seen in files.items())
             digest = self._digest(folder, request.is_3d_lora_weight, stamps)
@@ -51,10 +46,7 @@ class AdapterFiles:
         return Adapter(request.lora_int_id, request.lora_name, digest)
 
     def _read(self, folder: Path, is_3d: bool, _stamps: object) -> str:
-        identity = kvc.ModelIdentity.from_pretrained(folder, **self._overrides)
-        # Each digest of a pair gets its own name, so that the blocks under the sampled one are still found.
-        facts = ([weights, identity.config, is_3d, self._options] for weights in identity.weights.split(_PAIRED))
-        return _PAIRED.join(hashlib.sha256(json.dumps(fact).encode()).hexdigest() for fact in facts)
+        return adapter_digest(kvc.ModelIdentity.from_pretrained(folder, **self._overrides), is_3d, self._options)
 
 
 class LoadedAdapters:

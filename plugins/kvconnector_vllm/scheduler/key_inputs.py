@@ -11,6 +11,7 @@ from typing import Any
 
 import kvconnector as kvc
 from kvconnector_vllm.common.adapters import Adapter, AdapterFiles
+from kvconnector_vllm.key_scheme import request_prefix
 
 _CONTENT_HASH = re.compile(r"(?:.*:)?([0-9a-f]{64,})", re.DOTALL)  # after the name of a LoRA, if that sees media too
 
@@ -52,16 +53,13 @@ class Recipe:
 
     def prefix(self, token_ids: Sequence[int], prompt_length: int) -> kvc.Prefix:
         """Chain the blocks of the tokens known so far."""
-        # An EAGLE or MTP draft's KV at one place depends on the next tokens. With the chain moved along by that many,
-        # each block's key covers them, and the tokens moved out go into the salt.
-        ahead = self.lookahead
-        salt = json.dumps([self.salt, token_ids[:ahead]]) if ahead else self.salt
-        adapter = self.adapter.digest if self.adapter else None
-        return kvc.Prefix.from_tokens(
-            token_ids[ahead : self.end],
+        return request_prefix(
+            token_ids,
             self.block_size,
-            salt=salt,
-            adapter=adapter,
+            lookahead=self.lookahead,
+            salt=self.salt,
+            adapter=self.adapter.digest if self.adapter else None,
+            end=self.end,
             media=self.media,
             prompt_length=self.covered(prompt_length),
         )

@@ -17,6 +17,7 @@ from vllm.v1.kv_cache_interface import UniformTypeKVCacheSpecs, compute_layer_kv
 
 import kvconnector as kvc
 from kvconnector_vllm.common.groups import Groups, refuse
+from kvconnector_vllm.key_scheme import VARIANT_START
 
 # These place a page in memory or tell the scheduler what to do. Any other field is taken to shape the bytes.
 _PLACEMENT = {"block_stride_alignment", "max_tp_shards", "page_size_padded", "prefill_checkpoint_alignment"}
@@ -117,7 +118,8 @@ def _variant(config: Any, group_spec: Any, names: list[str]) -> str:
     cache = config.cache_config
     order = cache.kv_cache_layout
     details = _digest([layers, config.attention_config.indexer_kv_dtype])
-    return f"vllm {vllm.__version__} {config.device_config.device_type} {order} {cache.cache_dtype} {details}"
+    device = config.device_config.device_type
+    return f"{VARIANT_START}{vllm.__version__} {device} {order} {cache.cache_dtype} {details}"
 
 
 def _digest(facts: object) -> str:

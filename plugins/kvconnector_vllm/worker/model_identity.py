@@ -13,6 +13,7 @@ from vllm.logger import init_logger
 
 import kvconnector as kvc
 from kvconnector.settings import Settings
+from kvconnector_vllm.key_scheme import config_with_draft, model_config
 from kvconnector_vllm.worker import checkpoints
 
 logger = init_logger("vllm.kvconnector")
@@ -45,11 +46,13 @@ def served_model(config: Any, overrides: Mapping[str, Any]) -> kvc.ModelIdentity
         return target
     load_config = speculation.draft_load_config or config.load_config
     draft = _identity(config, speculation.draft_model_config, load_config, None, overrides)
-    options = [speculation.method, config.num_prefill_lookahead_tokens]
+    method, lookahead = speculation.method, config.num_prefill_lookahead_tokens
 
     def join(target: kvc.ModelIdentity, draft: kvc.ModelIdentity) -> kvc.ModelIdentity:
         weights = json.dumps([target.weights, draft.weights])
-        return kvc.ModelIdentity(weights, json.dumps([target.config, draft.config, *options]), target.name)
+        return kvc.ModelIdentity(
+            weights, config_with_draft(target.config, draft.config, method, lookahead), target.name
+        )
 
     return kvc.ModelIdentity.derived(join, target, draft)
 
@@ -84,7 +87,7 @@ def _identity(
 
     def join(first: kvc.ModelIdentity, *others: kvc.ModelIdentity) -> kvc.ModelIdentity:
         weights = json.dumps([part.weights for part in (first, *others)]) if others else first.weights
-        return kvc.ModelIdentity(weights, json.dumps([first.config, relevant]), model.model)
+        return kvc.ModelIdentity(weights, model_config(first.config, relevant), model.model)
 
     return kvc.ModelIdentity.derived(join, *stored)
 

@@ -35,7 +35,7 @@ torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore()
 gc.disable()
 for module in ("mem_cache.hybrid_cache.hybrid_cache_controller", "server_args"):
     importlib.import_module(f"sglang.srt.{module}")
-importlib.import_module("kvconnector_sglang")
+importlib.import_module("kvconnector_sglang.storage")
 gc.freeze()
 gc.enable()
 atexit.register(gc.unfreeze)  # or Triton reports its frozen objects as leaks
