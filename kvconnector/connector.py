@@ -1,4 +1,4 @@
-"""Connector: lookup, load and save."""
+"""Defines `connect` and `Connector`, through which an engine looks up, loads and saves blocks."""
 
 from __future__ import annotations
 
@@ -32,11 +32,14 @@ _LONGEST_POLL = 0.05
 
 
 def connect(model: ModelIdentity, cache: Caches, **settings: Any) -> Connector:
-    """Read the settings, open the backend and warm it up.
+    """Read the settings, open and warm up the backends, and return a `Connector` for `model`.
 
-    `cache` is this process's `PagedCache`, or a list with one for each cache group. A `Layout` in its place, or in
-    the list, stands for a shard held elsewhere, which a lookup must find too. `settings` are the KVC_* variables
-    in lower case without the prefix, and beat them. Raises `ConfigError` or `BackendUnavailable`.
+    `cache` is this process's `PagedCache`, or a list with one for each cache group. A `Layout` in its place, or in the
+    list, stands for a shard that another process holds, and that a lookup must also find. `settings` are the KVC_*
+    variables in lower case without the prefix, and override them.
+
+    Raises `ConfigError` for a bad setting, `BackendUnavailable` if no backend opens, and `ValueError` for a bad
+    argument.
     """
     caches, layouts = _split(cache)
     _check_model(model)
@@ -55,7 +58,7 @@ def _check_model(model: ModelIdentity) -> None:
 
 
 def _split(cache: Caches) -> tuple[list[PagedCache], list[Layout]]:
-    """Return the caches held here, and every layout with theirs first."""
+    """Return the caches that this process holds, and all layouts, beginning with the layouts of those caches."""
     given = list(cache) if isinstance(cache, list | tuple) else [cache]
     if not given or not all(isinstance(item, PagedCache | Layout) for item in given):
         raise ValueError("cache must be a PagedCache or a Layout, or a list of them: see PagedCache.from_tensors")
@@ -67,25 +70,25 @@ def _split(cache: Caches) -> tuple[list[PagedCache], list[Layout]]:
 
 
 class Prefetch:
-    """The hint that a request is queued."""
+    """A handle on the prefetch for a queued request. `Connector.prefetch` returns it."""
 
     def __init__(self, withdraw: Callable[[], None]) -> None:
         self._withdraw = withdraw
 
     def withdraw(self) -> None:
-        """Take the hint back, because the request has ended. Doing so twice is harmless."""
+        """End the prefetch, because its request has ended. Calling this twice is harmless."""
         self._withdraw()
 
 
 class Connector:
-    """Made by `connect`, and safe to share between threads.
+    """Moves blocks between an engine's KV cache and the backends. `connect` creates it, and threads may share it.
 
-    Counts are in blocks of the prefix. `block_ids` is the request's block table from block 0 or, with several
-    caches, a list with one table for each. `timeout` replaces KVC_TIMEOUT for one call.
+    `start`, `limit` and results count blocks of the prefix. `block_ids` is the request's block table from block 0 or,
+    with several caches, a list with one table for each. `timeout` replaces KVC_TIMEOUT for one call.
 
-    A caller's mistake raises `ValueError` before anything moves; the store's
-    faults never raise. Once a call has returned or its future is done, nothing touches the engine's memory.
-    On a GPU, a load or a save comes after the work already queued on the calling thread's current stream.
+    A bad argument raises `ValueError` before anything is copied. A fault in the store never raises, but shortens the
+    result. Once a call has returned or its future is done, nothing touches the engine's memory. On a GPU, a load or a
+    save runs after the work that is already queued on the calling thread's current stream.
     """
 
     def __init__(
@@ -111,29 +114,31 @@ class Connector:
         return self._session.metrics.registry
 
     def switch_model(self, model: ModelIdentity) -> None:
-        """Use new weights for every later call. Calls in flight stay with the old ones."""
+        """Use the identity `model` for every later call. Calls in flight keep the old one."""
         _check_model(model)
         self._model_scopes = ModelScopes(model, self._layouts, self._session.settings, self._session.warnings)
 
     def with_cache(self, cache: Caches, model: ModelIdentity | None = None) -> Connector:
-        """Return a connector for other memory, or another model, over this one's backends, threads and metrics.
+        """Return a connector for another `cache` or `model` that shares this one's backends, threads and metrics.
 
-        Nothing is opened, so this is cheap. The new connector ends with this one; closing it does nothing.
+        Nothing is opened, so this is cheap. The new connector is closed with this one, and its own `close` does
+        nothing.
         """
         return Connector(self._session, model or self._model_scopes.model, *_split(cache), owns_session=False)
 
     def lookup(self, prefix: Prefix, *, start: int = 0, limit: int | None = None, timeout: float | None = None) -> int:
-        """Return how many blocks from `start` on every group on every shard can restore. The load decides, though.
+        """Return how many blocks of `prefix`, from `start` on, every cache group on every shard can restore.
 
-        The cut goes no further than block `limit`. Pass that rather than shortening the answer: with a window
-        group, five blocks can be restorable when four are not.
+        A later load may get fewer, as blocks can be evicted or damaged. The result ends at or before block `limit`.
+        Pass `limit` instead of shortening the result: with a window group, five blocks can be restorable when four are
+        not.
         """
         return self._lookup(prefix, start, limit, timeout).result()
 
     def lookup_async(
         self, prefix: Prefix, *, start: int = 0, limit: int | None = None, timeout: float | None = None
     ) -> Future[int]:
-        """Start a `lookup`, waiting for nothing."""
+        """Start a `lookup`, and return a future of its result at once."""
         return self._lookup(prefix, start, limit, timeout).future
 
     def stored(self, prefix: Prefix, *, timeout: float | None = None) -> list[bool]:
@@ -144,35 +149,40 @@ class Connector:
         return [*found, *[False] * (len(prefix.keys) - len(found))]
 
     def load(self, prefix: Prefix, block_ids: Any, start: int = 0, *, timeout: float | None = None) -> Transfer:
-        """Fill the blocks from `start` on, verifying every byte. Those past the run hold nothing usable."""
+        """Copy the stored blocks of `prefix` from `start` on into `block_ids`, verifying every byte.
+
+        Returns how many consecutive blocks were loaded. The engine's blocks after those hold nothing usable.
+        """
         return self._load(prefix, block_ids, start, timeout).result()
 
     def load_async(
         self, prefix: Prefix, block_ids: Any, start: int = 0, *, timeout: float | None = None
     ) -> Future[Transfer]:
-        """Start a `load`. Leave the blocks alone until the future is done, and do not block in its callbacks."""
+        """Start a `load`, and return its future. Leave the blocks alone until it is done. Callbacks must not block."""
         return self._load(prefix, block_ids, start, timeout).future
 
     def save(
         self, prefix: Prefix, block_ids: Any, start: int = 0, *, timeout: float | None = None, audit: bool = False
     ) -> Transfer:
-        """Store the blocks from `start` on. Those in the result can be read by every other client.
+        """Store the blocks of `prefix` from `start` on, reading them from `block_ids`.
 
-        Pass `audit` for blocks that the engine has computed although they were stored. They are compared with the
-        stored ones first, and replace them if any differs by more than rounding explains.
+        Returns how many consecutive blocks every other client can now read. Pass `audit` for blocks that the engine has
+        computed although they were stored. They are compared with the stored ones first, and replace them if any
+        differs by more than rounding explains.
         """
         return self._save(prefix, block_ids, start, timeout, audit).result()
 
     def save_async(
         self, prefix: Prefix, block_ids: Any, start: int = 0, *, timeout: float | None = None, audit: bool = False
     ) -> Future[Transfer]:
-        """Start a `save`. The blocks must not change until the future is done."""
+        """Start a `save`, and return its future. The blocks must not change until that is done."""
         return self._save(prefix, block_ids, start, timeout, audit).future
 
     def prefetch(self, prefix: Prefix) -> Prefetch:
-        """Say that a request is queued, so that the store can bring its blocks closer and keep them. Waits for nothing.
+        """Say that a request for `prefix` is queued, so that the store can move its blocks to a faster tier.
 
-        The hint ends when the request is loaded, when it is withdrawn, or after KVC_PREFETCH_TIMEOUT.
+        Returns at once. The store keeps the blocks there until the request is loaded, the returned `Prefetch` is
+        withdrawn, or KVC_PREFETCH_TIMEOUT has passed.
         """
         span = self._span(prefix, 0, None, aligned=False)
         hint = Hint(span.jobs[0].scope, sum(job.token_bytes for job in span.jobs if not job.window_blocks))
@@ -206,11 +216,11 @@ class Connector:
             pause = min(2 * pause, _LONGEST_POLL)
 
     def clear(self) -> bool:
-        """Remove all that is stored in this namespace, for every model. Says whether every tier could."""
+        """Remove every model's blocks in this namespace. Returns False if any backend could not."""
         return self._session.clear()
 
     def close(self) -> None:
-        """Finish the calls in flight, write out what waits for the disk, and release the backend."""
+        """Finish the calls in flight, finish writing blocks to disk, and close the backends."""
         if self._owns_session:
             self._session.close()
 
@@ -251,7 +261,7 @@ class Connector:
     def _span(
         self, prefix: Prefix, start: int, limit: int | None, *, aligned: bool, tables: Sequence[Any] = ()
     ) -> Span:
-        """Check a call's arguments, and make a part for each shard or, given `tables`, for each cache held here."""
+        """Check a call's arguments, and make a job for each shard or, given `tables`, for each cache held here."""
         step = cuts.alignment(self._layouts, prefix)
         start = whole_number("start", start)
         if aligned and start % step:

@@ -1,4 +1,4 @@
-"""Part: the blocks that one call wants of one cache group on one shard, and what became of each."""
+"""The work of one call for one cache group on one shard: which blocks to move, and each block's result."""
 
 from __future__ import annotations
 
@@ -25,28 +25,32 @@ HOLE = -1
 
 @dataclass(frozen=True)
 class Hint:
-    """What the parts of one prefetch have in common."""
+    """What the jobs of one prefetch have in common."""
 
     first: Scope
-    token_bytes: float  # of a token, in all the groups that need every token
+    token_bytes: float  # what one token takes in all the groups that have no window
     given: float = field(default_factory=time.monotonic)
     withdrawn: Future[None] = field(default_factory=Future)
 
 
 @dataclass(eq=False)
 class GroupJob:
-    """Places count this group's own blocks, each of which spans `ratio` blocks of the prefix."""
+    """One call's work for one cache group on one shard.
+
+    A place is an index into this group's own blocks, each of which spans `ratio` blocks of the prefix. `wanted`, and
+    the masks in `tiers` (successes) and `failures`, have one entry for each place.
+    """
 
     scope: Scope
     prefix: Prefix
     wanted: Mask
     cache: PagedCache | None = None
     table: Int64s | None = None  # the block id at each place, or HOLE
-    ready: Event | None = None  # passes once the device has done what was queued before the call
-    start: int = 0  # the caller passed over the places before this
+    ready: Event | None = None  # completes once the GPU has done the work that was queued before the call
+    start: int = 0  # the caller skipped the places before this one
     hint: Hint | None = None
     tiers: dict[str, Mask] = field(default_factory=dict)
-    failures: dict[Reason, Mask] = field(default_factory=dict)  # faults in the order met; a miss needs no record
+    failures: dict[Reason, Mask] = field(default_factory=dict)  # in the order of occurrence, without misses
 
     @property
     def ratio(self) -> int:
@@ -78,7 +82,7 @@ class GroupJob:
         return self.wanted & ~self.done()
 
     def lacking(self) -> Mask:
-        """Say which pending places the tiers so far answered for: they are missing or corrupt there."""
+        """Say which pending places are missing or corrupt in the tiers asked so far, as opposed to unanswered."""
         lacking = self.pending()
         for reason, places in list(self.failures.items()):
             if reason != "corrupt":
@@ -93,11 +97,11 @@ class GroupJob:
             self.failures.setdefault(reason, np.zeros_like(self.wanted))[places] = True
 
     def fault(self, place: int) -> Reason | None:
-        """Return the first fault met at `place`, which says more than a miss in another tier."""
+        """Return the first fault recorded for `place`. A fault in one tier is reported ahead of a miss in another."""
         return next((reason for reason, places in list(self.failures.items()) if places[place]), None)
 
     def only(self, wanted: Mask) -> GroupJob:
-        """Return a part over the same blocks with nothing recorded yet."""
+        """Return a job for the `wanted` places of the same chain, with no results recorded yet."""
         other = GroupJob(self.scope, self.prefix, wanted, self.cache, self.table, self.ready, self.start)
         if "keys" in self.__dict__:
             other.keys = self.keys

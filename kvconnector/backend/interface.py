@@ -1,4 +1,4 @@
-"""The base class of storage backends."""
+"""Defines the base class of storage backends."""
 
 from __future__ import annotations
 
@@ -24,10 +24,13 @@ class Backend(ABC):
     """
 
     can_remove = False
-    """Whether `remove` works. Without it, warm-up reuses one fixed block, so as not to leave a new one each time."""
+    """Whether `remove` works. Without it, every warm-up reuses one fixed block, which stays in the store."""
 
     lists_scopes = False
-    """Whether the backend keeps each `request.description`, and returns them from `Inventory.scopes`."""
+    """Whether the backend keeps each `request.description`, and returns them from `Inventory.scopes`.
+
+    Otherwise the core keeps a catalog of the scopes in the store, as a few small blocks.
+    """
 
     lookup_only = False
     """Set by the core before `__init__` when `connect` got layouts alone. Warm-up still saves and loads a block."""
@@ -81,7 +84,8 @@ class Backend(ABC):
     def open_inventories(cls: type[_B], settings: Settings, open_backend: Callable[[], _B]) -> Sequence[Inventory]:
         """Return an `Inventory` for each tier of the store, fastest first, for the commands to query.
 
-        Call `open_backend` if they need an open backend. The core warms that up, and closes it afterwards.
+        The commands set `settings.backend` to this backend's name alone. Call `open_backend` when an open backend is
+        needed: the core warms it up, and closes it afterwards. It raises `BackendUnavailable` if the store is down.
         """
         return ()
 

@@ -46,7 +46,7 @@ class Inventory:
 
     def __init__(self, tier: str, folder: Path | None = None) -> None:
         self.tier = tier
-        """The name that the backend gives this tier in `Request.report`."""
+        """The name under which the commands show this tier, usually the one given to `Request.report`."""
         self.folder = folder
         """Where the tier keeps its files, if it is on this machine."""
 

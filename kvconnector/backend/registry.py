@@ -9,7 +9,7 @@ GROUP = "kvconnector.backends"
 
 
 def backend_class(name: str) -> type[Backend]:
-    """Import the backend called `name`, in lower case."""
+    """Import and return the backend whose lower-case name is `name`. Raises `ConfigError` if that is impossible."""
     installed = entry_points(group=GROUP)
     matches = {entry.value: entry for entry in installed if entry.name.lower() == name}
     if not matches:

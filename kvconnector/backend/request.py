@@ -1,4 +1,4 @@
-"""Request: what a backend is asked to do, its only way to the engine's memory, and where it answers."""
+"""Defines the request through which a backend gets its work, copies the engine's blocks and reports results."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ Verb = Literal["lookup", "load", "save", "remove", "prefetch"]
 
 
 class Status(enum.Enum):
-    """What became of one block."""
+    """The result for one block."""
 
     OK = "ok"
     MISS = "miss"
@@ -45,10 +45,10 @@ class PrefetchHint:
 
 
 class Request:
-    """One call's work on one cache group of one shard. The core makes these; later versions may add attributes.
+    """One call's work for one cache group on one shard. The core creates these, and later versions may add attributes.
 
-    A place is an index into `keys`. `wanted` lists, rising, the places to look up, load or save. Where
-    `layout.window` is None a block is of no use without those before it, so the work may stop at the first failure.
+    A place is an index into `keys`. `wanted` lists the places to look up, load or save, in ascending order. If
+    `layout.window` is None, a block is useless without those before it, so the work may stop at the first failure.
     """
 
     def __init__(self, verb: Verb, job: GroupJob, gate: Gate, mover: Mover, tier: str, transient: bool = False) -> None:
@@ -57,7 +57,7 @@ class Request:
         unbroken = len(places) and places[-1] - places[0] == len(places) - 1
         self.wanted: Sequence[int] = range(places[0], places[-1] + 1) if unbroken else places.tolist()
         self.transient = transient
-        """The block is the core's own, such as the warm-up's, and not an engine's: evict nothing for it."""
+        """True for a block that the core moves for itself, as in warm-up. Evict nothing to make room for it."""
         self._job, self._gate, self._mover, self._tier = job, gate, mover, tier
         self._verb = verb
         self._verified = np.zeros_like(job.wanted)
@@ -125,11 +125,15 @@ class Request:
 
     @property
     def remaining(self) -> float:
-        """The seconds left. At 0 the caller has its answer: return, as `gather` and `scatter` now raise."""
+        """The seconds until the deadline. At 0 the call is over, and `gather` and `scatter` raise, so return."""
         return self._gate.remaining
 
     def gather(self, places: Sequence[int], addresses: Sequence[int]) -> list[int]:
-        """Copy the engine's blocks to `layout.block_bytes` bytes at each address, and return their checksums."""
+        """Copy the engine's block at each of `places` to `layout.block_bytes` bytes at the matching address.
+
+        Returns the checksums to store with the blocks. Raises `DeadlineExceeded` once the call is over, and
+        `ValueError` outside a save or for a place that is not wanted.
+        """
         cache, blocks, objects = self._arguments("save", places, addresses)
         crcs = kernel.seeds(self.keys[place] for place in places)
         if not self._mover.move(self._gate, cache, self._job.ready, blocks, Batch(objects, crcs)).all():
@@ -137,9 +141,11 @@ class Request:
         return list(crcs.tolist())
 
     def scatter(self, places: Sequence[int], addresses: Sequence[int], checksums: Sequence[int]) -> list[bool]:
-        """Copy the bytes at each address to the engine's block, and say which matched what `gather` returned.
+        """Copy the bytes at each address to the engine's block at the matching place, verifying them.
 
-        A block that did not match is zeroed. Only a block that did may be reported as loaded.
+        `checksums` are those that `gather` returned. Returns whether each block matched. One that did not is zeroed,
+        and may not be reported as loaded. Raises `DeadlineExceeded` once the call is over, and `ValueError` outside a
+        load or for a place that is not wanted or is already loaded.
         """
         cache, blocks, objects = self._arguments("load", places, addresses)
         if len(checksums) != len(places):
@@ -154,9 +160,10 @@ class Request:
         return list(good.tolist())
 
     def report(self, places: Sequence[int], status: Status, tier: str | None = None) -> None:
-        """Answer for some blocks, as soon as their fate is known: what is reported by the deadline counts.
+        """Record `status` for the blocks at `places`. Call it early, as only reports before the deadline count.
 
-        `tier` defaults to the backend's name. A block with no report counts as a miss, or as not saved.
+        `tier` defaults to the backend's name. A block with no report counts as a miss, or as not saved. Raises
+        `ValueError` for a place that is not wanted, or for a loaded block that `scatter` has not verified.
         """
         if not (places := list(places)):
             return
@@ -170,7 +177,7 @@ class Request:
                 self._job.succeed(places, tier or self._tier)
 
     def on_withdrawal(self, callback: Callable[[], None]) -> None:
-        """In a prefetch, have `callback` run once the hint is withdrawn, however late. It must not block."""
+        """In a prefetch, run `callback` when the prefetch is withdrawn, however late. It must not block."""
         if self._job.hint:
             self._job.hint.withdrawn.add_done_callback(lambda _: callback())
 

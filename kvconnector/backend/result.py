@@ -1,4 +1,4 @@
-"""Transfer: what a load or a save achieved."""
+"""Defines the result of a load or a save."""
 
 from __future__ import annotations
 
@@ -15,10 +15,10 @@ Run = tuple[tuple[str, ...], int]  # some tiers, and how many consecutive blocks
 
 @dataclass(frozen=True)
 class Transfer:
-    """The leading run of blocks, counted from `start`, that is now loaded or stored.
+    """How many consecutive blocks, counted from the call's `start`, are now loaded or stored.
 
-    `by_tier` gives the blocks of that run by tier. For a load it sums to `blocks`; a save counts a block in each
-    tier that holds it. `reason` says why the run stopped early, and is None when it did not.
+    `by_tier` counts those blocks by tier. For a load it sums to `blocks`, while a save counts a block in each tier that
+    holds it. `reason` says why the call stopped early, and is None if it did not.
     """
 
     blocks: int
@@ -38,7 +38,7 @@ class Transfer:
         return cls(blocks, blocks * block_size, by_tier, reason, kept)
 
     def head(self, blocks: int) -> Transfer:
-        """Keep the first `blocks` blocks, as after a roll-back. Each block given back leaves its own tier's count."""
+        """Return the result for only the first `blocks` blocks, with the counts in `by_tier` reduced to match."""
         if whole_number("blocks", blocks) >= self.blocks:
             return self
         starts = itertools.accumulate((count for _, count in self._runs), initial=0)

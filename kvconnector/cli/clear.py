@@ -1,4 +1,4 @@
-"""`kvconnector clear`: removes a namespace, or one model from it."""
+"""Implements `kvconnector clear`, which removes a namespace or one model's blocks in it."""
 
 import sys
 from typing import Annotated

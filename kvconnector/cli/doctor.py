@@ -1,4 +1,4 @@
-"""`kvconnector doctor`: whether an engine started here would work well, and what to do if not."""
+"""Implements `kvconnector doctor`, which shows whether an engine would work well here, and what to do if not."""
 
 import dataclasses
 from typing import Any

@@ -1,4 +1,4 @@
-"""`kvconnector stats`: what is stored, by tier, namespace and model."""
+"""Implements `kvconnector stats`, which shows what is stored by tier, namespace and model."""
 
 from typing import Any
 

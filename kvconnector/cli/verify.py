@@ -1,4 +1,4 @@
-"""`kvconnector verify`: reads every stored block and checks its checksum."""
+"""Implements `kvconnector verify`, which reads every stored block and checks its checksum."""
 
 from typing import Annotated
 

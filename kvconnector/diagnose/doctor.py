@@ -1,4 +1,4 @@
-"""The checks behind `kvconnector doctor`: would an engine started here work well, and if not, what is the remedy?"""
+"""Checks for `kvconnector doctor` that an engine started here would work well, and names a remedy for each problem."""
 
 import os
 import tempfile
@@ -41,7 +41,7 @@ class Report:
 
     @contextmanager
     def checking(self, remedy: str = "") -> Iterator[None]:
-        """Note a failed check and go on to the next. A `ConfigError` brings its own remedy."""
+        """Record an error raised in this block, and go on. `remedy` is added to an `OSError`'s message."""
         try:
             yield
         except ConfigError as error:
@@ -93,7 +93,7 @@ def check_backend(report: Report, name: str, settings: Settings) -> None:
 
 @contextmanager
 def _without_log() -> Iterator[None]:
-    """What would be logged here is in the report."""
+    """Turn the log off, because the report says the same."""
     was, logger.disabled = logger.disabled, True
     try:
         yield
@@ -130,7 +130,7 @@ def _read_settings(report: Report) -> tuple[Settings | None, list[str]]:
 
 
 def _check_lock_file(path: Path) -> None:
-    """`connect` would make a missing file, which here has to be a stand-in beside it."""
+    """Check that the lock file is usable. If it is missing, try a temporary file beside it instead of creating it."""
     if path.exists():
         engine_lock.check(path)
         return

@@ -85,7 +85,7 @@ class Coverage:
 
     @contextmanager
     def asking(self, store: Store) -> Iterator[None]:
-        """Go on after a question that `store` cannot answer. Any other failure ends the command."""
+        """If `store` cannot answer inside this block, record why and go on. Any other failure ends the command."""
         try:
             yield
         except (BackendUnavailable, NotImplementedError) as error:
@@ -132,7 +132,7 @@ def open_backend(name: str, settings: Settings) -> Iterator[GuardedBackend]:
 
 
 def _with_present_sizes(settings: Settings) -> Settings:
-    """A backend may keep its blocks in the `local` store, which opening it with other sizes would resize."""
+    """Return settings with the `local` store's present sizes, as a backend that uses that store would resize it."""
     with suppress(OSError, ValueError), ExitStack() as stack:
         tiers = Store("local", settings, stack).inventories
         if sizes := {f"{tier.tier}_size": size for tier in tiers if (size := tier.capacity())}:

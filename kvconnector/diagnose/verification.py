@@ -11,7 +11,7 @@ from kvconnector.diagnose.stores import Coverage, Store
 
 
 class Verification:
-    """`tiers` and `damaged` are the rows of the command's JSON. `run` fills them."""
+    """Verifies the stores. `run` fills `tiers` and `damaged`, which are the rows of the command's JSON."""
 
     def __init__(self, stores: Sequence[Store], namespace: str) -> None:
         self.coverage = Coverage()

@@ -1,7 +1,7 @@
-"""Adoption: which full digest may read the blocks that are stored under a sampled digest.
+"""Decides which full digest may read the blocks that are stored under a sampled digest.
 
 Several checkpoints can share one sampled digest, and a block does not say which of them computed it. The first full
-digest that a tier sees takes those blocks, and the tier keeps a claim, so that every other full digest misses them.
+digest that a backend sees adopts those blocks. The backend stores a claim, so that every other full digest misses them.
 """
 
 import time
@@ -23,7 +23,7 @@ from kvconnector.keys.scope import Scope
 from kvconnector.memory.cache import PagedCache
 from kvconnector.memory.gate import Gate
 
-# Reading a claim again keeps it from being evicted, and notices when the last of the older blocks has been.
+# How long an answer is cached. Asking again keeps the claim from eviction, and notices when no older block is left.
 _TRUSTED_SECONDS = 60.0
 _MOST_REMEMBERED = 4096
 _CLAIMS = ModelIdentity("adoption", name="adopted digests")
@@ -32,26 +32,26 @@ _BLOCK_SIZE = 16
 
 @dataclass(frozen=True)
 class Sampled:
-    """Where a call's blocks would be under the sampled digests of `pairs`: in `scopes`, one for each part."""
+    """The scopes, one for each job, that a call's blocks would have under the sampled digests of `pairs`."""
 
     pairs: tuple[Pair, ...]
     scopes: tuple[Scope, ...]
 
     def view(self, number: int, job: GroupJob) -> GroupJob:
-        """Return the call's part `number` under these keys. What is recorded in either shows in both."""
+        """Return the call's job `number` with the sampled digests' keys. The two jobs share their results."""
         view = GroupJob(self.scopes[number], job.prefix._sampled or job.prefix, job.wanted, job.cache, job.table)
         view.ready, view.start, view.tiers, view.failures = job.ready, job.start, job.tiers, job.failures
         return view
 
 
 class Adoptions:
-    """Remembers each tier's answers for one connector."""
+    """Asks each backend whether its blocks may be adopted, and caches the answers for one connector."""
 
     def __init__(self) -> None:
         self._answers: dict[tuple[GuardedBackend, tuple[Pair, ...], bytes], tuple[float, bool]] = {}
 
     def allows(self, tier: GuardedBackend, sampled: Sampled, has_fallback: bool) -> Operation[bool]:
-        """Say whether this tier's blocks under `sampled` may be read. A tier that gives no answer does not allow it."""
+        """Say whether the blocks in `tier` under `sampled` may be read. Without an answer from it, they may not."""
         if len({pair.sampled for pair in sampled.pairs}) < len(set(sampled.pairs)):
             return False  # a model and its draft, say, have the same samples, and only one could own the claim
         key = tier, sampled.pairs, sampled.scopes[0].digest

@@ -1,4 +1,4 @@
-"""What a lookup, a load, a save and a prefetch each do across the tiers."""
+"""Defines what a lookup, a load, a save and a prefetch each do across the tiers."""
 
 import functools
 import time
@@ -22,14 +22,14 @@ from kvconnector.telemetry.metrics import Metrics
 
 @dataclass(frozen=True)
 class Span:
-    """Blocks `start` to `end` of a prefix, which every group can be cut within after each `step` blocks."""
+    """Blocks `start` to `end` of a prefix, and their jobs. Every cache group allows a cut after each `step` blocks."""
 
     jobs: Sequence[GroupJob]
     start: int
     end: int
     step: int
     sampled: Sampled | None = None
-    is_identified: bool = True  # else the model's digest is not known yet, and no tier may be asked
+    is_identified: bool = True  # False while the model's digest is being computed, when no backend may be asked
 
     def restorable(self, jobs: Sequence[GroupJob]) -> int:
         return cuts.restorable(jobs, self.start, self.end, self.step)
@@ -37,7 +37,10 @@ class Span:
 
 @dataclass(frozen=True)
 class Operations:
-    """The plans of one connector, whose tiers run from fast to slow."""
+    """The operations of one connector. `tiers` are its backends, fastest first.
+
+    Each operation is a generator that yields the steps for the runner to take, and returns the call's result.
+    """
 
     tiers: Sequence[GuardedBackend]
     metrics: Metrics
@@ -75,7 +78,7 @@ class Operations:
         fills: list[Step] = []
         for tier in self._tiers(span):
             yield from self._read(tier, "load", jobs, span.sampled)
-            # A tier that has just failed to answer would keep the loaded blocks waiting for a second time.
+            # Only blocks that this tier answered for are copied into it. If it just timed out, it would do so again.
             fills.append(Step(tier, "save", [job.only(job.lacking()) for job in jobs]))
         cut = span.restorable(jobs)
         reason = cuts.first_failure(jobs, cut, reason)
@@ -121,7 +124,7 @@ class Operations:
     def _read(
         self, tier: GuardedBackend, verb: Verb, jobs: Sequence[GroupJob], sampled: Sampled | None
     ) -> Operation[None]:
-        """Look up or load from one tier, also among the blocks that this model has adopted there."""
+        """Look up or load from one backend, including the blocks that this model has adopted there."""
         step, failed = self._step(tier, verb, jobs), _count_failed(jobs) if sampled else 0
         yield from self._visit(step)
         if not (sampled and step.has_work) or _count_failed(jobs) > failed:
@@ -170,7 +173,7 @@ class Operations:
         adopted = span.sampled.scopes[span.jobs.index(wrong[0].job) :][:1] if span.sampled else ()
         self._reporter.mismatch(wrong[0], adopted, [tier.name for tier in self.tiers if not tier.can_remove])
         for tier in (tier for tier in self.tiers if tier.can_remove):
-            # A window group's holes too: what is stored there belongs to the same wrong chain.
+            # This includes a window group's holes, as any block stored there belongs to the same wrong chain.
             jobs = [job.only(np.arange(len(job.wanted)) >= job.start) for job in span.jobs]
             if span.sampled and (yield from self._adoptions.allows(tier, span.sampled, False)):
                 jobs += [span.sampled.view(number, job.only(job.wanted)) for number, job in enumerate(jobs)]
@@ -192,5 +195,5 @@ def _count_done(jobs: Sequence[GroupJob]) -> int:
 
 
 def _count_failed(jobs: Sequence[GroupJob]) -> int:
-    """Count the blocks that a tier has given no answer for."""
+    """Count the blocks for which a backend failed to answer."""
     return sum(int((job.pending() & ~job.lacking()).sum()) for job in jobs)

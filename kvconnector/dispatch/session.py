@@ -1,4 +1,4 @@
-"""Link: the open backends and the threads that serve them, from `connect` to `close`."""
+"""Owns the open backends and the threads that call them, from `connect` to `close`."""
 
 import atexit
 import os
@@ -21,7 +21,7 @@ _T = TypeVar("_T")
 
 
 class Session:
-    """Shared by a connector and those derived from it. It knows no model and no cache."""
+    """The state that a connector shares with those made by its `with_cache`. It knows no model and no KV cache."""
 
     def __init__(self, settings: Settings, lookup_only: bool) -> None:
         if settings.lock_file:
@@ -42,7 +42,10 @@ class Session:
         atexit.register(self.close)
 
     def start(self, verb: Verb, operation: Operation[_T], timeout: float | None = None) -> Call[_T]:
-        """Start a call, which gets `timeout` seconds or else as long as the most patient tier allows."""
+        """Start `operation`, with `timeout` seconds or else the longest timeout that any backend has for `verb`.
+
+        Raises `ValueError` for a bad timeout, after `close`, and in a forked process.
+        """
         if timeout is not None and not (isinstance(timeout, int | float) and 0 < timeout <= 86400):
             raise ValueError(f"timeout must be more than 0 and at most 86400 seconds, not {timeout!r}")
         seconds = timeout or max(tier.time_limit(verb) for tier in self._tiers)

@@ -1,4 +1,4 @@
-"""The smaller base for a backend whose store keeps plain values under names."""
+"""Offers a simpler base class for a backend whose store keeps plain values under names."""
 
 from kvconnector.keyvalue.backend import KeyValueBackend
 

@@ -1,4 +1,4 @@
-"""KeyValueBackend: lookups, loads and saves in terms of exists, get and put."""
+"""Implements lookups, loads and saves in terms of a store's exists, get and put."""
 
 import functools
 import mmap
@@ -22,7 +22,7 @@ _SAVE_BUFFERS, _SAVE_BATCH = 4, 16 << 20
 _FIRST_PROBE, _LARGEST_PROBE = 32, 1024
 _MAX_REMEMBERED = 4096
 _KEPT_INTACT = 4  # quarantined buffers that keep their pages, because a put that runs late would otherwise store zeros
-_MAP_NORESERVE = 0x4000  # or quarantined addresses would count as memory, and in the end make a fork fail
+_MAP_NORESERVE = 0x4000  # without it, quarantined mappings count as committed memory, and can make a fork fail
 
 _B = TypeVar("_B", bound="KeyValueBackend")
 
@@ -33,8 +33,8 @@ _quarantined: list[mmap.mmap] = []
 class KeyValueBackend(Backend):
     """A backend over a store of named values. Write `exists`, `get`, `put` and, if the store can, `delete`.
 
-    Each gets a batch of different names and the seconds left, may be called from several threads at once, and
-    raises when the store fails. `get` and `put` may be generators: what they yield before raising counts.
+    Each gets a batch of distinct `names` and the `seconds` left, may be called from several threads at once, and raises
+    when the store fails. `get` and `put` may be generators, and the statuses that they yield before raising count.
     """
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -45,7 +45,7 @@ class KeyValueBackend(Backend):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         self.name_prefix = objects.name_prefix(settings.namespace)
-        """How the names of this namespace begin, and no others. Names hold only a-z, 0-9 and hyphens."""
+        """The prefix of this namespace's names, and of no others. Names hold only a-z, 0-9 and hyphens."""
         self.__loading = Staging(_LOAD_BUFFERS, _LOAD_BATCH, self.allocate, self.quarantine)
         self.__saving = Staging(_SAVE_BUFFERS, _SAVE_BATCH, self.allocate, self.quarantine)
         self.__undeleted: deque[str] = deque(maxlen=_MAX_REMEMBERED)  # damaged, and the store failed to delete them
@@ -56,13 +56,13 @@ class KeyValueBackend(Backend):
 
     @abstractmethod
     def get(self, names: Sequence[str], buffers: Sequence[memoryview], seconds: float) -> Iterable[Status]:
-        """Fill each buffer with its name's value, and give OK, MISS, or CORRUPT for a value of another size."""
+        """Fill each buffer with its name's value, and return OK, MISS, or CORRUPT for a value of another size."""
 
     @abstractmethod
     def put(self, names: Sequence[str], buffers: Sequence[memoryview], seconds: float) -> Iterable[Status]:
-        """Store each buffer, and give OK once any client can read it, or FULL.
+        """Store each buffer under its name, and return OK for it once any client can read it, or FULL.
 
-        A value that is there already may be kept only if the backend has `delete`.
+        An existing value must be overwritten, unless the backend has `delete`.
         """
 
     def delete(self, names: Sequence[str], seconds: float) -> None:
@@ -78,14 +78,17 @@ class KeyValueBackend(Backend):
         raise NotImplementedError
 
     def allocate(self, size: int) -> mmap.mmap:
-        """Return new staging memory, which is the `obj` of the buffers. Override it to share or register that."""
+        """Return `size` bytes of new staging memory, from which the buffers of `get` and `put` are cut.
+
+        Override it to share the memory with another process or to register it. It is each buffer's `obj`.
+        """
         return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
 
     def quarantine(self, memory: mmap.mmap) -> None:
-        """Take staging memory that will not be used again, but that a failed call may still read or write."""
+        """Dispose of staging memory that is no longer used, but that a failed call may still read or write."""
         _quarantined.append(memory)
-        for recent in _quarantined[-64:-_KEPT_INTACT]:  # each several times, as late writes bring pages back
-            with suppress(OSError):  # locked pages have to stay
+        for recent in _quarantined[-64:-_KEPT_INTACT]:  # repeatedly, as a late write brings pages back
+            with suppress(OSError):  # locked pages cannot be released
                 recent.madvise(mmap.MADV_DONTNEED)
 
     def lookup(self, request: Request) -> None:
@@ -178,7 +181,7 @@ class KeyValueBackend(Backend):
         batch.transfer(method, self.__names(request, batch.places), _seconds(request))
 
     def __unpack(self, request: Request, damaged: list[int], batch: Batch) -> None:
-        """Verify what arrived into the engine's memory, and delete what is damaged, so that any save replaces it."""
+        """Copy a batch to the engine, verifying it, and delete its damaged objects so that any save replaces them."""
         places, addresses, checksums = [], [], []
         for at, status in enumerate(batch.statuses):
             if status is Status.OK and (checksum := objects.checksum_of(batch.values[at])) is not None:
@@ -207,7 +210,7 @@ def _pack(request: Request, batch: Batch) -> None:
 
 @contextmanager
 def _meanwhile(copy: Callable[[Batch], None], batch: Batch | None) -> Iterator[None]:
-    """Copy `batch` on another thread. The store is called on this one, as the core bounds how many of those hang."""
+    """Copy `batch` on another thread. Calls to the store stay on this one, as the core limits how many can hang."""
     if batch is None:
         yield
         return

@@ -1,4 +1,4 @@
-"""The stored format: what a block's object is called, and the trailer that follows its bytes."""
+"""Defines the stored format of key-value backends: an object's name, and the trailer after the block's bytes."""
 
 import re
 import struct
@@ -16,7 +16,7 @@ TRAILER_BYTES = _TRAILER.size
 
 
 def name_prefix(namespace: str) -> str:
-    """Return how the names of a namespace begin. A digest stands for its text, so no pattern can misread it."""
+    """Return the prefix of a namespace's names. It holds a digest, so it is safe in any path or pattern."""
     return f"kvc{_VERSION}-{encoding.digest('namespace', name=namespace)[:16].hex()}-"
 
 

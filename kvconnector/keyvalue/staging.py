@@ -1,4 +1,4 @@
-"""Staging: the bounded memory that batches pass through, so that no client sees the engine's."""
+"""Lends the buffers that blocks pass through, so that a store's client never sees the engine's memory."""
 
 import ctypes
 import mmap
@@ -21,7 +21,7 @@ Move = Callable[[Sequence[str], Sequence[memoryview], float], Iterable[Status]]
 
 @dataclass(eq=False)
 class Buffer:
-    """Room for one batch."""
+    """The memory for one batch."""
 
     memory: mmap.mmap
     exposed: bool = False  # the store's client is using it, or had it in a failed call that may still be running
@@ -29,7 +29,7 @@ class Buffer:
 
 @dataclass(frozen=True)
 class Batch:
-    """Some blocks of a request, each with its object's place in one buffer and, once known, its status."""
+    """Some of a request's blocks, with each object's position in one buffer and, once known, its status."""
 
     places: Sequence[int]
     buffer: Buffer
@@ -54,7 +54,7 @@ class Batch:
 
 
 class Staging:
-    """Lends up to `buffers` buffers of `batch_bytes`. With larger blocks it lends fewer, but always one call's."""
+    """Lends up to `buffers` buffers of `batch_bytes`. With larger blocks it lends fewer, but enough for one call."""
 
     def __init__(
         self,
@@ -71,7 +71,10 @@ class Staging:
 
     @contextmanager
     def batches(self, block_bytes: int, places: Sequence[int], seconds: float) -> Iterator[Iterator[Batch]]:
-        """Split `places` into batches that take turns in two buffers: finish each before taking the next but one."""
+        """Split `places` into batches, waiting up to `seconds` for memory.
+
+        The batches alternate between two buffers, so finish with each before taking the one after the next.
+        """
         size = block_bytes + TRAILER_BYTES
         stride = -(-size // _ALIGNMENT) * _ALIGNMENT
         batch_bytes = min(self._batch_bytes, max(_SMALL_BATCH, len(places) * size // _FEWEST_BATCHES))
@@ -88,7 +91,7 @@ class Staging:
             yield split(buffers)
 
     def close(self) -> None:
-        """Let go of the buffers that are not in use."""
+        """Release the buffers that are not in use."""
         with self._changed:
             self._idle.clear()
 

@@ -1,4 +1,4 @@
-"""Client: a connector over a stand-in engine whose right bytes are known for every block."""
+"""Gives the suite a connector over a stand-in engine, for which the correct bytes of every block are known."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from kvconnector.memory.gate import Gate
 
 BLOCK = 16
 PATIENCE = 60.0
-"""Seconds for whatever should succeed: ample, so that a busy machine fails nothing."""
+"""The timeout in seconds for calls that should succeed. It is long, so that a busy machine fails no test."""
 
 SCRIBBLE = 0xEE
 MODEL = kvc.ModelIdentity("conformance")
@@ -29,7 +29,7 @@ def prompt(blocks: int, name: int = 0, **options: Any) -> kvc.Prefix:
 
 
 class Engine:
-    """Paged memory in two pieces a block, handed out in shuffled order."""
+    """A paged KV cache in host memory, with two tensors and a shuffled block table."""
 
     def __init__(self, blocks: int = 32, piece_bytes: int = 4096, dtype: str = "uint8", **layout: Any) -> None:
         self.memory = np.zeros((2, blocks, piece_bytes), dtype=np.uint8)
@@ -41,7 +41,7 @@ class Engine:
 
 
 class Client:
-    """Every load checks each block that its result vouches for, and that no other request's block was touched."""
+    """A connector and its engine. Each load checks the blocks that it reports, and that no other block was written."""
 
     def __init__(self, engine: Engine, **settings: Any) -> None:
         self.engine, self.model = engine, MODEL

@@ -1,4 +1,4 @@
-"""Faults injected into a working backend, at the moment when it has its buffers and reservations in hand."""
+"""Injects faults into a working backend's copies, when it has already taken its buffers and reservations."""
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -69,7 +69,7 @@ def flipped_bit(place: int) -> Fault:
 
 
 class Hang:
-    """Holds a load just before its copy, or a save just after, until it is released."""
+    """Blocks a load just before its copy, or a save just after it, until `release` is called."""
 
     def __init__(self, verb: Literal["load", "save"]) -> None:
         self._verb = verb

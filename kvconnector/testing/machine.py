@@ -1,4 +1,4 @@
-"""A state machine that holds two clients of one store to a model of what has been saved."""
+"""Runs random sequences of calls from two clients, and compares the store with a model of what was saved."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -23,14 +23,14 @@ _SETTINGS = settings(
     suppress_health_check=list(HealthCheck),
 )
 
-# Each block is one of two, so that prompts often share a head and then part.
+# Each block has one of two contents, so that prompts often share a prefix and then diverge.
 _paths = st.lists(st.integers(0, 1), min_size=1, max_size=_LONGEST)
 _salts = st.sampled_from([None, None, "salt"])
 _actions = st.sampled_from(["load", "save", "remove", "fail a load", "fail a save", "damage"])
 
 
 class StoreMachine(RuleBasedStateMachine):
-    """Keeps the keys that must be stored, and those that may be: a save that failed can go either way."""
+    """Tracks the keys that must be stored, and those that may be, since a failed save may have stored some."""
 
     def __init__(self, clients: Sequence[Client], names: Iterator[int]) -> None:
         super().__init__()
@@ -41,7 +41,7 @@ class StoreMachine(RuleBasedStateMachine):
     # One rule, because Hypothesis switches rules off at random, and a few short histories must hold every kind of step.
     @rule(action=_actions, who=st.integers(0, 1), path=_paths, salt=_salts, start=st.integers(0, _LONGEST - 1))
     def step(self, action: str, who: int, path: list[int], salt: str | None, start: int) -> None:
-        """One client acts, and then the other looks."""
+        """Have one client act, and check what the other then finds."""
         actor, onlooker = self._clients[who], self._clients[1 - who]
         prefix, start = self._prefix(path, salt), start % len(path)
         if action == "load":
@@ -68,7 +68,7 @@ class StoreMachine(RuleBasedStateMachine):
         self._certain.update(prefix.keys[: saved.blocks])
         self._possible.update(prefix.keys)
         self._check(client, prefix, 0)
-        self._save(client, prefix.head(1), 0)  # for the breaker's sake
+        self._save(client, prefix.head(1), 0)  # a success, which keeps the circuit breaker closed
 
     def _damage_and_repair(self, writer: Client, reader: Client, prefix: Prefix) -> None:
         last = len(prefix.keys) - 1
@@ -97,7 +97,7 @@ class StoreMachine(RuleBasedStateMachine):
 
 
 def run(clients: Sequence[Client]) -> None:
-    """Run seeded histories. They share the clients, which are slow to open, and no prompt."""
+    """Run seeded sequences. They share the clients, which are slow to open, but use different prompts."""
     names = itertools.count(2)
 
     class Bound(StoreMachine):

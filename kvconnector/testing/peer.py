@@ -1,4 +1,4 @@
-"""A client in a second process: it loads one prompt, saves another, and stays until its input ends."""
+"""Runs a client in a second process, which loads one prompt, saves another, and exits when its input ends."""
 
 import json
 import os
@@ -15,7 +15,7 @@ TO_PEER, FROM_PEER = prompt(4, 1), prompt(5, 2)
 
 @contextmanager
 def running(settings: Mapping[str, str]) -> Iterator[list[int]]:
-    """Give the blocks that the peer loaded and saved. On leaving, it must exit cleanly and by itself."""
+    """Yield how many blocks the second process loaded and saved. Afterwards, check that it exits cleanly."""
     # A pipe of its own, since a backend's libraries may print anything.
     answers, theirs = os.pipe()
     command = [sys.executable, "-c", f"from {__name__} import main; main()", json.dumps(dict(settings)), str(theirs)]

@@ -1,4 +1,4 @@
-"""BackendConformance: the tests that every backend must pass."""
+"""Defines the tests that every backend must pass."""
 
 import secrets
 import time

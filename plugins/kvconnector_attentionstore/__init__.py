@@ -1,4 +1,4 @@
-"""The `attentionstore` backend, over Baidu's SDK or over the embedded store."""
+"""Provides the `attentionstore` backend, which stores blocks through Baidu's SDK or in the `local` backend."""
 
 from kvconnector_attentionstore.backend import AttentionStoreBackend
 

@@ -1,4 +1,4 @@
-"""The `attentionstore` backend: the one logic above both drivers."""
+"""Implements the `attentionstore` backend in terms of a driver's match, read and write."""
 
 import itertools
 import logging
@@ -20,11 +20,15 @@ from kvconnector_attentionstore.shapes import Library
 
 logger = logging.getLogger("kvconnector")
 
-_ONLY = range(1)  # the place of the block in a spare's chain
+_ONLY = range(1)  # the place of the block in the one-block chain of a spare name
 
 
 class AttentionStoreBackend(Backend):
-    """Nothing can be deleted, so a corrupt block is stored again under a spare name, where its readers look next."""
+    """Stores blocks through the SDK driver or the embedded driver.
+
+    The SDK cannot delete, so a corrupt block is stored again under a spare name: another key, derived from the block's,
+    that a reader tries after the first copy fails.
+    """
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
@@ -36,7 +40,7 @@ class AttentionStoreBackend(Backend):
     def lookup(self, request: Request) -> None:
         chain = Chain.of(request)
         for found in self._matching(request, chain, request.wanted):
-            # A block known to be corrupt is held back, or an engine that saves only its misses would never repair it.
+            # A block known to be corrupt is a miss, or an engine that saves only its misses would never repair it.
             request.report([place for place in found if self._usable(request, chain, place)], Status.OK)
 
     def load(self, request: Request) -> None:
@@ -65,7 +69,7 @@ class AttentionStoreBackend(Backend):
                 request.report(run[: moved.count], Status.OK)
                 _report_obstacle(request, run, moved)
                 if moved.count < len(run):
-                    return  # later blocks would be out of reach
+                    return  # later blocks are useless without this one
 
     def time_limit(self, operation: str) -> float | None:
         return self._own.save_limit(self.settings) if operation == "save" else None
@@ -103,7 +107,7 @@ class AttentionStoreBackend(Backend):
         return [place for found in self._matching(request, chain, places) for place in found]
 
     def _read(self, request: Request, chain: Chain, run: range, places: range) -> tuple[list[int], Moved]:
-        """Load `run` of `chain` into the request's `places`. Returns those that came but failed their check."""
+        """Load `run` of `chain` into the request's `places`. Returns the corrupt places, and the driver's result."""
         with self._staging.buffer(chain.block_bytes) as buffer:
             moved = self._driver.read(chain, run, buffer, _remaining(request))
             verdicts = dict(zip(places, buffer.deliver(request, places[: moved.count]), strict=False))
@@ -115,13 +119,13 @@ class AttentionStoreBackend(Backend):
         return [place for place in verdicts if not verdicts[place]], moved
 
     def _write(self, request: Request, chain: Chain, run: range, places: range) -> Moved:
-        """Store the request's `places` as `run` of `chain`. The whole save's deadline does not shorten a slice."""
+        """Store the request's `places` as `run` of `chain`. A slice keeps its own timeout past the save's deadline."""
         with self._staging.buffer(chain.block_bytes) as buffer:
             buffer.fill(request, places)
             return self._driver.write(chain, run, buffer, self._own.write_slice_timeout)
 
     def _read_spares(self, request: Request, chain: Chain, place: int) -> None:
-        """Try a corrupt block's spare names in turn, up to a good copy or to the first free name."""
+        """Try a corrupt block's spare names in order, until one has an intact copy or is unused."""
         request.report([place], Status.CORRUPT)
         for number in itertools.count(1):
             self._damage.note(request.keys[place], number)
@@ -138,12 +142,12 @@ class AttentionStoreBackend(Backend):
         return number is None or bool(self._match(request, chain.spare(place, number), _ONLY))
 
     def _repair(self, request: Request, chain: Chain, place: int) -> bool:
-        """Give a block that is known to be corrupt a good copy. Returns False if there was no room for one."""
+        """If the block is known to be corrupt, store it under a spare name. Returns False if there was no room."""
         if (number := self._damage.spare_for(request.keys[place])) is None:
             return True
         spare, places = chain.spare(place, number), range(place, place + 1)
         if not self._match(request, spare, _ONLY):
-            # This alone does not save the block: readers find a spare only by way of the first name.
+            # This alone does not save the block: readers try a spare name only if the first name is stored.
             moved = self._write(request, spare, _ONLY, places)
             _report_obstacle(request, places, moved)
             if not moved.count:
@@ -153,7 +157,7 @@ class AttentionStoreBackend(Backend):
 
     @contextmanager
     def _reporting(self, request: Request, chain: Chain, end: int, on_device: bool) -> Iterator[None]:
-        """Tell the routing index after a transfer, even one that failed: the engine then computes those blocks."""
+        """Tell the routing index after a transfer. Even if it failed, the engine will have computed those blocks."""
         try:
             yield
         finally:

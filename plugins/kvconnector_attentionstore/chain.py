@@ -1,4 +1,4 @@
-"""Chain: the blocks of one request, as a store that goes by tokens must be told of them."""
+"""Describes a request's blocks in the form that a store indexed by tokens needs."""
 
 from __future__ import annotations
 
@@ -13,7 +13,11 @@ _TOKEN_LIMIT = 1 << 31  # the SDK's integer type is unknown, and a token that wr
 
 @dataclass(frozen=True, eq=False)
 class Chain:
-    """`tokens` are the real ones from token 0 where they say everything, and None where only `keys` do."""
+    """A request's blocks.
+
+    `tokens` are the prompt's, from token 0, if they alone identify the blocks. Otherwise it is None, and only `keys`
+    do.
+    """
 
     scope: bytes
     block_size: int
@@ -27,7 +31,7 @@ class Chain:
     def of(cls, request: Request) -> Chain:
         layout = request.layout
         windowed = layout.window is not None
-        # A window group has holes, which a store that follows a prompt from its first token cannot be trusted with.
+        # A window group's chain has holes, and a store that matches from the first token may stop at the first one.
         tokens = None if windowed else request.token_ids
         if not tokens or max(tokens) >= _TOKEN_LIMIT:
             tokens = None
@@ -36,13 +40,13 @@ class Chain:
         )
 
     def spare(self, place: int, number: int) -> Chain:
-        """Return a chain of one block: the `number`th other name for the block at `place`."""
+        """Return a chain of one block, whose key is spare name `number` of the block at `place`."""
         key = hashlib.sha256(b"spare" + number.to_bytes(8, "little") + self.keys[place]).digest()
         return replace(self, depth=self.depth + place, keys=[key], tokens=None)
 
 
 def runs(places: Sequence[int], longest: int | None = None) -> Iterator[range]:
-    """Split rising places into consecutive runs."""
+    """Split ascending `places` into ranges of consecutive places, each at most `longest` long."""
     first = 0
     for end in range(1, len(places) + 1):
         if end == len(places) or places[end] != places[end - 1] + 1 or end - first == longest:

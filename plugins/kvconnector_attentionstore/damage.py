@@ -1,4 +1,4 @@
-"""Damage: the blocks that this process found corrupt, in a store that cannot delete them."""
+"""Remembers the blocks that this process found corrupt, since the store cannot delete them."""
 
 import threading
 from collections import OrderedDict
@@ -7,7 +7,7 @@ _MOST_BLOCKS = 1 << 16
 
 
 class Damage:
-    """Maps a key to its first free spare name. Forgetting one costs a failed load, which finds it out again."""
+    """Maps a key to the number of its first unused spare name. If an entry is dropped, the next load finds it again."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()

@@ -1,4 +1,4 @@
-"""Driver: the match, read and write that the backend is built on."""
+"""Defines the match, read and write calls that each driver implements."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -11,14 +11,14 @@ from kvconnector_attentionstore.staging import Buffer
 
 @dataclass(frozen=True)
 class Moved:
-    """How many leading blocks were moved and, if that was not all of them, what stopped the next."""
+    """How many leading blocks were moved and, if that was not all of them, why the next one was not."""
 
     count: int
     obstacle: Status | OSError
 
 
 class Driver(ABC):
-    """`run` holds places in the chain, and record i of `buffer` belongs to `run[i]`."""
+    """Stores records. In each method, `run` holds places in `chain`, and record i of `buffer` belongs to `run[i]`."""
 
     @abstractmethod
     def match(self, chain: Chain, run: range, timeout: float) -> Iterator[Sequence[int]]:
@@ -26,11 +26,11 @@ class Driver(ABC):
 
     @abstractmethod
     def read(self, chain: Chain, run: range, buffer: Buffer, timeout: float) -> Moved:
-        """Fill leading records."""
+        """Fill the buffer's records in order, and stop at the first that cannot be read."""
 
     @abstractmethod
     def write(self, chain: Chain, run: range, buffer: Buffer, timeout: float) -> Moved:
-        """Store leading records. One that is stored already may be left as it is."""
+        """Store the buffer's records in order, and stop at the first failure. An existing record may be kept."""
 
     def report(self, chain: Chain, end: int, on_device: bool) -> None:  # noqa: B027
         """Tell the routing index, if there is one, where the blocks before `end` now are."""

@@ -1,4 +1,4 @@
-"""The embedded driver: a connector of its own, which keeps the staged records in the `local` store."""
+"""Implements the embedded driver, which keeps records in the `local` backend through a connector of its own."""
 
 import json
 import threading
@@ -14,14 +14,14 @@ from kvconnector_attentionstore.driver import Driver, Moved
 from kvconnector_attentionstore.settings import AttentionStoreSettings
 from kvconnector_attentionstore.staging import Buffer
 
-_WHOLE_CHAIN = 1 << 24  # as a window: the store searches past holes, and a load still takes every block
+_WHOLE_CHAIN = 1 << 24  # a window so long that a load takes every block, while lookups still go past holes
 
 
 class EmbeddedDriver(Driver):
-    """Goes by keys, which tell apart all that tokens do. To the inner connector each record is a one-token block."""
+    """Stores each record as a one-token block of the inner connector, under the key of the engine's block."""
 
     def __init__(self, core: Settings, own: AttentionStoreSettings) -> None:
-        # The engine's lock guards none of this memory. A blank is unset, where None would let the environment in.
+        # The engine's lock does not cover staging. A blank value unsets a setting, while None would read the variable.
         settings = {**core.model_dump(), "backend": "local", "lock_file": " ", "metrics_address": " "}
         self._connector = kvc.connect(inner_model(own), _cache(1, False).layout, **settings)
         self._prefixes: weakref.WeakKeyDictionary[Chain, kvc.Prefix] = weakref.WeakKeyDictionary()
@@ -48,7 +48,7 @@ class EmbeddedDriver(Driver):
         return self._connector.clear()
 
     def drain(self, seconds: float) -> bool:
-        # The inner `close` writes out what waits for the disk, which may take longer than a backend's may.
+        # The inner `close` finishes writing to disk, which can take longer than the core allows a backend's `close`.
         if self._closing is None:
             closing = threading.Thread(target=self.close, name="kvconnector-drain", daemon=True)
             try:
@@ -63,7 +63,7 @@ class EmbeddedDriver(Driver):
         self._connector.close()
 
     def _prefix(self, chain: Chain, run: range) -> kvc.Prefix:
-        """Start at the chain's head even for a later slice, or the head would look older and be evicted first."""
+        """Return the chain from its first block. Otherwise earlier slices would look older and be evicted first."""
         if chain not in self._prefixes:
             self._prefixes[chain] = kvc.Prefix.from_hashes(chain.keys, 1, first_block=chain.depth)
         return self._prefixes[chain].head(run.stop)
@@ -76,7 +76,7 @@ def inner_model(own: AttentionStoreSettings) -> kvc.ModelIdentity:
 
 
 def _cache(block_bytes: int, windowed: bool, buffer: Buffer | None = None) -> kvc.PagedCache:
-    """Describe a buffer's records. Without one, only the layout may be used."""
+    """Describe a buffer's records as a KV cache. Without `buffer`, only the result's layout may be used."""
     size = staging.record_bytes(block_bytes)
     return kvc.PagedCache.from_addresses(
         [(buffer.address if buffer else 1, size, size)],

@@ -1,4 +1,4 @@
-"""Bounded waits for the AttentionStore service, which refuses calls until it has set up its memory, and may hang."""
+"""Waits, with timeouts, for the AttentionStore service, which refuses calls until it has set up its memory."""
 
 import threading
 from collections.abc import Callable
@@ -16,7 +16,10 @@ PROBE_SECONDS = 5.0
 
 
 def wait_until_ready(client: Client, block_size: int, error: type[Exception], seconds: float) -> None:
-    """Match a block and one token more until any answer comes. Of the SDK's errors, only one is waited out."""
+    """Repeat a small match until the service answers. Raises `TimeoutError` after `seconds`.
+
+    Only the SDK's error for memory that is not ready is retried.
+    """
     backoff = tenacity.wait_exponential(multiplier=0.05, max=_LONGEST_PAUSE)
     retrying = tenacity.Retrying(
         retry=tenacity.retry_if_exception(lambda raised: isinstance(raised, error) and _NOT_READY in str(raised)),
@@ -30,7 +33,7 @@ def wait_until_ready(client: Client, block_size: int, error: type[Exception], se
 
 
 def started(work: Callable[[], _T]) -> Future[_T]:
-    """Run `work` on a thread that is left behind if it hangs, since the SDK may ignore its own timeout."""
+    """Run `work` on a daemon thread, which is abandoned if it hangs, since the SDK may ignore its own timeout."""
     future: Future[_T] = Future()
 
     def run() -> None:
@@ -44,7 +47,7 @@ def started(work: Callable[[], _T]) -> Future[_T]:
 
 
 def result(future: Future[_T], seconds: float) -> _T:
-    """Wait for what was `started`."""
+    """Return the result of a future from `started`. Raises `TimeoutError` after `seconds`."""
     if not wait([future], seconds).done:
         raise TimeoutError(f"the AttentionStore SDK gave no answer in {seconds:.3g} s")
     return future.result()

@@ -1,4 +1,4 @@
-"""The SDK driver: gives Baidu's `attentionstore_sdk` staged records, under tokens that tell every entry apart."""
+"""Implements the SDK driver, which stores records through Baidu's `attentionstore_sdk`."""
 
 import functools
 import operator
@@ -35,10 +35,11 @@ class _Instance:
 
 
 class SdkDriver(Driver):
-    """Each scope has an instance for real tokens and one for derived ones, under model versions of their own.
+    """Uses two SDK instances for each scope: one for real tokens, and one for tokens derived from keys.
 
-    A block without real tokens is stored as a prompt of its own, one block long. Anything longer could be found
-    only from its first block, which a window group or a request from the middle of a chain does not know.
+    Each has its own model version. A block without real tokens is stored as a separate prompt of one block. The SDK
+    could find a longer prompt only from its first block, which a window group or a request that starts in the middle of
+    a chain does not know.
     """
 
     def __init__(self, core: Settings, own: AttentionStoreSettings, library: Library) -> None:
@@ -64,7 +65,7 @@ class SdkDriver(Driver):
         return self._move("write", chain, run, buffer, timeout)
 
     def report(self, chain: Chain, end: int, on_device: bool) -> None:
-        """The SDK's call has no timeout. One that hangs is left behind, and no other is sent until it returns."""
+        """The SDK's call has no timeout. If it hangs it is abandoned, and no other report is sent until it returns."""
         if chain.tokens is None or self._core.rank:
             return
         if self._overdue_report and not self._overdue_report.done():
@@ -89,12 +90,12 @@ class SdkDriver(Driver):
         done, k, deadline = 0, buffer.address, time.monotonic() + timeout
         try:
             for (tokens, start, places), seconds in zip(_prompts(chain, run), _shares(timeout), strict=False):
-                # With V based half a record after K, and every other id, each block is one contiguous record.
+                # V starts half a record after K and only even ids are used, so each block is one contiguous record.
                 records = Records(k, k + buffer.stride // 2, [2 * (place - run.start) for place in places])
                 with self._calling(chain, seconds) as client:
                     buffer.suspect = True
                     done += _count(client.move(verb, tokens, start, records, seconds), len(places))
-                if run.start + done < places.stop:  # which is also how a timeout may look, so the buffer stays suspect
+                if run.start + done < places.stop:  # possibly a timeout, so the buffer stays suspect
                     if time.monotonic() >= deadline:
                         return Moved(done, _late(timeout))
                     return Moved(done, Status.MISS if verb == "read" else Status.FULL)
@@ -105,7 +106,7 @@ class SdkDriver(Driver):
 
     @contextmanager
     def _calling(self, chain: Chain, timeout: float) -> Iterator[Client]:
-        """Give the chain's instance for one call. The SDK's errors come out as an `OSError`."""
+        """Yield the chain's SDK instance for one call, and turn the SDK's errors into `OSError`."""
         with _held(self._serial, timeout), self._translated(timeout):
             yield self._client(chain, timeout)
 
@@ -137,7 +138,7 @@ class SdkDriver(Driver):
         return Identity(own.namespace, own.pod(core), version, block_size, half, own.device(core), core.dp_id)
 
     def _probe(self) -> ShapeName:
-        """Find the constructor's shape, and wait for the service."""
+        """Find out which constructor this build of the SDK has, and wait until the service is ready."""
         own, who, refusals = self._own, self._identity("probe", _KEY_TOKENS, 1), []
         present = self._library.shapes()
         if own.sdk_shape != "auto" and own.sdk_shape not in present:
@@ -174,7 +175,7 @@ def _count(answer: Any, most: int) -> int:
 
 
 def _shares(timeout: float) -> Iterator[float]:
-    """Yield the timeout of each call in a row: all of it for the first, and for later ones what is left."""
+    """Yield the timeout for each of several consecutive calls, which is the time left. Then raise `TimeoutError`."""
     deadline = time.monotonic() + timeout
     yield timeout
     while (left := deadline - time.monotonic()) > 0:

@@ -1,4 +1,4 @@
-"""The AS_* variables. Those that FastDeploy has too mean what they do there."""
+"""Reads the AS_* variables. Those that FastDeploy also has mean the same as there."""
 
 from typing import Annotated, Literal
 
@@ -38,7 +38,7 @@ class AttentionStoreSettings(EnvSettings):
         return (core.rank or 0) if self.device_id is None else self.device_id
 
     def save_limit(self, core: Settings) -> float | None:
-        """Return the seconds for a whole save, where a variable sets them or makes KVC_TIMEOUT too short."""
+        """Return the timeout of a whole save if an AS_WRITE_* variable changes it, and otherwise None."""
         if self.write_total_timeout is None and "write_slice_timeout" in self.model_fields_set:
             return max(self.write_slice_timeout, core.timeout)
         return self.write_total_timeout

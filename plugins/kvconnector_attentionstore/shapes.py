@@ -1,4 +1,4 @@
-"""The forms that the SDK's constructor and calls have in its builds. All that is known of its API is in this file."""
+"""Adapts to the constructors and calls of the SDK's different builds. All that is known of its API is in this file."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from kvconnector_attentionstore.settings import ShapeName
 
-_LAYERS = (0,)  # a record passes for one layer's K and V, whatever it holds
+_LAYERS = (0,)  # the SDK is told that a record is one layer's K and V, whatever it holds
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Staging: the only memory that a driver sees, and its quarantine."""
+"""Lends the buffers that records pass through, so that a driver never sees the engine's memory."""
 
 import ctypes
 import mmap
@@ -17,7 +17,7 @@ _ALIGNMENT = 128  # so that each half of a record starts on a cache line
 _TRAILER = struct.Struct("<32sI")
 _KEPT_INTACT = 4
 _LONGEST_QUARANTINE = 1024
-_MAP_NORESERVE = 0x4000  # or quarantined addresses would count as memory, and in the end make a fork fail
+_MAP_NORESERVE = 0x4000  # without it, quarantined mappings count as committed memory, and can make a fork fail
 
 # Shared by the process and never unmapped: the SDK's threads may outlive any backend.
 _quarantine: deque[mmap.mmap] = deque()
@@ -36,7 +36,7 @@ def capacity(block_bytes: int) -> int:
 
 @dataclass(eq=False)
 class Buffer:
-    """Records end to end. A driver sets `suspect` while foreign code may still touch them."""
+    """Holds consecutive records. A driver sets `suspect` while the SDK may still read or write them."""
 
     memory: mmap.mmap
     block_bytes: int
@@ -55,7 +55,7 @@ class Buffer:
         size, stride = self.block_bytes, self.stride
         checksums = request.gather(places, self._addresses(len(places)))
         for slot, (place, checksum) in enumerate(zip(places, checksums, strict=True)):
-            # The padding is cleared, as another namespace's KV may have lain there.
+            # The padding is cleared, as another namespace's KV may have been there.
             trailer = _TRAILER.pack(request.keys[place], checksum).ljust(stride - size, b"\0")
             self.memory[slot * stride + size : (slot + 1) * stride] = trailer
 
@@ -76,7 +76,7 @@ class Buffer:
 
 
 class Staging:
-    """Has a buffer for each call under way, so the core's bound on threads is the bound on memory too."""
+    """Lends one buffer to each running call, so the core's limit on threads also limits this memory."""
 
     def __init__(self) -> None:
         self._idle: list[mmap.mmap] = []
@@ -107,10 +107,10 @@ class Staging:
         return memory
 
     def _retire(self, memory: mmap.mmap) -> None:
-        """Nothing tells when the SDK has let go, so give up the pages but keep the addresses out of use."""
+        """Quarantine a buffer that the SDK may still use: release its pages later, but keep its addresses mapped."""
         _quarantine.append(memory)
         if len(_quarantine) > _KEPT_INTACT:
-            with suppress(OSError):  # locked pages have to stay
+            with suppress(OSError):  # locked pages cannot be released
                 _quarantine[-_KEPT_INTACT - 1].madvise(mmap.MADV_DONTNEED)
         if len(_quarantine) > _LONGEST_QUARANTINE:
             self._idle.append(_quarantine.popleft())

@@ -1,4 +1,4 @@
-"""The `mooncake` backend: a cache shared between machines through a Mooncake Store."""
+"""Provides the `mooncake` backend, which shares a cache between machines through a Mooncake Store."""
 
 from kvconnector_mooncake.backend import MooncakeBackend
 from kvconnector_mooncake.throwaway import throwaway_cluster

@@ -1,4 +1,4 @@
-"""Server addresses as Mooncake's users write them, and whether anything listens there."""
+"""Parses server addresses as Mooncake's users write them, and checks that a server listens there."""
 
 import ipaddress
 import queue
@@ -47,7 +47,10 @@ def endpoints(address: str) -> list[tuple[str, int]]:
 
 
 def probe(address: str, role: str, remedy: str) -> str | None:
-    """Return this machine's address on the way to `address`, or raise soon: Mooncake would retry for minutes."""
+    """Connect to `address`, and return this machine's address on that route, or None if it lists no server.
+
+    Raises `BackendUnavailable` within seconds if no server answers, where Mooncake itself would retry for minutes.
+    """
     if not (servers := endpoints(address)):
         return None
     outcomes: queue.SimpleQueue[str | Exception] = queue.SimpleQueue()

@@ -1,4 +1,4 @@
-"""MooncakeBackend: Mooncake's calls and result codes in the terms of a key-value backend."""
+"""Implements a key-value backend over Mooncake's calls and result codes."""
 
 import mmap
 import secrets
@@ -30,7 +30,10 @@ _MEANINGS = {
 
 
 class MooncakeBackend(KeyValueBackend):
-    """Blocks in a Mooncake Store. Memory given to the pool has a process of its own, and outlives a replaced client."""
+    """Keeps blocks in a Mooncake Store.
+
+    The memory that this worker gives to the pool is held by a separate process, so it survives a restart of the client.
+    """
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
@@ -132,7 +135,7 @@ class MooncakeBackend(KeyValueBackend):
                 holder.close()
 
     def _contribute_late(self, request: Request, seconds: float) -> None:
-        """A connector opened for lookups gives memory only once it turns out to move blocks after all."""
+        """Give memory to the pool when a connector that was opened for lookups first loads or saves blocks."""
 
         def give() -> None:
             try:
@@ -149,7 +152,7 @@ class MooncakeBackend(KeyValueBackend):
             giver.join(seconds)
 
     def _contribution(self) -> int:
-        """Return the bytes to give to the pool. Blocks in them go with this process, so by default only in need."""
+        """Return the bytes to give to the pool. They are lost at exit, so the default is 0 unless the pool is empty."""
         if (given := self._options.global_segment_size) is not None:
             return given
         seconds, name = max(self.settings.timeout, _LEAST_TO_JOIN), self.name_prefix + secrets.token_hex(32)

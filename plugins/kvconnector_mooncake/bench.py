@@ -1,4 +1,4 @@
-"""What `kvconnector bench` compares a load with: Mooncake's own client in this process, verifying nothing."""
+"""Gives `kvconnector bench` its baseline: Mooncake's own client in this process, which verifies nothing."""
 
 import os
 import secrets
@@ -13,7 +13,7 @@ from kvconnector.settings import Settings
 from kvconnector_mooncake.process import import_failure, mooncake_folder
 from kvconnector_mooncake.settings import MooncakeSettings, Setup
 
-_OBJECTS_A_CALL = 32  # where the raw client is at its best
+_OBJECTS_A_CALL = 32  # the batch size at which the raw client is fastest
 _PIECES_A_CALL = 32768  # half of what its queue holds
 
 
@@ -21,7 +21,7 @@ _PIECES_A_CALL = 32768  # half of what its queue holds
 def contenders(
     cache_regions: Sequence[tuple[int, int, int]], block_ids: Sequence[int]
 ) -> Iterator[dict[str, Callable[[], None]]]:
-    """Store the blocks once more, and give functions that each read them all. The pool needs room for that copy.
+    """Store the blocks a second time, and yield functions that each read them all. The pool needs room for that copy.
 
     The contiguous get fills one flat buffer. The scattered get puts each piece back in its place in the cache.
     """

@@ -1,7 +1,7 @@
-"""The program that runs Mooncake's client, in a process that may crash, hang or be killed.
+"""Runs Mooncake's client in a separate process, which may crash, hang or be killed without harm to the engine.
 
-It is run by path and imports only the standard library and Mooncake, so that it starts fast and stays small.
-The parent imports it for the codes and the two ends of a link.
+It is run by path and imports only the standard library and Mooncake, so that it starts fast and stays small. The parent
+imports it for the result codes and for `send` and `receive`. A link is a socket between the two processes.
 """
 
 import ctypes
@@ -27,9 +27,9 @@ TRANSFER_FAILED = -800
 
 _PR_SET_PDEATHSIG = 1
 _EVICTION_WAIT = 0.25  # the master makes room only after it has refused a put
-_AT_ONCE = 0.9  # a write that failed this soon met a dead holder, and not a slow one
+_AT_ONCE = 0.9  # seconds: a write that fails sooner went to a dead memory holder, and not to a slow one
 _PLACEMENTS = 24
-_WRITER_WAIT = 1.0  # another writer of the same key is taken for dead after this long
+_WRITER_WAIT = 1.0  # another writer of the same key is presumed dead after this many seconds
 
 Pieces = tuple[list[int], list[int]]  # addresses and sizes
 
@@ -42,7 +42,7 @@ def send(link: socket.socket, message: Any, descriptors: Sequence[int] = ()) -> 
 
 
 def send_descriptor(control: socket.socket, descriptor: int) -> None:
-    """Hand over a new link."""
+    """Send the descriptor of a new link over the control socket."""
     control.sendmsg([b"+"], _rights([descriptor]), socket.MSG_NOSIGNAL)
 
 
@@ -91,7 +91,7 @@ class Calls:
         return self._store.remove_by_regex(f"^{prefix}[0-9a-f]+$", True)
 
     def reserve(self, name: str) -> Any:
-        """Try to reserve one byte, and give it back."""
+        """Try to reserve one byte and release it, to learn whether the pool has any memory."""
         (code,) = self._store.batch_put_session_start([name], [1])
         return code or self._store.batch_put_session_revoke([name])[0]
 
@@ -102,7 +102,7 @@ class Calls:
         return self._store.batch_get_into_multi_buffers(names, addresses, sizes)
 
     def put(self, names: list[str], serial: int, offsets: list[int], size: int, patience: float) -> list[int]:
-        """Give 0 only for objects that can now be read. No wait for others lasts over `patience` seconds."""
+        """Store objects, and return 0 only for those that can now be read. Each retry loop lasts at most `patience`."""
         sources = {name: self._pieces(serial, offset, size) for name, offset in zip(names, offsets, strict=True)}
         began = time.monotonic()
         codes = self._write(names, sources, size)
@@ -137,9 +137,9 @@ class Calls:
         return codes
 
     def _write_elsewhere(self, names: list[str], sources: dict[str, Pieces], size: int, end: float) -> dict[str, int]:
-        """The master hands out a killed holder's memory for 10 s, but picks anew each time.
+        """Retry failed writes. The master offers a killed holder's memory for 10 s, but chooses anew each time.
 
-        One name at a time, as in some versions one failure fails the whole batch.
+        The names are written one at a time, as in some versions one failure fails the whole batch.
         """
         codes: dict[str, int] = {}
         for name in names:
@@ -199,7 +199,7 @@ def _adopt(descriptor: int) -> socket.socket:
 
 
 def _main(parent: int, descriptor: int) -> None:
-    # By the kernel, since no thread of ours runs while this process is paused or Mooncake holds the GIL.
+    # The kernel kills us when the parent ends. A thread could not, while we are paused or Mooncake holds the GIL.
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     if os.getppid() != parent:
         return
@@ -228,7 +228,7 @@ def _main(parent: int, descriptor: int) -> None:
         threading.Thread(target=_serve, args=(_adopt(descriptors[0]), calls, busy), daemon=True).start()
     if not busy:  # closing during a call crashes
         store.close()
-    os._exit(0)  # so does an ordinary exit with a thread inside one
+    os._exit(0)  # an ordinary exit also crashes if a thread is inside a call
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Client: calls with a deadline to a Mooncake client in a child process, which is replaced when it dies or hangs."""
+"""Calls Mooncake's client in a child process, with deadlines, and replaces that process when it dies or hangs."""
 
 import socket
 import threading
@@ -21,7 +21,7 @@ _MAX_QUARANTINED = 3
 
 @dataclass(eq=False)
 class _Run:
-    """One process, and what ends with it."""
+    """One child process, with the links and the staging memory that are released when it ends."""
 
     process: Process
     idle_links: list[socket.socket] = field(default_factory=list)
@@ -72,9 +72,9 @@ class Client:
         return answer["result"]
 
     def quarantine(self, staging: SharedStaging) -> None:
-        """Keep staging that the client may still use until it ends, which also cures it if it is wedged.
+        """Keep staging that the client may still use until its process ends, which several such failures bring about.
 
-        The pages may not go sooner: a put that is merely late would store zeros.
+        That also recovers a client that is stuck. If the pages were released sooner, a late put would store zeros.
         """
         with self._changed:
             if (run := self._run) is None or staging.serial not in run.staging:

@@ -1,4 +1,4 @@
-"""Process: one run of child.py, which dies with this process however that ends."""
+"""Starts and stops one process of child.py, which dies with this process however that ends."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ def mooncake_folder() -> Path:
 
 
 def import_failure(error: str) -> ConfigError:
-    """Say what to install for Mooncake to import."""
+    """Return a `ConfigError` that says what to install, given the `error` from importing Mooncake."""
     if "libcuda" in error:
         remedy = f"without CUDA 12, run `pip uninstall -y mooncake-transfer-engine && {_INSTALL_CPU}`"
     elif ".so." in error:
@@ -55,7 +55,7 @@ def import_failure(error: str) -> ConfigError:
 
 
 class Process:
-    """Started by `subprocess`: a client does not survive a fork, and a daemonic worker may not use multiprocessing."""
+    """A child started by `subprocess`. A client does not survive a fork, and daemons may not use multiprocessing."""
 
     def __init__(self, variables: Mapping[str, str]) -> None:
         self.ended = threading.Event()
@@ -69,12 +69,12 @@ class Process:
             self.popen = started.result()
 
     @property
-    def last_words(self) -> str:
+    def last_line(self) -> str:
         """The last line that the process printed."""
         return "".join(self._last_lines.copy()) or "the process printed nothing"
 
     def become(self, command: list[str]) -> None:
-        """Turn the process into another program."""
+        """Replace the child with the program `command`, which still dies with this process."""
         child.send(self._control, {"command": command})
 
     def set_up(self, setup: Setup, seconds: float) -> None:
@@ -89,17 +89,17 @@ class Process:
             code = child.receive(self._control)[0]["code"]
         except TimeoutError:
             raise TimeoutError(
-                f"joining the Mooncake master at {setup.master} did not finish in {seconds:g} s: {self.last_words}"
+                f"joining the Mooncake master at {setup.master} did not finish in {seconds:g} s: {self.last_line}"
             ) from None
         except OSError:
             code = "a crash"
         if code:
             self.stop()  # which also reads its log to the end
-            raise OSError(f"joining the Mooncake master at {setup.master} failed with {code}: {self.last_words}")
+            raise OSError(f"joining the Mooncake master at {setup.master} failed with {code}: {self.last_line}")
         self._control.setblocking(False)
 
     def new_link(self) -> socket.socket:
-        """Return a socket with a thread of its own at the other end."""
+        """Return a new socket to the child, which serves it on a separate thread."""
         ours, theirs = socket.socketpair()
         with theirs:
             try:
@@ -110,10 +110,10 @@ class Process:
         return ours
 
     def stop(self, grace: float = 0.0) -> None:
-        """Give the process `grace` seconds to leave the cluster in good order, and kill it."""
+        """Give the process `grace` seconds to leave the cluster cleanly, and then kill it."""
         if grace:
             with suppress(OSError):
-                self._control.shutdown(socket.SHUT_RDWR)  # unlike `close`, felt even if a fork holds a copy
+                self._control.shutdown(socket.SHUT_RDWR)  # unlike `close`, works even if a fork holds a copy
             self.ended.wait(grace)
         self.popen.kill()
         self.ended.wait(5.0)

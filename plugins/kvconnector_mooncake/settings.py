@@ -1,4 +1,4 @@
-"""The settings that vLLM's, SGLang's and FastDeploy's users have: environment over JSON file over default."""
+"""Reads Mooncake's settings as vLLM, SGLang and FastDeploy name them: a variable, else the file, else the default."""
 
 import json
 import os
@@ -119,7 +119,7 @@ class Setup:
 
 
 class MooncakeSettings(EnvSettings):
-    """None means unset, here and in the file."""
+    """The MOONCAKE_* variables. None means that a setting is neither in the environment nor in the file."""
 
     model_config = SettingsConfigDict(env_prefix="MOONCAKE_", validate_default=False)
 
@@ -161,7 +161,10 @@ class MooncakeSettings(EnvSettings):
         return None if "://" in master else (addresses.split(master)[0], port)
 
     def setup(self, segment_bytes: int) -> Setup:
-        """Find the servers, and work out how to join them with a segment of that size."""
+        """Return the arguments and variables for a client that gives `segment_bytes` to the pool.
+
+        Raises `BackendUnavailable` if the master or the metadata server does not answer.
+        """
         master = self.master or addresses.join("127.0.0.1", addresses.MASTER_PORT)
         metadata = self.metadata_server or addresses.PEER_TO_PEER
         route = addresses.probe(master, "master", "start mooncake_master, or set MOONCAKE_MASTER")
@@ -172,7 +175,7 @@ class MooncakeSettings(EnvSettings):
             devices = (devices[self.rank % len(devices)],)
         piece_bytes = (self.max_mr_size or _LARGEST_REGISTRATION) // _PAGE * _PAGE
         arguments = {
-            # Two processes cannot share a port, and the one that others connect to has the better claim.
+            # Two processes cannot share a port, so the one that holds a segment, which others connect to, gets it.
             "local_hostname": addresses.join(host, port) if port and segment_bytes else host,
             "metadata_server": metadata,
             "global_segment_size": segment_bytes,
@@ -186,9 +189,9 @@ class MooncakeSettings(EnvSettings):
             {"MC_USE_IPV6": "1"} if ":" in host else {}
         )
         variables = {name: os.environ.get(name) or value for name, value in defaults.items()} | {
-            "MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER": "65535",  # overflowing this queue wedges the client for good
+            "MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER": "65535",  # if this queue overflows, the client hangs for good
             "MC_MAX_MR_SIZE": str(piece_bytes),
-            "MOONCAKE_STORE_CHECKSUM": "0",  # ours is in the object, and this one is slow
+            "MOONCAKE_STORE_CHECKSUM": "0",  # each object has our checksum, and Mooncake's is slow
         }
         return Setup(arguments, variables, piece_bytes)
 

@@ -1,4 +1,4 @@
-"""SharedStaging: staging memory that the client's process can map."""
+"""Provides staging memory that the process running Mooncake's client can map."""
 
 import ctypes
 import itertools
@@ -12,7 +12,7 @@ _serials = itertools.count()
 
 
 class SharedStaging(mmap.mmap):
-    """A memfd, which is not held to the size of /dev/shm and leaves nothing behind after kill -9."""
+    """A memfd, which is not limited by the size of /dev/shm and leaves nothing behind after kill -9."""
 
     descriptor: int
     serial: int
@@ -35,8 +35,8 @@ class SharedStaging(mmap.mmap):
         return staging
 
     def discard(self) -> None:
-        """Give the pages back. They read as zeros from then on, in every process."""
-        with suppress(OSError):  # locked pages have to stay
+        """Release the pages. They read as zeros from then on, in every process."""
+        with suppress(OSError):  # locked pages cannot be released
             self.madvise(mmap.MADV_REMOVE)
 
     def offset_of(self, view: memoryview) -> int:

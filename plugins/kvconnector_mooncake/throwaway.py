@@ -1,4 +1,4 @@
-"""A Mooncake Store on loopback, for tests, examples and a first try."""
+"""Runs a temporary Mooncake Store on loopback, for tests, examples and a first try."""
 
 import socket
 import subprocess
@@ -17,7 +17,11 @@ _TO_START = 60.0
 
 
 class Cluster:
-    """`master` and `holder` are the two processes, and `environment` the variables that point a connector at them."""
+    """A running store.
+
+    `master` is the master's process, and `holder` the process that holds the pool's memory. `environment` has the
+    variables that point a connector at them.
+    """
 
     master: "subprocess.Popen[bytes]"
     holder: "subprocess.Popen[bytes]"
@@ -54,9 +58,9 @@ class Cluster:
                 for port in (self._port, self._metrics_port):
                     socket.create_connection((_HOST, port), 1.0).close()
                 return
-        if "shared libraries" in process.last_words:
-            raise import_failure(process.last_words)
-        raise BackendUnavailable(f"mooncake_master did not start: {process.last_words}")
+        if "shared libraries" in process.last_line:
+            raise import_failure(process.last_line)
+        raise BackendUnavailable(f"mooncake_master did not start: {process.last_line}")
 
     def restart_holder(self) -> None:
         """Kill the holder if it is running, and start a new one with an empty segment."""
@@ -79,9 +83,10 @@ class Cluster:
 
 @contextmanager
 def throwaway_cluster(segment_size: int | str = "2GB", *, master_flags: Sequence[str] = ()) -> Iterator[Cluster]:
-    """Run `mooncake_master` and a process that holds `segment_size` of memory, used only as it fills.
+    """Run `mooncake_master` with `master_flags`, and a process that holds the pool, and yield their `Cluster`.
 
-    Both end with the block, or with this process.
+    The pool has `segment_size` of memory, which is allocated as it fills. Both processes end with the `with` block, or
+    with this process. Raises `ConfigError` if Mooncake is not installed, and `OSError` if it does not start.
     """
     cluster = Cluster(parse_size(segment_size), master_flags)
     try:

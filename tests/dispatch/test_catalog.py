@@ -8,7 +8,7 @@ import zlib
 import pytest
 
 import kvconnector as kvc
-from kvconnector.backend import Status, checksum
+from kvconnector.backend import Scope, Status, checksum
 from kvconnector.backend.own_blocks import CATALOG_BYTES
 from kvconnector.diagnose.stores import open_stores
 from kvconnector.dispatch import catalog, guarded_backend
@@ -216,6 +216,22 @@ def test_a_store_that_fails_while_the_catalog_is_read_is_unavailable_and_not_emp
         monkeypatch.setattr(backend, "exists", lambda *_: 1 / 0)
         with pytest.raises(kvc.BackendUnavailable, match="list of identities could not be read"):
             store.scopes()
+
+
+def test_an_entry_written_as_the_format_page_describes_is_read(backend):
+    scope = Scope("default", kvc.ModelIdentity("w", secrets.token_hex(2000)), "v", Engine().cache.layout)
+    compressed = zlib.compress(scope.description.encode(), 1)
+    digest, count = hashlib.sha256(compressed).digest(), -(-len(compressed) // 1021)
+    engine = Engine(count, 1, 1021, window=16384)
+    with engine.connect(kvc.ModelIdentity("catalog")) as connector:
+        connector._session.catalogs.clear()  # or it would list this model too
+        for hashes, content in [
+            ([f"{digest.hex()} {number}" for number in range(count)], compressed),
+            (["slot 1023"], digest + len(compressed).to_bytes(4, "little")),
+        ]:
+            engine.memory.reshape(-1)[:] = list(content.ljust(count * 1021, b"\0"))
+            assert connector.save(kvc.Prefix.from_hashes(hashes, 16), range(count)).blocks == len(hashes)
+    assert count > 1 and listed() == {scope}
 
 
 def test_the_local_backend_gets_no_catalog():
