@@ -1,4 +1,4 @@
-"""Buffers: the tensors in which a host pool keeps its pages, and whether they are still where they were."""
+"""Finds the tensors in which a host pool keeps its pages, and detects when one has been moved or replaced."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,10 +7,13 @@ import torch
 
 
 class Buffers:
-    """Keeps the tensors' memory alive, so that a transfer under way survives their replacement."""
+    """A host pool's tensors. This keeps their memory alive, so that a running transfer survives their replacement."""
 
     def __init__(self, host: Any, extents: Sequence[range]) -> None:
-        """Find the attributes of `host` that hold the addresses `extents`. Raises `LookupError` if none holds one."""
+        """Find the tensor attributes of `host` that contain the address ranges `extents`.
+
+        Raises `LookupError` for a range that lies in no tensor.
+        """
         held = {name: _tensors(value) for name, value in vars(host).items()}
         memory = {name: [_extent(tensor) for tensor in tensors] for name, tensors in held.items()}
         names = set()
@@ -22,17 +25,17 @@ class Buffers:
             ]
             if not holders:
                 raise LookupError(extent)
-            # A list of views, one for each layer, would be slow to check and tells no more than their base.
+            # Prefer a single tensor to a list of per-layer views of it, which is slower to check and shows no more.
             names.update([name for name in holders if torch.is_tensor(getattr(host, name))] or holders)
         self._host, self._names = host, sorted(names)
         self._kept = [tensor.detach() for name in names for tensor in held[name]]
-        self._state = self._look()
+        self._state = self._snapshot()
 
     def have_moved(self) -> bool:
-        """Say whether a tensor has been moved, resized or replaced. This costs a few microseconds for each."""
-        return self._look() != self._state
+        """Return whether a tensor has been moved, resized or replaced. This takes a few microseconds for each."""
+        return self._snapshot() != self._state
 
-    def _look(self) -> list[tuple[Any, ...]]:
+    def _snapshot(self) -> list[tuple[Any, ...]]:
         return [
             (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.untyped_storage().nbytes())
             for name in self._names

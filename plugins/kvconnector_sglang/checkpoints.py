@@ -14,8 +14,8 @@ import kvconnector as kvc
 from kvconnector.settings import Settings
 
 _ANY = ("*.safetensors", "*.bin", "*.pt")
-# For each --load-format, the patterns of which SGLang loads the first that matches. With any other format, the files
-# under --model-path need not be the weights in use.
+# For each --load-format, the file patterns that SGLang tries in order. It loads the first that matches. With any other
+# format, the files under --model-path may not be the weights in use.
 _PATTERNS = {
     "auto": _ANY,
     "bitsandbytes": _ANY,
@@ -29,19 +29,22 @@ _PATTERNS = {
     "safetensors": ("*.safetensors", "*.pt"),
     "sharded_state": ("model-rank-{rank}-part-{part}.safetensors",),
 }
-_SUBFOLDERS = ("audio_tokenizer", "transformer", "vision_encoder")  # from which some architectures load their parts
+_SUBFOLDERS = ("audio_tokenizer", "transformer", "vision_encoder")  # some models load parts of themselves from these
 _TRAINING_FILES = ("optimizer.bin", "optimizer.pt", "scaler.pt", "scheduler.pt", "training_args.bin")
 
 
 class Checkpoint(NamedTuple):
-    """`content` may still be being computed, while the text of the configuration is known at once."""
+    """A model's or an adapter's files. The digest in `content` may still be running, but `config` is known at once."""
 
     content: kvc.ModelIdentity
     config: str
 
     @classmethod
     def loaded_from(cls, path: str, revision: str | None, load_format: Any) -> "Checkpoint":
-        """Raises `ConfigError` if the weights are not in files, unless KVC_WEIGHTS_VERSION names them."""
+        """Identify what SGLang loads from `path`, a folder or Hub id, with this `revision` and --load-format.
+
+        Raises `ConfigError` if the weights are not in files, unless KVC_WEIGHTS_VERSION names them.
+        """
         load_format = getattr(load_format, "value", load_format)
         if load_format in _PATTERNS and "://" not in path and not os.path.isfile(path):
             copies = _copies(path, revision)
@@ -55,25 +58,25 @@ class Checkpoint(NamedTuple):
                 f"the weights that --load-format {load_format} takes from this model path cannot be fingerprinted: "
                 "set KVC_WEIGHTS_VERSION to a value that changes whenever the weights do"
             )
-        # The path counts here, since one version may well be set for several models.
+        # The path is part of the identity here, since the same version may be set for several models.
         source = hashlib.sha256(os.fsencode(path)).hexdigest()
         config = _config(Path(path)) if os.path.isdir(path) else ""
         return cls(kvc.ModelIdentity(f"{load_format} from {source}, version:{version}"), config)
 
     @classmethod
     def of_adapter(cls, path: str) -> "Checkpoint":
-        """SGLang reads an adapter with its default loader, in the server's format."""
+        """Identify the LoRA adapter at `path`, which SGLang reads with its default loader in the server's format."""
         load_format = getattr(get_model().load_format, "value", get_model().load_format)
         return cls.loaded_from(path, None, load_format if load_format in ("npcache", "pt") else "auto")
 
 
 def _config(folder: Path) -> str:
-    """With these settings the core neither waits for the weights nor needs any."""
+    """Return the folder's configuration. With these settings the core needs no weights, and waits for no digest."""
     return kvc.ModelIdentity.from_pretrained(folder, fingerprint="sampled", weights_version="unused").config
 
 
 def _copies(path: str, revision: str | None) -> list[Path]:
-    """Return the folder, or the local snapshots of a Hub id in SGLang's order. They may be partial."""
+    """Return the folder, or a Hub id's local snapshots in the order that SGLang tries them. Those may be partial."""
     if (folder := Path(path).expanduser()).is_dir():
         return [folder.absolute()]
     download_dir = get_model().download_dir
@@ -92,8 +95,10 @@ def _copies(path: str, revision: str | None) -> list[Path]:
 
 
 def _main_files(folder: Path, load_format: str) -> set[Path]:
+    """Return the weight files that SGLang's loader picks in `folder` for `load_format`."""
     if load_format == "npcache" and (names := folder / "np" / "weight_names.json").exists():
-        return {names.parent / name for name in json.loads(names.read_bytes())}  # whatever the other files now hold
+        # SGLang loads this cache even if the original files have changed since.
+        return {names.parent / name for name in json.loads(names.read_bytes())}
     patterns = _PATTERNS[load_format]
     if load_format == "sharded_state":
         extra = get_model().model_loader_extra_config or {}

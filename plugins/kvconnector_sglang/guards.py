@@ -1,6 +1,6 @@
-"""Keeps out of the store the requests whose KV is not what SGLang's page keys say.
+"""Keeps requests out of the store if their KV depends on something that SGLang's page keys leave out.
 
-A storage backend sees only keys and pages, so this has to happen where SGLang still knows the request.
+A storage backend sees only keys and pages, so this wraps the classes in which SGLang still knows the request.
 """
 
 import functools
@@ -9,12 +9,15 @@ from typing import Any
 
 from sglang.srt.runtime_context import get_lora
 
-# These change the embeddings, positions or attention mask of a prompt, and are in no key.
+# These request fields change a prompt's embeddings, positions or attention mask, and no page key covers them.
 _UNKEYED = ("decision_layout", "input_embeds", "multi_item_delimiter_indices", "positional_embed_overrides")
 
 
 def install() -> None:
-    """Wrap the classes that this process uses. A scheduler has imported them before it attaches a storage backend."""
+    """Wrap the request class and the decode offload, if this process has imported them.
+
+    A scheduler imports those that it uses before it attaches a storage backend.
+    """
     if requests := sys.modules.get("sglang.srt.managers.req"):
         _guard_requests(requests.Req)
     if offload := sys.modules.get("sglang.srt.disaggregation.decode_kvcache_offload_manager"):
@@ -27,7 +30,8 @@ def _guard_requests(request_class: Any) -> None:
 
     @functools.wraps(construct)
     def construct_and_mark(request: Any, *arguments: Any, **named: Any) -> None:
-        # SGLang appends an adapter's id to the extra key, so the base model could be given an adapter's keys.
+        # SGLang appends an adapter's id to the extra key. A base-model request whose extra key ends with such an id
+        # would get the adapter's keys, so it is given a suffix.
         if (key := named.get("extra_key")) and named.get("lora_id") is None:
             adapters = tuple(adapter.lora_id for adapter in get_lora().lora_paths or ())
             named["extra_key"] = f"{key}|base" if key.endswith(adapters) else key
@@ -40,7 +44,7 @@ def _guard_requests(request_class: Any) -> None:
 
 @functools.cache
 def _guard_offload(manager_class: Any) -> None:
-    """A decode instance's offload writes to the store by itself, even for requests that SGLang's cache leaves out."""
+    """Stop a decode instance's offload from saving requests that SGLang's cache skips, which it otherwise does."""
     offload = manager_class.offload_kv_cache
 
     @functools.wraps(offload)

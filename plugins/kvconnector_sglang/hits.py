@@ -1,4 +1,7 @@
-"""Which lengths of a prefix a side pool allows, under each of SGLang's hit policies."""
+"""Computes the prefix lengths at which a side pool can resume, under each of SGLang's hit policies.
+
+A side pool is any host pool besides the main KV pool, such as one for a sliding window or for Mamba state.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,7 +10,11 @@ from sglang.srt.mem_cache.hicache_storage import PoolHitPolicy
 
 
 def restorable(transfer: Any, keys: Sequence[str], stored: Callable[[Sequence[str]], list[bool]]) -> list[int]:
-    """Return, rising, each number of leading `keys` for which the pool has what `transfer` needs."""
+    """Return, in rising order, each number of leading `keys` after which the pool can resume.
+
+    `transfer` is SGLang's `PoolTransfer`, which has the hit policy. `stored` says for each key whether the pool's page
+    is stored. Raises `ValueError` for an unknown policy.
+    """
     if transfer.hit_policy == PoolHitPolicy.TRAILING_PAGES:
         window, run, cuts = max(1, len(transfer.keys or ())), 0, []
         for cut, found in enumerate(stored(keys), 1):

@@ -1,4 +1,4 @@
-"""Names the model that this SGLang process serves, by content."""
+"""Identifies the model that this SGLang process serves, by its weights and by the options that change its KV."""
 
 import hashlib
 import json
@@ -46,7 +46,7 @@ _FEATURE_OPTIONS = ("enable_decoder_swa_bounded_replay", "enable_encoder_swa_bou
 
 @dataclass(frozen=True)
 class Served:
-    """The weights, and all else in the server's options that decides the KV of a page key."""
+    """The checkpoints that the server has loaded, and in `facts` the options that also decide a page's KV."""
 
     target: Checkpoint
     draft: Checkpoint | None
@@ -55,7 +55,7 @@ class Served:
 
     @classmethod
     def at_launch(cls) -> "Served":
-        """Read the server's options. Raises `ConfigError` for weights that cannot be identified."""
+        """Read the options of the running server. Raises `ConfigError` if the weights cannot be identified."""
         model, spec = get_model(), get_spec()
         facts: dict[str, Any] = dict(_other_sources())
         for options, names in (
@@ -75,12 +75,16 @@ class Served:
         if path := spec.speculative_draft_model_path:
             load_format = spec.speculative_draft_load_format or model.load_format
             draft = Checkpoint.loaded_from(path, spec.speculative_draft_model_revision, load_format)
-        # Page keys know an adapter given at launch only by its name and path. One loaded later gets a random id.
+        # The adapters in --lora-paths are part of the identity, because page keys cover only their names and paths. An
+        # adapter that is loaded later gets a random id, so it needs no digest.
         adapters = {each.lora_name: Checkpoint.of_adapter(each.lora_path) for each in get_lora().lora_paths or ()}
         return cls(target, draft, adapters, facts)
 
     def updated(self, reloaded: bool) -> "Served":
-        """Take the new weights. SGLang reads nothing else again, whatever the files now say."""
+        """Return a copy with the weights that are now at the model path. `reloaded` means an update from disk.
+
+        The rest is kept, since SGLang does not read the configuration again in an update.
+        """
         model, draft = get_model(), self.draft
         content = Checkpoint.loaded_from(model.model_path, model.revision, model.load_format).content
         if reloaded and draft:  # an update from disk fills the draft model from the target's files
@@ -88,7 +92,7 @@ class Served:
         return replace(self, target=self.target._replace(content=content), draft=draft)
 
     def identity(self, update: str | None) -> kvc.ModelIdentity:
-        """Join the parts without waiting for their digests. `update` names a change made to the weights in memory."""
+        """Return the model identity, without waiting for any digest. `update` names the latest weight update."""
 
         def joined(target: kvc.ModelIdentity, *_: kvc.ModelIdentity) -> kvc.ModelIdentity:
             facts = self.facts | {"config": self.target.config, "update": update}
@@ -102,7 +106,10 @@ class Served:
 
 
 def _other_sources() -> dict[str, str]:
-    """Name the places besides the model path that weights or configuration come from."""
+    """Return the flags besides --model-path that load weights or configuration, with their values.
+
+    Their files cannot be digested, so this raises `ConfigError` if there are any and KVC_WEIGHTS_VERSION is unset.
+    """
     model = get_model()
     sources = {
         "--decrypted-config-file": model.decrypted_config_file,

@@ -1,4 +1,4 @@
-"""Checks of the served model's configuration against what the store needs."""
+"""Checks the served model's config.json for settings that make its KV unsafe to store, or that contradict its pool."""
 
 import logging
 from typing import Any
@@ -9,12 +9,12 @@ import kvconnector as kvc
 
 logger = logging.getLogger("kvconnector")
 
-# Every layer of these has plain attention, so the shape of their KV follows from config.json.
+# These model types have ordinary attention in every layer, so the shape of their KV follows from config.json.
 _PLAIN = frozenset({"llama", "mistral", "mixtral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe"})
 
 
 def check_rope(config: dict[str, Any]) -> None:
-    """Raise `ConfigError` for LongRoPE where SGLang can switch it, which it does for a whole batch at once."""
+    """Raise `ConfigError` if SGLang may switch LongRoPE's factors, which it does for a whole batch at once."""
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
     if "longrope" not in (rope.get("rope_type"), rope.get("type")):
         return
@@ -30,9 +30,10 @@ def check_rope(config: dict[str, Any]) -> None:
 
 
 def compare_shape(config: dict[str, Any], host: Any, ranks: int, stages: int) -> None:
-    """Warn if the main pool is too small for a plain model. A backend may pad it, and a draft adds layers.
+    """Warn if the main pool `host` is smaller than `config` calls for on one of `ranks` and `stages`.
 
-    The pool's shape is in every key, so a difference causes no wrong hit. It hints that the files are not the model.
+    A larger pool is normal: an attention backend may pad it, and a draft model adds layers. The pool's shape is in
+    every key, so a difference causes no wrong hit. It suggests that the files are not those of the loaded model.
     """
     sizes = [config.get(name) for name in ("num_hidden_layers", "num_attention_heads", "hidden_size")]
     if config.get("model_type") not in _PLAIN or not all(sizes) or not hasattr(host, "head_num"):

@@ -1,4 +1,4 @@
-"""Describes one of SGLang's host pools to the core: where its pages lie, and what their bytes mean."""
+"""Describes one of SGLang's host pools to the core, as a `PagedCache` with the address and layout of its pages."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +12,8 @@ import kvconnector as kvc
 from kvconnector_sglang.buffers import Buffers
 from kvconnector_sglang.key_scheme import pool_variant
 
-# Pages of one size can still be cut differently. A pool has only some of these.
+# The pool attributes that go into the layout's variant, since pages of equal size can still be arranged differently. A
+# pool has only some of them.
 _FORM = (
     "conv_dtype",
     "conv_state_shapes",
@@ -31,9 +32,11 @@ _FORM = (
     "temporal_state_shape",
     "v_head_dim",
 )
-# For these, a page is its tokens' KV and nothing else. Other pools add scales or padding, or count by the page.
+# In these pools a page holds only its tokens' KV, so its size can be checked. Other pools add scales or padding, or
+# report their size by the page.
 _PLAIN_POOLS = ("AsymmetricMHATokenToKVPoolHost", "MHATokenToKVPoolHost", "MLATokenToKVPoolHost", "MambaPoolHost")
-# SGLang keeps the real window, and asks for just the pages in it. The core need only know that there may be gaps.
+# The window given for any pool with gaps. SGLang knows the real one, and asks only for the pages in it. The core need
+# only know that some pages of a prefix may be missing.
 _ANY_WINDOW = 1 << 24
 
 
@@ -47,7 +50,10 @@ class Pool:
 
     @classmethod
     def describe(cls, name: str, host: Any, config: Any, page_size: int) -> "Pool":
-        """Work out the layout of the pool `name`. Raises `ConfigError` for one that cannot be stored."""
+        """Describe the pool `host`, which SGLang calls `name`. `config` is SGLang's storage configuration.
+
+        Raises `ConfigError` for a pool that cannot be stored.
+        """
         span = l3_page_span(host)
         pages = host.size // span
         form = {field: str(getattr(host, field)) for field in _FORM if hasattr(host, field)}
@@ -62,7 +68,7 @@ class Pool:
             regions,
             page_size,
             num_blocks=pages,
-            # The pool's own dtype is uint8 for every kind of fp8. Only the end of this name tells them apart.
+            # The pool's own dtype is uint8 for every kind of fp8. SGLang appends the real one to `model_name`.
             dtype=config.model_name.rpartition("dtype_")[2],
             variant=pool_variant(sglang.__version__, type(host).__name__, form),
             group=name,
@@ -73,7 +79,7 @@ class Pool:
         return cls(cache, span, buffers)
 
     def pages(self, slots: torch.Tensor, count: int) -> list[int]:
-        """Return the ids of the `count` pages that `slots` make up."""
+        """Return the ids of the `count` pages that `slots` make up. Raises `ValueError` if they are not whole pages."""
         firsts = slots[:: self.span].tolist()
         if len(slots) != count * self.span or any(first % self.span for first in firsts):
             raise ValueError(f"{len(slots)} host slots are not {count} whole pages of {self.span}")
@@ -81,7 +87,10 @@ class Pool:
 
 
 def _regions(host: Any, span: int, pages: int, refusal: str) -> list[tuple[int, int, int]]:
-    """Ask where three pages lie, so that no transfer has to ask for each piece of each page."""
+    """Return the first address, the stride and the size of each piece of a page.
+
+    They are worked out from three pages, so that a transfer need not ask SGLang for the addresses of every page.
+    """
 
     def pieces(page: int) -> list[tuple[int, int]]:
         addresses, sizes = host.get_page_buffer_meta(torch.arange(page * span, (page + 1) * span))
@@ -109,7 +118,8 @@ def _flat(values: list[Any]) -> list[int]:
 
 
 def _shard(name: str, host: Any, config: Any) -> str:
-    # Every rank holds the same MLA pages and one writes them, but even then states and MHA drafts are split by head.
+    # With MLA every rank holds the same pages, and one rank saves them. Even then, Mamba state and an MHA draft model's
+    # KV are split by head.
     whole = config.is_rank_replicated and name != PoolName.MAMBA and not isinstance(host, MHATokenToKVPoolHost)
     heads = "all" if whole else f"{config.tp_rank}/{config.tp_size}"
     layers = f"{getattr(host, 'start_layer', None)}-{getattr(host, 'end_layer', None)}"
@@ -118,5 +128,8 @@ def _shard(name: str, host: Any, config: Any) -> str:
 
 
 def _has_gaps(name: str) -> bool:
-    """Say whether only the pages before some cuts are kept. Names that SGLang does not list are those of windows."""
+    """Return whether the pool stores only some pages of a prefix, as one for a window or for Mamba state does.
+
+    A name that is not in `PoolName` belongs to a sliding-window pool.
+    """
     return name == PoolName.MAMBA or name.endswith(("swa", "_state")) or name not in list(PoolName)

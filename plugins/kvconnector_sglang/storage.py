@@ -1,4 +1,4 @@
-"""KVConnectorStorage: SGLang's storage calls, answered by a connector for each host pool."""
+"""Implements SGLang's storage backend interface, with one kvconnector connector for each host pool."""
 
 import functools
 import logging
@@ -25,7 +25,8 @@ from kvconnector_sglang.updates import Weights
 logger = logging.getLogger("kvconnector")
 
 _KV = str(PoolName.KV)
-_SAMPLES = 4096  # kept until SGLang collects them, which without --enable-metrics is never
+# How many transfers' timings are kept for SGLang to collect, which it does only with --enable-metrics.
+_SAMPLES = 4096
 _Verb = Literal["load", "save"]
 
 
@@ -51,14 +52,14 @@ class KVConnectorStorage(HiCacheStorage):
             "load": deque(maxlen=_SAMPLES),
             "save": deque(maxlen=_SAMPLES),
         }
-        self._said_stale = False
+        self._has_warned_of_update = False
         self._moved: set[str] = set()
 
     def register_mem_pool_host(self, mem_pool_host: Any) -> None:
         if isinstance(mem_pool_host, PageInterleaveHostPool):
             raise kvc.ConfigError("kvconnector does not support --enable-kv-cache-sharding")
         super().register_mem_pool_host(mem_pool_host)
-        # A logical pool only hands out slots: all of such a model's KV is in side pools.
+        # A logical pool only allocates slots and has no pages. All of such a model's KV is in side pools.
         self._logical = isinstance(mem_pool_host, LogicalHostPool)
         if not self._logical:
             self._add(_KV, mem_pool_host)
@@ -102,7 +103,7 @@ class KVConnectorStorage(HiCacheStorage):
         return self._move_each("save", transfers, extra_info)
 
     def get_stats(self) -> Any:
-        """Hand over the pages and GiB/s of each transfer since the last call, for SGLang's own metrics."""
+        """Return the pages and GiB/s of each transfer since the last call, for SGLang's own metrics."""
         loads, saves = ([kept.popleft() for _ in range(len(kept))] for kept in self._samples.values())
         return StorageMetrics(
             prefetch_pgs=[pages for pages, _ in loads],
@@ -142,18 +143,25 @@ class KVConnectorStorage(HiCacheStorage):
         self._connectors[name] = self._store.with_cache(pool.cache, model=self._weights.model)
 
     def _connector(self, name: str) -> kvc.Connector | None:
-        """Give none after a weight update: until the next flush, a page in the pool may be of either weights."""
+        """Return the pool's connector, or None if its pages must be neither loaded nor saved.
+
+        That is so once its buffer has moved, and from a weight update until the next flush, when a page in the pool may
+        have been computed with either weights.
+        """
         if not self._is_in_place(name):
             return None
         if self._weights.are_current():
             return self._connectors.get(name)
-        if not self._said_stale:
-            self._said_stale = True
+        if not self._has_warned_of_update:
+            self._has_warned_of_update = True
             logger.warning("the weights have changed, so the store is left alone until SGLang's cache is flushed")
         return None
 
     def _is_in_place(self, name: str) -> bool:
-        """A pool whose buffer has moved is not followed: SGLang's own copies may still go to the old addresses."""
+        """Return False once the pool's buffer has moved.
+
+        The new addresses are not adopted, since SGLang's own copies may still go to the old ones.
+        """
         if name in self._pools and name not in self._moved and self._pools[name].buffers.have_moved():
             self._moved.add(name)
             logger.warning(
@@ -162,20 +170,23 @@ class KVConnectorStorage(HiCacheStorage):
         return name not in self._moved
 
     def _flush(self) -> None:
-        """Empty the host pool for SGLang, which has stopped all transfers, and go on under the weights now in use."""
+        """Stand in for the host pool's `clear`: empty the pool, then switch to the keys of the weights now in use.
+
+        SGLang has stopped all transfers before it calls this.
+        """
         self._clear_host()
         if self._store is None or self._weights.are_current():
             return
         try:
             weights = Weights.now(self._weights)
         except (OSError, ValueError) as error:
-            self._said_stale = True
+            self._has_warned_of_update = True
             logger.warning("the store is left alone: %s", printable(error))
             return
         self._connectors = {
             name: self._store.with_cache(pool.cache, model=weights.model) for name, pool in self._pools.items()
         }
-        self._weights, self._said_stale = weights, False
+        self._weights, self._has_warned_of_update = weights, False
 
     def _prefix(self, keys: Sequence[str], extra_info: Any = None) -> kvc.Prefix:
         return page_prefix(keys, self.mem_pool_host.page_size, getattr(extra_info, "prefix_keys", None))

@@ -1,4 +1,8 @@
-"""The vLLM plugin: `--kv-transfer-config '{"kv_connector":"kvconnector","kv_role":"kv_both"}'`."""
+"""The vLLM plugin, which saves vLLM's KV cache to kvconnector and loads it back.
+
+Start reading at `connector.py`, which passes vLLM's calls on to `scheduler/side.py` or `worker/side.py`. Those two talk
+through the classes in `messages.py`. `key_scheme.py` has the rules for keys.
+"""
 
 from contextlib import suppress
 
@@ -6,10 +10,10 @@ __all__ = ["register"]
 
 
 def register() -> None:
-    """Make the connector known to vLLM, which calls this in each of its processes. Calling it again is harmless."""
+    """Register the connector with vLLM, which calls this in each of its processes. Calling it again is harmless."""
     from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 
-    # MultiConnector finds the owner of a child's statistics by the name of its class.
+    # MultiConnector looks up a child connector's statistics by its class name, so that name is registered too.
     for name in ("kvconnector", "KVConnectorPlugin"):
         with suppress(ValueError):
             KVConnectorFactory.register_connector(name, "kvconnector_vllm.connector", "KVConnectorPlugin")

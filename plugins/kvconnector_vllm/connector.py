@@ -1,4 +1,4 @@
-"""KVConnectorPlugin: vLLM's connector interface, passed on to the scheduler's side or the worker's."""
+"""Implements vLLM's connector interface by passing each call on to the scheduler side or the worker side."""
 
 from __future__ import annotations
 
@@ -18,7 +18,10 @@ logger = init_logger("vllm.kvconnector")
 
 
 class KVConnectorPlugin(KVConnectorBase_V1, SupportsHMA):
-    """`kv_connector_extra_config` holds settings, named as for `kvconnector.connect`."""
+    """The connector that vLLM constructs once in its scheduler and once in each worker.
+
+    `kv_connector_extra_config` holds settings, with the same names as the keyword arguments of `kvconnector.connect`.
+    """
 
     def __init__(self, vllm_config: Any, role: KVConnectorRole, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
@@ -30,10 +33,12 @@ class KVConnectorPlugin(KVConnectorBase_V1, SupportsHMA):
             self._side = self._worker = WorkerSide(vllm_config, kv_cache_config, overrides)
             return
         _recompute_failed_loads([vllm_config.kv_transfer_config, *enclosing][-1])
-        # Before 0.33, sleep takes the cache's memory away without a word to the connector.
-        unwarned = vllm_config.model_config.enable_sleep_mode and not hasattr(super(), "unregister_kv_caches")
+        # Before vLLM 0.33, sleep mode frees the cache's memory without telling the connector. No save may then outlast
+        # its step.
+        can_sleep = vllm_config.model_config.enable_sleep_mode
+        awaits_saves = can_sleep and not hasattr(super(), "unregister_kv_caches")
         self._scheduler = SchedulerSide(
-            vllm_config, kv_cache_config, overrides, nested=self._nested, awaits_saves=unwarned
+            vllm_config, kv_cache_config, overrides, nested=self._nested, awaits_saves=awaits_saves
         )
         self._side = self._scheduler
 
@@ -65,7 +70,7 @@ class KVConnectorPlugin(KVConnectorBase_V1, SupportsHMA):
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], Any]) -> None:
         if not self._nested:
-            self._scheduler.store.meet(list(metadata.values()), wait=True)
+            self._scheduler.store.add_shards(list(metadata.values()), wait=True)
 
     def on_new_request(self, request: Any) -> None:
         self._scheduler.arrive(request)
@@ -81,23 +86,24 @@ class KVConnectorPlugin(KVConnectorBase_V1, SupportsHMA):
         return self._scheduler.plan(scheduler_output)
 
     def update_connector_output(self, connector_output: Any) -> None:
-        self._scheduler.hear(connector_output)
+        self._scheduler.take_reports(connector_output)
 
     def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, dict[str, Any] | None]:
-        # Saves pin their own blocks, so a request is never kept for one, and no completion can name a freed request.
+        # A save retains its own blocks, so vLLM need not delay freeing the request. It also means that no save's
+        # completion is ever reported to vLLM for a request that it has already freed.
         return False, self._scheduler.finish(request)
 
     def request_finished_all_groups(self, request: Any, block_ids: Any) -> tuple[bool, dict[str, Any] | None]:
         return self.request_finished(request, block_ids)
 
     def has_pending_block_frees(self) -> bool:
-        return self._scheduler.jobs.pins.will_free_soon()
+        return self._scheduler.jobs.retained.will_free_soon()
 
     def has_pending_push_work(self) -> bool:
         return bool(self._scheduler.jobs) or self._scheduler.store.awaits_workers
 
     def reset_cache(self) -> bool:
-        self._scheduler.renew()
+        self._scheduler.switch_weights()
         return True
 
     # In a worker
@@ -109,7 +115,8 @@ class KVConnectorPlugin(KVConnectorBase_V1, SupportsHMA):
         self._worker.settle()
 
     def get_handshake_metadata(self) -> Shard | None:
-        # MultiConnector gives its first child's handshake to all of them. There, a worker's first report has to do.
+        # MultiConnector gives its first child's handshake to all its children. Under it, the shard is therefore sent
+        # only in the worker's first report.
         return None if self._nested else self._worker.shard
 
     def bind_connector_metadata(self, connector_metadata: Step) -> None:
@@ -120,10 +127,10 @@ class KVConnectorPlugin(KVConnectorBase_V1, SupportsHMA):
         self._worker.start_loads()
 
     def wait_for_layer_load(self, layer_name: str) -> None:
-        """A request runs only once its load has ended."""
+        """Do nothing, since a request is scheduled only after its whole load has ended."""
 
     def save_kv_layer(self, layer_name: str, kv_layer: Any, attn_metadata: Any, **kwargs: Any) -> None:
-        """A block is saved with all its layers, which leaves CUDA graphs whole."""
+        """Do nothing. All layers of a block are saved after the forward pass, so CUDA graphs need not be split."""
 
     def wait_for_save(self) -> None:
         self._worker.finish_computing()
@@ -139,9 +146,10 @@ class KVConnectorPlugin(KVConnectorBase_V1, SupportsHMA):
 
 
 def _enclosing_configs() -> list[Any]:
-    """Return the configurations of the MultiConnectors under construction, outermost last.
+    """Return the configurations of the MultiConnectors that are constructing this connector, outermost last.
 
-    A child is handed a copy with only its own entry, while the scheduler takes its failure policy from the outermost.
+    They are found on the call stack, because a child gets a copy with only its own entry, while vLLM's scheduler takes
+    its policy for failed loads from the outermost one.
     """
     configs, frame = [], inspect.currentframe()
     while frame is not None:

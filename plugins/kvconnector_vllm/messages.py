@@ -1,4 +1,4 @@
-"""What the scheduler and the workers tell each other."""
+"""Defines the messages that the scheduler side and the worker side send each other through vLLM."""
 
 from __future__ import annotations
 
@@ -16,10 +16,10 @@ from kvconnector_vllm.common.adapters import Adapter
 
 @dataclass(frozen=True)
 class Shard(KVConnectorHandshakeMetadata):
-    """What one worker holds, which the scheduler cannot work out.
+    """A worker's model identity and cache layouts, which the scheduler needs for lookups and cannot compute itself.
 
-    While the weights' digest is being computed, `model` is None. The worker then sends its shard again, with the model
-    or with the `problem` that keeps it from having one.
+    While the weights' digest is being computed, `model` is None. The worker later sends its shard again, with either
+    the model or the `problem` that kept it from being identified.
     """
 
     worker: str
@@ -30,14 +30,16 @@ class Shard(KVConnectorHandshakeMetadata):
 
     @property
     def is_final(self) -> bool:
+        """Whether the worker will send no further version of this shard."""
         return self.model is not None or self.problem is not None
 
 
 @dataclass(frozen=True)
 class Job:
-    """A load or a save of `prefix` from block `start` on. It is all that a worker needs to know of the request.
+    """A load or a save of `prefix` from block `start` on, with all that a worker needs to know about the request.
 
-    Jobs go by `number`, as a request keeps its id through preemption. `tables` has one block table for each group.
+    A job is identified by `number`, since a request keeps its id through preemption and can have many jobs. `tables`
+    has one block table for each cache group.
     """
 
     number: int
@@ -47,31 +49,31 @@ class Job:
     tables: tuple[list[int | None], ...]
     adapter: Adapter | None
     audit: bool = False
-    """A save of blocks that were stored already, to be compared with the stored ones first."""
+    """Whether this saves blocks that are stored already, which are first to be compared with the stored ones."""
 
 
 @dataclass(frozen=True)
 class Step(KVConnectorMetadata):
-    """The orders for one engine step."""
+    """What the scheduler asks of the workers in one engine step."""
 
     loads: list[Job]
     saves: list[Job]
     awaited: set[str]
     """The requests whose saves, from this step and earlier ones, must end before the step does."""
     model: kvc.ModelIdentity | None
-    """New weights, for these jobs and all later ones."""
+    """The new model identity after a weight update, which applies to these jobs and all later ones."""
     idle: bool
-    """The engine has nothing to compute until the store answers."""
+    """Whether the engine has nothing to compute until the store answers."""
 
     @property
-    def is_hurried(self) -> bool:
-        """Whether the step only stands between a hit and its first token, so that metrics wait for the next."""
+    def postpones_metrics(self) -> bool:
+        """Whether this step only loads a hit. Gathering metrics would add to its TTFT, so that waits for the next."""
         return self.idle and bool(self.loads)
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """How one job ended on one worker: the blocks it moved by tier, or None where the worker holds no cache."""
+    """How one job ended on one worker: how many blocks it moved in each tier, or None if the worker has no cache."""
 
     job: int
     by_tier: dict[str, int] | None
@@ -79,7 +81,7 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Report(KVConnectorWorkerMetadata):
-    """The news from one step. A worker tells of each job once, and of its shard in its first report."""
+    """What a worker tells the scheduler after a step. Each job is reported once, and the shard in the first report."""
 
     outcomes: list[Outcome] = field(default_factory=list)
     shards: list[Shard] = field(default_factory=list)

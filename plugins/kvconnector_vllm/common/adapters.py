@@ -1,4 +1,4 @@
-"""LoRA adapters by their content: on disk for the scheduler, and as they were when a worker loaded them."""
+"""Identifies LoRA adapters by the content of their files, and checks that a worker loaded that same content."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from kvconnector_vllm.key_scheme import ADAPTER_WEIGHT_FILES, LoraOptions, adapt
 
 @dataclass(frozen=True)
 class Adapter:
-    """A request's adapter: the two names that vLLM caches it under, and a digest of its files."""
+    """A request's adapter: the id and the name under which vLLM caches it, and a digest of its files."""
 
     number: int
     name: str
@@ -23,7 +23,7 @@ class Adapter:
 
 
 class AdapterFiles:
-    """Digests adapters' folders, reading each again only once it has changed."""
+    """Computes the digests of adapters' folders. A folder is read again only after its files have changed."""
 
     def __init__(self, lora_config: Any, overrides: Mapping[str, Any]) -> None:
         self._options = LoraOptions(*(str(getattr(lora_config, name, None)) for name in LoraOptions._fields))
@@ -31,7 +31,7 @@ class AdapterFiles:
         self._digest = functools.lru_cache(maxsize=4096)(self._read)
 
     def identify(self, request: Any) -> Adapter | None:
-        """Return the adapter of a `LoRARequest`, or None if its files cannot be read. May take a while."""
+        """Return the adapter of the `LoRARequest`, or None if its files cannot be read. This may read them all."""
         from vllm.lora.utils import get_adapter_absolute_path
 
         try:
@@ -50,10 +50,10 @@ class AdapterFiles:
 
 
 class LoadedAdapters:
-    """Remembers what a worker loaded under each id and name.
+    """Records which content a worker has loaded under each adapter id and name.
 
-    vLLM keeps an adapter in memory by its id, and that adapter's blocks in its own prefix cache by its name, whatever
-    happens to the files. Once either has stood for two contents, nobody can say whose KV a block holds.
+    vLLM keeps an adapter in memory by its id, and the adapter's blocks in its own prefix cache by its name, whatever
+    happens to the files. Once an id or a name has been used for two contents, it is unknown which one computed a block.
     """
 
     def __init__(self, files: AdapterFiles) -> None:
@@ -61,7 +61,10 @@ class LoadedAdapters:
         self._history: defaultdict[int | str, list[str | None]] = defaultdict(list)
 
     def watch(self) -> Callable[[], None]:
-        """Start to note this process's loads, for which vLLM has no hook. Returns the way to stop."""
+        """Start recording this process's adapter loads, and return a function that stops it.
+
+        vLLM has no hook for this, so its `_load_adapter` is wrapped.
+        """
         from vllm.lora.worker_manager import WorkerLoRAManager
 
         load = WorkerLoRAManager._load_adapter
@@ -79,11 +82,11 @@ class LoadedAdapters:
         return lambda: setattr(WorkerLoRAManager, "_load_adapter", load)
 
     def contradicts(self, adapter: Adapter) -> bool:
-        """Say whether this worker may have computed with other weights than those of `adapter`."""
+        """Return whether this worker may have computed with other weights under the id or name of `adapter`."""
         digests = [*self._history.get(adapter.number, ()), *self._history.get(adapter.name, ())]
         return any(digest != adapter.digest for digest in digests)
 
     def forget_replaced(self) -> None:
-        """Keep only what is loaded now, because the KV of all that came before is gone."""
+        """Forget all but the content that is loaded now. Call this once the KV of the earlier contents is gone."""
         for digests in self._history.values():
             del digests[:-1]

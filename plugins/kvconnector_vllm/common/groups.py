@@ -1,4 +1,4 @@
-"""vLLM's cache groups as the store sees them, and the refusal of what cannot be restored exactly."""
+"""Reads vLLM's cache groups, and refuses at start-up any configuration whose KV cannot be restored exactly."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from vllm.v1.kv_cache_interface import iter_layer_specs
 
 import kvconnector as kvc
 
-# By exact class: a subclass may keep state of its own, or drop blocks by another rule.
+# Specs are matched by their exact class, since a subclass may keep more state or drop blocks by another rule.
 _FULL = ("FullAttentionSpec", "MLAAttentionSpec")
 _SLIDING = ("SlidingWindowSpec", "SlidingWindowMLASpec")
 _REMEDIES = {"ChunkedLocalAttentionSpec": "pass --disable-hybrid-kv-cache-manager"}
@@ -19,7 +19,10 @@ _REMEDIES = {"ChunkedLocalAttentionSpec": "pass --disable-hybrid-kv-cache-manage
 
 @dataclass(frozen=True)
 class Group:
-    """Layers that share a block table. `window` is how many tokens before a cut they need, if not all."""
+    """One cache group: the layers that share a block table.
+
+    `window` is how many tokens before a cut the layers need, or None for all. `is_state` marks Mamba's recurrent state.
+    """
 
     block_size: int
     window: int | None
@@ -34,7 +37,7 @@ class Groups:
 
     @classmethod
     def of(cls, config: Any, cache_config: Any) -> Groups:
-        """Read the groups. Raises a `ConfigError` that names whatever cannot be restored."""
+        """Read the groups from a `VllmConfig` and a `KVCacheConfig`. Raises `ConfigError` for what is not supported."""
         _check_deployment(config)
         if not cache_config.kv_cache_groups:
             refuse("a model without a KV cache")
@@ -50,22 +53,22 @@ class Groups:
 
     @cached_property
     def block_size(self) -> int:
-        """The tokens in a block of a prefix, of which every group's block is a whole number."""
+        """The block size of this engine's prefixes, which divides the block size of every group."""
         return math.gcd(*(group.block_size for group in self.members))
 
     @cached_property
     def stride(self) -> int:
-        """The tokens between two cuts that end a block in every group."""
+        """The distance in tokens between two positions at which a block ends in every group."""
         return math.lcm(*(group.block_size for group in self.members))
 
     @property
     def resumes_anywhere(self) -> bool:
-        """Whether vLLM can go on from a load that stopped short, which it can only with one full-attention group."""
+        """Whether vLLM can use the first part of a load that failed, which needs a single full-attention group."""
         return len(self.members) == 1 and self.members[0].window is None
 
 
 def refuse(what: str, remedy: str | None = None) -> NoReturn:
-    """Stop the engine's start."""
+    """Raise the `ConfigError` that stops the engine from starting with `what`."""
     raise kvc.ConfigError(f"kvconnector does not support {what}: {remedy or 'start vLLM without it'}")
 
 

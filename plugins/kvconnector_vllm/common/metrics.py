@@ -1,4 +1,4 @@
-"""Carries counts from the scheduler and the workers to vLLM's /metrics."""
+"""Carries the counts of the scheduler and the workers to vLLM's /metrics endpoint."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorProm
 
 import kvconnector as kvc
 
-# The scheduler counts tokens, once for a request. The core would count them once for each shard and each poll.
+# The scheduler side counts tokens, once for each request. The core's own counters would count them again for each shard
+# and each repeated lookup.
 _TOKENS = {
     "tokens_asked": ("Tokens that the store could have supplied", ()),
     "tokens_matched": ("Tokens that lookups found", ()),
@@ -34,7 +35,7 @@ _T = TypeVar("_T")
 
 @dataclass
 class Stats(KVConnectorStats):
-    """Rows of `[name, label values, number]`, each an event since the last report, in types that msgpack carries."""
+    """The events since the last report, as rows of `[name, label values, number]` that msgpack can serialise."""
 
     @property
     def rows(self) -> list[Any]:
@@ -59,8 +60,8 @@ class Stats(KVConnectorStats):
         return dict(totals)
 
 
-class Tally:
-    """Gathers one process's events until vLLM takes them."""
+class EventBuffer:
+    """Collects one process's events until vLLM asks for them."""
 
     def __init__(self, process: str) -> None:
         self._process = process
@@ -69,18 +70,21 @@ class Tally:
         self._read_at = 0.0
 
     def add(self, name: str, number: float, *labels: str) -> None:
-        """Count something, or note a duration. Safe from any thread."""
+        """Record a count or a duration for the metric `name`. Any thread may call this."""
         if number > 0:
             self._rows.append([name, list(labels), number])
 
     def timed(self, operation: str, future: Future[_T]) -> Future[_T]:
-        """Note how long a call that has just begun takes."""
+        """Record the time from now until `future` is done, and return `future`."""
         began = time.monotonic()
         future.add_done_callback(lambda _: self.add("call_seconds", time.monotonic() - began, operation))
         return future
 
     def take(self, store: kvc.Connector | None) -> Stats | None:
-        """Return the news. Reading the core's registry is too slow for every step, so quiet steps skip it."""
+        """Return the events since the last call, or None if there were none.
+
+        Reading the core's metrics is too slow to do at every step, so steps without events do it only once a second.
+        """
         if store and (self._rows or time.monotonic() - self._read_at > _READ_EVERY):
             self._read(store)
         rows = [self._rows.popleft() for _ in range(len(self._rows))]
@@ -104,7 +108,10 @@ class Tally:
 
 
 class Exporter(KVConnectorPromMetrics):
-    """Lives in the API server. vLLM clears away only metrics whose names begin with `vllm:`."""
+    """Turns the rows into Prometheus metrics in the API server.
+
+    Their names begin with `vllm:`, because vLLM unregisters only such metrics.
+    """
 
     def __init__(self, config: Any, types: Any, labels: list[str], engines: dict[int, list[object]]) -> None:
         super().__init__(config, types, labels, engines)
@@ -119,7 +126,7 @@ class Exporter(KVConnectorPromMetrics):
         self._breaker = make(
             self._gauge_cls,
             "breaker_open",
-            "1 while some process is leaving a backend alone",
+            "1 while a backend's circuit breaker is open in some process",
             ("backend",),
             multiprocess_mode="mostrecent",
         )

@@ -1,4 +1,4 @@
-"""From a vLLM request to its `Prefix`: everything that its KV depends on."""
+"""Collects everything that a vLLM request's KV depends on, and makes the request's `Prefix` from it."""
 
 from __future__ import annotations
 
@@ -13,12 +13,17 @@ import kvconnector as kvc
 from kvconnector_vllm.common.adapters import Adapter, AdapterFiles
 from kvconnector_vllm.key_scheme import request_prefix
 
-_CONTENT_HASH = re.compile(r"(?:.*:)?([0-9a-f]{64,})", re.DOTALL)  # after the name of a LoRA, if that sees media too
+# A content hash. vLLM puts the adapter's name before it if the adapter also applies to the media encoder.
+_CONTENT_HASH = re.compile(r"(?:.*:)?([0-9a-f]{64,})", re.DOTALL)
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """What a request's keys are made of besides its tokens. `end`, if set, is where an unidentified item begins."""
+class KeyInputs:
+    """What goes into a request's keys besides its tokens.
+
+    `lookahead` is how many tokens ahead a draft model reads. `end`, if set, is the position of the first media item
+    without a content hash. No block from there on has a key.
+    """
 
     block_size: int
     lookahead: int
@@ -32,16 +37,16 @@ class Recipe:
         """Whether the KV depends on nothing but the tokens and the salt."""
         return self.adapter is None and not self.media and self.end is None
 
-    def agrees_with(self, other: Recipe, tokens: int) -> bool:
-        """Say whether the first `tokens` tokens, if they are the same, have the same KV under both recipes."""
+    def agrees_with(self, other: KeyInputs, tokens: int) -> bool:
+        """Return whether the first `tokens` tokens, given that they are equal, have the same KV with both inputs."""
 
-        def facts(recipe: Recipe) -> object:
-            media = [item for item in recipe.media if item.offset < known]
+        def facts(inputs: KeyInputs) -> object:
+            media = [item for item in inputs.media if item.offset < known]
             return (
-                recipe.salt,
-                recipe.adapter and recipe.adapter.digest,
+                inputs.salt,
+                inputs.adapter and inputs.adapter.digest,
                 media,
-                recipe.end is None or recipe.end >= known,
+                inputs.end is None or inputs.end >= known,
             )
 
         known = tokens if other.end is None else min(tokens, other.end)  # `other` saves nothing beyond its end
@@ -52,7 +57,7 @@ class Recipe:
         return max(0, (tokens if self.end is None else min(tokens, self.end)) - self.lookahead)
 
     def prefix(self, token_ids: Sequence[int], prompt_length: int) -> kvc.Prefix:
-        """Chain the blocks of the tokens known so far."""
+        """Return the prefix of `token_ids`, of which the first `prompt_length` are the prompt."""
         return request_prefix(
             token_ids,
             self.block_size,
@@ -65,24 +70,25 @@ class Recipe:
         )
 
 
-class Recipes:
-    """Makes the recipes for one engine."""
+class KeyInputsReader:
+    """Reads the `KeyInputs` of one engine's requests."""
 
     def __init__(self, config: Any, block_size: int, adapters: AdapterFiles) -> None:
         self._block_size, self._adapters = block_size, adapters
         self._lookahead: int = config.num_prefill_lookahead_tokens
         media = config.model_config.multimodal_config
-        # With both of its caches off, vLLM names an item by a counter that starts again in every process.
+        # With both the processor cache and prefix caching off, vLLM identifies a media item by a counter that starts
+        # again in every process, and not by a hash.
         self._hashes_media = bool(
             media is None or media.mm_processor_cache_gb or config.cache_config.enable_prefix_caching
         )
 
     def is_slow(self, request: Any) -> bool:
-        """Say whether `make` reads files or hashes tensors, and so belongs on another thread."""
+        """Return whether `make` would read files or hash tensors, and so should run on another thread."""
         return request.lora_request is not None or request.prompt_embeds is not None
 
-    def make(self, request: Any) -> Recipe | None:
-        """Return the request's recipe, or None if its KV depends on something that has no sure name."""
+    def make(self, request: Any) -> KeyInputs | None:
+        """Return the request's key inputs, or None if its KV depends on something that cannot be identified."""
         # A streaming session overwrites the KV of its last token, and a pooling model's extra inputs are not tokens.
         if request.resumable or (request.pooling_params is not None and request.pooling_params.extra_kwargs):
             return None
@@ -100,7 +106,7 @@ class Recipes:
                 unidentified.append(place.offset)
         media = _disjoint(items, self._lookahead)
         end = min(unidentified, default=None)
-        return Recipe(self._block_size, self._lookahead, request.cache_salt or None, adapter, media, end)
+        return KeyInputs(self._block_size, self._lookahead, request.cache_salt or None, adapter, media, end)
 
     def _embeddings(self, request: Any) -> list[kvc.Media]:
         """Digest prompt embeddings a block at a time, so that prompts which begin alike share blocks."""
@@ -114,7 +120,11 @@ class Recipes:
 
 
 def _disjoint(items: Iterable[kvc.Media], lookahead: int) -> tuple[kvc.Media, ...]:
-    """Begin each item where a draft first reads it, and join those that overlap, as a video and its sound do."""
+    """Return the items without overlaps, as `Prefix` needs them.
+
+    Each item is extended back to where a draft model first reads it. Items that overlap, such as a video and its sound,
+    are merged.
+    """
     joined: list[kvc.Media] = []
     for item in sorted(items, key=lambda item: item.offset):
         begin, end = max(0, item.offset - lookahead), item.offset + item.length

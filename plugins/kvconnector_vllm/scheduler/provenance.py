@@ -1,4 +1,4 @@
-"""Provenance: whether a hit in vLLM's own prefix cache was computed from what the request really contains.
+"""Checks that a hit in vLLM's own prefix cache was computed from the same content as the request has.
 
 vLLM's block hashes leave out some of what KV depends on, such as which positions of a prompt are embeddings. Its cache
 can then serve one request with another's KV. That KV, and all that is computed after it, must not be saved.
@@ -9,16 +9,19 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from kvconnector_vllm.scheduler.key_inputs import Recipe
-from kvconnector_vllm.scheduler.request_state import Tracked
+from kvconnector_vllm.scheduler.key_inputs import KeyInputs
+from kvconnector_vllm.scheduler.request_state import RequestState
 
 
 class Provenance:
-    """Remembers who put each hash into vLLM's cache, except for requests of plain tokens, which the hash covers."""
+    """Records the key inputs of the request that put each block hash into vLLM's cache, called the hash's author.
 
-    def __init__(self, blocks: Any, groups: int, find: Callable[[str], Tracked | None]) -> None:
+    Requests with only tokens and a salt are not recorded, since vLLM's hash covers those.
+    """
+
+    def __init__(self, blocks: Any, groups: int, find: Callable[[str], RequestState | None]) -> None:
         self._pool, self._groups = blocks.block_pool, groups
-        self._authors: dict[bytes, Recipe | None] = {}  # None stands for KV that no key describes
+        self._authors: dict[bytes, KeyInputs | None] = {}  # None: the KV matches no key
         self._prune_at = self._pool.num_gpu_blocks
         cache_blocks = blocks.coordinator.cache_blocks
 
@@ -29,20 +32,23 @@ class Provenance:
 
         blocks.coordinator.cache_blocks = note_and_cache
 
-    def is_sound(self, tracked: Tracked) -> bool:
-        """Say whether the request's local hit holds its own KV. The answer stands until vLLM next asks about it."""
+    def is_sound(self, tracked: RequestState) -> bool:
+        """Return whether the request's hit in vLLM's own cache holds the right KV.
+
+        The answer is kept until vLLM next asks how many of the request's tokens can be loaded.
+        """
         if tracked.is_sound is None:
             size = self._pool.hash_block_size
             tracked.noted = tracked.local // size
             hashes = tracked.request.block_hashes[: tracked.noted] if self._authors else ()
             authors = ((self._authors[h], end * size) for end, h in enumerate(hashes, 1) if h in self._authors)
             furthest = {id(author): (author, tokens) for author, tokens in authors}
-            recipe = tracked.recipe if tracked.has_recipe() else None
-            tracked.is_sound = all(_agree(author, recipe, tokens) for author, tokens in furthest.values())
+            inputs = tracked.inputs if tracked.has_inputs() else None
+            tracked.is_sound = all(_agree(author, inputs, tokens) for author, tokens in furthest.values())
         return tracked.is_sound
 
-    def distrust(self, tracked: Tracked) -> None:
-        """Take all that the request has put into vLLM's cache, and will, for unknown KV."""
+    def distrust(self, tracked: RequestState) -> None:
+        """Mark every block that the request has put into vLLM's cache, or will put there, as KV of unknown origin."""
         tracked.is_sound = tracked.may_save = False
         first = tracked.local // self._pool.hash_block_size
         self._authors.update(dict.fromkeys(tracked.request.block_hashes[first : tracked.noted]))
@@ -50,12 +56,13 @@ class Provenance:
     def clear(self) -> None:
         self._authors.clear()
 
-    def _note(self, tracked: Tracked, tokens: int) -> None:
-        recipe = tracked.recipe if self.is_sound(tracked) and tracked.has_recipe() else None
+    def _note(self, tracked: RequestState, tokens: int) -> None:
+        """Record the request as the author of the blocks that vLLM is about to cache, up to `tokens`."""
+        inputs = tracked.inputs if self.is_sound(tracked) and tracked.has_inputs() else None
         size = self._pool.hash_block_size
         hashes = tracked.request.block_hashes[tracked.noted : tokens // size]
         first, tracked.noted = tracked.noted, tracked.noted + len(hashes)
-        is_plain = recipe is not None and recipe.is_plain
+        is_plain = inputs is not None and inputs.is_plain
         if is_plain and not self._authors:
             return
         if len(self._authors) > self._prune_at:
@@ -64,16 +71,16 @@ class Provenance:
         for end, block_hash in enumerate(hashes, first + 1):
             if block_hash in self._authors and self._is_cached(block_hash):
                 # vLLM keeps both blocks, and may serve either.
-                if not _agree(self._authors[block_hash], recipe, end * size):
+                if not _agree(self._authors[block_hash], inputs, end * size):
                     self._authors[block_hash] = None
             elif is_plain:
                 self._authors.pop(block_hash, None)
             else:
-                self._authors[block_hash] = recipe
+                self._authors[block_hash] = inputs
 
     def _is_cached(self, block_hash: bytes) -> bool:
         return any(self._pool.get_cached_block(block_hash, [group]) for group in range(self._groups))
 
 
-def _agree(author: Recipe | None, recipe: Recipe | None, tokens: int) -> bool:
-    return author is not None and recipe is not None and author.agrees_with(recipe, tokens)
+def _agree(author: KeyInputs | None, inputs: KeyInputs | None, tokens: int) -> bool:
+    return author is not None and inputs is not None and author.agrees_with(inputs, tokens)

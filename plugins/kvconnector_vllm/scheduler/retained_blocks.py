@@ -1,4 +1,4 @@
-"""Pins: references that keep a save's blocks from being reused until every worker is done with them."""
+"""Keeps the blocks of a save allocated in vLLM's block pool until every worker has finished reading them."""
 
 from __future__ import annotations
 
@@ -12,15 +12,18 @@ from typing import Any
 _SOON = 0.2  # seconds
 
 
-class Pins:
-    """The blocks held for each save. They outlast preemption, a window that moves on, and the request itself."""
+class RetainedBlocks:
+    """Holds a reference to each block of each save in flight.
+
+    The blocks thus stay allocated when their request is preempted or ends, and when a sliding window moves past them.
+    """
 
     def __init__(self, pool: Any) -> None:
         self._pool = pool
-        self._held: dict[int, tuple[float, list[Any]]] = {}  # since when, and which
+        self._held: dict[int, tuple[float, list[Any]]] = {}  # by job: the time, and the blocks
         self._counts: Counter[int] = Counter()
 
-    def hold(self, job: int, blocks: list[Any]) -> None:
+    def retain(self, job: int, blocks: list[Any]) -> None:
         self._pool.touch(blocks)
         self._held[job] = time.monotonic(), blocks
         self._counts.update(block.block_id for block in blocks)
@@ -34,13 +37,16 @@ class Pins:
                 del self._counts[block.block_id]
 
     def will_free_soon(self) -> bool:
-        """Say whether a recent save alone holds some block. Waiting for an older one would tie vLLM to a slow store."""
+        """Return whether some block is kept only by a recent save, so that vLLM should wait and not preempt.
+
+        Older saves do not count, since waiting for them would let a slow store stall the engine.
+        """
         since = time.monotonic() - _SOON
         recent = itertools.takewhile(lambda held: held[0] > since, reversed(self._held.values()))
         return any(block.ref_cnt == self._counts[block.block_id] for _, blocks in recent for block in blocks)
 
-    def crowd_the_pool(self) -> bool:
-        """Say whether half the pool would be free but for saves, so that more would tie the engine to a slow store."""
+    def take_half_the_pool(self) -> bool:
+        """Return whether saves alone keep over half of the pool allocated. More would let a slow store stall vLLM."""
         half = self._pool.num_gpu_blocks // 2
         return len(self._counts) > half and bool(sum(self._held_alone()) > half)
 
@@ -48,8 +54,8 @@ class Pins:
         return (self._pool.blocks[block].ref_cnt == count for block, count in self._counts.items())
 
     @contextmanager
-    def lifted(self) -> Iterator[None]:
-        """Let go for a moment, in which nothing may be allocated."""
+    def suspended(self) -> Iterator[None]:
+        """Drop the references for the duration of the `with` block, in which vLLM must not allocate any block."""
         blocks = [block for _, blocks in self._held.values() for block in blocks]
         self._pool.free_blocks(reversed(blocks))
         try:

@@ -1,4 +1,4 @@
-"""Role: whether a request's KV is handed from a prefill instance to a decode instance, and which end this is."""
+"""Decides whether this engine acts as the prefill or the decode instance for a request."""
 
 from __future__ import annotations
 
@@ -10,8 +10,9 @@ _STORED = "kvconnector_tokens"
 
 @dataclass(frozen=True)
 class Role:
-    """`name` is KVC_ROLE, for all requests. A proxy may instead mark single ones in `kv_transfer_params`.
+    """This engine's part in disaggregated prefill and decode.
 
+    `name` is KVC_ROLE, which applies to all requests. A proxy may instead mark single requests in `kv_transfer_params`.
     Those marks are not read under MultiConnector, where they are meant for a connector that sends KV directly.
     """
 
@@ -19,17 +20,20 @@ class Role:
     reads_marks: bool
 
     def hands_over(self, request: Any) -> bool:
-        """Say whether the request's first token has to wait until its prompt's KV can be read."""
+        """Return whether the request's first token must wait until a decode instance can read its prompt's KV."""
         return self.name == "prefill" or bool(self._marks(request).get("do_remote_decode"))
 
-    def is_on_its_way(self, request: Any) -> bool:
-        """Say whether a prefill instance may still be storing the prompt. With its receipt, it has done all it will."""
+    def awaits_prefill(self, request: Any) -> bool:
+        """Return whether a prefill instance may still be saving this request's prompt.
+
+        If the request carries the marks from the prefill instance's response, that instance has finished saving.
+        """
         marks = self._marks(request)
         is_decoding = self.name == "decode" or bool(marks.get("do_remote_prefill"))
         return is_decoding and not request.num_preemptions and _STORED not in marks
 
-    def receipt(self, request: Any, stored: int) -> dict[str, Any] | None:
-        """Return the marks that a finished request's response carries to the decode instance."""
+    def response_marks(self, request: Any, stored: int) -> dict[str, Any] | None:
+        """Return the `kv_transfer_params` for a finished request's response, which go on to the decode instance."""
         if self.reads_marks and self.hands_over(request):
             return {"do_remote_prefill": True, "do_remote_decode": False, _STORED: stored}
         return None

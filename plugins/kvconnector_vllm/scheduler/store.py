@@ -1,4 +1,4 @@
-"""Store: the scheduler's view of the store, which exists once every worker has described its shard."""
+"""Opens the scheduler's connector once every worker has described its shard, and tracks the weights' version."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ logger = init_logger("vllm.kvconnector")
 
 
 class Store:
-    """A connector that only looks up, over every shard's layouts, and the version of the weights."""
+    """Owns a lookup-only connector over the layouts of every shard."""
 
     def __init__(self, workers: int, overrides: Mapping[str, Any]) -> None:
         self.settings = Settings.load(**overrides)
@@ -38,8 +38,8 @@ class Store:
         return self._opening is None
 
     @property
-    def is_on_its_way(self) -> bool:
-        """Whether a `connector` that is None is worth waiting for. The weights' digest may take minutes, so is not."""
+    def will_open_soon(self) -> bool:
+        """Whether to wait while `connector` is None. Not during the weights' digest, which can take minutes."""
         return not self.awaits_digest and (self._is_opening or self._new_version is not None)
 
     @property
@@ -52,7 +52,7 @@ class Store:
 
     @property
     def connector(self) -> kvc.Connector | None:
-        """The connector, unless it is not open yet, could not be opened, or still has the old weights' keys."""
+        """The connector, or None if it is not open yet, could not be opened, or still has the old weights' keys."""
         if self._connector is None and self._opening and self._opening.done():
             if error := self._opening.exception():
                 logger.error_once("kvconnector's scheduler cannot look anything up: %s", printable(error))
@@ -60,8 +60,11 @@ class Store:
                 self._connector = self._opening.result()
         return None if self._new_version else self._connector
 
-    def meet(self, shards: Sequence[Shard], *, wait: bool = False) -> None:
-        """Note some workers' shards, and with the last of them open the store. With `wait`, its errors are raised."""
+    def add_shards(self, shards: Sequence[Shard], *, wait: bool = False) -> None:
+        """Record some workers' shards, and start opening the connector once all are known.
+
+        With `wait`, this returns only after it has opened, and raises its errors.
+        """
         if self._opening is not None:
             return
         self._shards.update((shard.worker, shard) for shard in shards)
@@ -76,7 +79,7 @@ class Store:
             self._opening.result()
 
     def renew_version(self) -> None:
-        """Move to the version that KVC_WEIGHTS_VERSION now names if that is new, or else to one that nobody shares."""
+        """Choose the version for updated weights: KVC_WEIGHTS_VERSION if it has changed, or else a random one."""
         try:
             named = Settings.load(**self._overrides).weights_version
         except kvc.ConfigError as error:
@@ -88,7 +91,7 @@ class Store:
             self._new_version = secrets.token_hex(16)
 
     def take_new_model(self) -> kvc.ModelIdentity | None:
-        """Switch to the new version, if there is one, and return it for the workers to do the same."""
+        """Switch to the new version, if there is one, and return the new model identity to send to the workers."""
         if self._new_version is None or self._is_opening:
             return None
         first, version, self._new_version = self._model, self._new_version, None

@@ -1,4 +1,4 @@
-"""One worker's KV tensors as a `PagedCache` for each cache group."""
+"""Describes one worker's KV tensors to the core, as a `PagedCache` for each cache group."""
 
 from __future__ import annotations
 
@@ -19,7 +19,8 @@ import kvconnector as kvc
 from kvconnector_vllm.common.groups import Groups, refuse
 from kvconnector_vllm.key_scheme import VARIANT_START
 
-# These place a page in memory or tell the scheduler what to do. Any other field is taken to shape the bytes.
+# These fields of a cache spec only position a page in memory or guide the scheduler. Every other field is assumed to
+# affect a page's bytes, and goes into the layout's variant.
 _PLACEMENT = {"block_stride_alignment", "max_tp_shards", "page_size_padded", "prefill_checkpoint_alignment"}
 _LAYER_FACTS = ("isa", "kv_cache_dtype", "_k_scale_float", "_v_scale_float")
 
@@ -29,7 +30,7 @@ def paged_caches(config: Any, cache_config: Any, tensors: Mapping[str, Any]) -> 
     grouped = {name for group in cache_config.kv_cache_groups for name in group.layer_names}
     starts = {tensors[name].data_ptr() for name in grouped}
     for name in tensors.keys() - grouped:
-        if tensors[name].data_ptr() not in starts:  # else the layer reads another's KV
+        if tensors[name].data_ptr() not in starts:  # otherwise the layer shares another layer's KV
             refuse(f"the buffer {name!r}, which belongs to no cache group")
     caches = {}
     for number, group in enumerate(Groups.of(config, cache_config).members):
@@ -51,7 +52,7 @@ def paged_caches(config: Any, cache_config: Any, tensors: Mapping[str, Any]) -> 
 
 
 def addresses(config: Any, tensors: Mapping[str, Any]) -> list[int]:
-    """Return where the registered tensors lie, and then where the caches lie that the layers compute with."""
+    """Return the addresses of the registered `tensors`, followed by those of the caches that the layers now use."""
     layers = config.compilation_config.static_forward_context
     bound = (getattr(layers.get(name), "kv_cache", None) for name in tensors)
     parts: Iterator[Any] = (part for cache in bound for part in (cache if isinstance(cache, list | tuple) else [cache]))
@@ -59,7 +60,7 @@ def addresses(config: Any, tensors: Mapping[str, Any]) -> list[int]:
 
 
 def is_replica(config: Any, cache_config: Any) -> bool:
-    """Say whether a lower tensor-parallel rank holds the same KV, as with MLA, and so does the saving."""
+    """Return whether a lower tensor-parallel rank holds the same KV, as with MLA. Only the lowest one saves it."""
     return bool(_tensor_rank(config) % _replicas(config, cache_config))
 
 
@@ -68,14 +69,14 @@ def _spec(group_spec: Any, name: str) -> Any:
 
 
 def _check_size(name: str, tensor: Any, spec: Any, blocks: int) -> None:
-    """A view of another size would pair block ids with the wrong bytes, or leave part of each block out."""
+    """Refuse a tensor of an unexpected size, in which a block id would select the wrong bytes, or too few."""
     expected = math.prod(compute_layer_kv_cache_shape_bytes(spec, blocks))
     if tensor.shape[0] % blocks or tensor.nbytes not in (expected, blocks * spec.page_size_bytes):
         refuse(f"the cache of {name!r}, with {tensor.nbytes:,} bytes where the model's shape calls for {expected:,}")
 
 
 def _fp8_dtype(cache_dtype: str) -> str | None:
-    """Name the numbers in a uint8 cache. The other quantized kinds mix their scales in with the values."""
+    """Return the fp8 dtype of a cache that is held as uint8, or None. Other quantized caches mix in their scales."""
     if cache_dtype in ("fp8", "fp8_e4m3"):
         return str(current_platform.fp8_dtype()).removeprefix("torch.")
     return "float8_e5m2" if cache_dtype == "fp8_e5m2" else None
@@ -101,7 +102,7 @@ def _shard(config: Any, cache_config: Any) -> str:
 
 
 def _variant(config: Any, group_spec: Any, names: list[str]) -> str:
-    """Name what orders the bytes of a page. Shapes cannot: two kernels fill one shape differently."""
+    """Describe what decides the order of a page's bytes. Two kernels may fill the same shape differently."""
     layers = []
     for name in names:
         spec = _spec(group_spec, name)

@@ -1,4 +1,4 @@
-"""Finds the weight files that vLLM has loaded, by its own loader's rules and without the network."""
+"""Finds the weight files that vLLM has loaded, by its own loader's rules and without using the network."""
 
 from __future__ import annotations
 
@@ -18,15 +18,18 @@ import kvconnector as kvc
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A folder, and the files that are loaded from it. `files` is None where the loader does not tell."""
+    """A folder, and the files that are loaded from it. `files` is None if the loader does not list them."""
 
     folder: Path
     files: Sequence[str] | None
     is_download: bool
 
     def changed_since(self, start: int) -> bool:
-        """Say whether a file or the way to it changed after `start`, in nanoseconds: vLLM may have loaded others."""
-        if self.is_download:  # vLLM itself may have fetched it since
+        """Return whether a file, or a link or folder on its path, has changed since `start`, in nanoseconds.
+
+        If so, vLLM may have loaded other weights than those that are there now.
+        """
+        if self.is_download:  # vLLM itself may have downloaded the files after `start`
             return False
         files = self.folder.glob("*.safetensors") if self.files is None else map(Path, self.files)
         paths, folder = list(files), self.folder.absolute()
@@ -49,7 +52,10 @@ def loaded_by(model_config: Any, load_config: Any, model: Any) -> list[Checkpoin
 
 
 def running_model() -> Any:
-    """Return the model of the worker that is making this connector, which vLLM does not pass on, or None."""
+    """Return the model of the worker that is constructing this connector, or None.
+
+    vLLM does not pass the model to a connector, so it is found on the call stack.
+    """
     frame = inspect.currentframe()
     while frame is not None:
         if frame.f_code.co_name == "initialize_from_config" and hasattr(frame.f_locals.get("self"), "model_runner"):
@@ -72,7 +78,7 @@ def _checkpoint(source: Any, load_config: Any) -> Checkpoint:
 
 
 def _downloaded(source: Any, load_config: Any) -> str:
-    """Return the copy on this machine. The hub may have moved on since, or be out of reach."""
+    """Return the downloaded copy without asking the hub, which may have a newer revision or be unreachable."""
     options = {"revision": source.revision, "local_files_only": True}
     if envs.VLLM_USE_MODELSCOPE:
         from modelscope.hub.snapshot_download import snapshot_download as from_modelscope
@@ -80,6 +86,6 @@ def _downloaded(source: Any, load_config: Any) -> str:
         return str(from_modelscope(source.model_or_path, **options))
     from huggingface_hub import snapshot_download
 
-    # vLLM fetches only some of a repository, so no file is asked for.
+    # vLLM downloads only some of a repository's files, so none is required to be there.
     options.update(cache_dir=load_config.download_dir, ignore_patterns="*")
     return str(snapshot_download(source.model_or_path, **options))

@@ -1,4 +1,4 @@
-"""The identity of the model that vLLM is serving: its weights, and the options that change its KV."""
+"""Identifies the model that vLLM is serving, by its weights and by the options that change its KV."""
 
 from __future__ import annotations
 
@@ -39,7 +39,10 @@ _FIXED_ROPES = {"default", "linear", "llama3", "mrope", "yarn", "deepseek_yarn"}
 
 
 def served_model(config: Any, overrides: Mapping[str, Any]) -> kvc.ModelIdentity:
-    """Identify the model together with its draft, where a draft's layers share the cache. Waits for no digest."""
+    """Return the identity of the model, joined with that of a draft model whose layers share the cache.
+
+    This does not wait for the weights' digest. Raises `ConfigError` if the weights cannot be identified.
+    """
     target = _identity(config, config.model_config, config.load_config, checkpoints.running_model(), overrides)
     speculation = config.speculative_config
     if speculation is None or not (speculation.use_eagle() or speculation.uses_draft_model()):
@@ -82,7 +85,7 @@ def _identity(
             "set KVC_WEIGHTS_VERSION to a value that changes whenever they do"
         )
     plain = json.loads(json.dumps(options, default=_plain))
-    # Only the core knows which entries of a configuration, such as its path, leave KV alone.
+    # `from_tensors` drops the entries that do not affect KV, such as the model's path. Only the core lists them.
     relevant = kvc.ModelIdentity.from_tensors({}, config=plain, weights_version="none").config
 
     def join(first: kvc.ModelIdentity, *others: kvc.ModelIdentity) -> kvc.ModelIdentity:
@@ -94,7 +97,7 @@ def _identity(
 
 def _of_checkpoint(source: checkpoints.Checkpoint, instance_id: str, overrides: Mapping[str, Any]) -> kvc.ModelIdentity:
     identity = kvc.ModelIdentity.from_pretrained(source.folder, files=source.files, **overrides)
-    # vLLM names an instance by the time at which it was configured, which is before it loads any weights.
+    # An instance id starts with the time at which vLLM was configured, which is before it loads any weights.
     if (started := re.match(r"[0-9]{19}", instance_id)) and source.changed_since(int(started[0])):
         logger.warning(
             "The files in %r changed while vLLM was starting, so this engine shares KV with no other.",

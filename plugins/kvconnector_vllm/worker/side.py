@@ -1,4 +1,4 @@
-"""The worker's side: starts the scheduler's jobs, and reports each one's end exactly once."""
+"""Runs the scheduler's jobs in a vLLM worker, and reports the end of each exactly once."""
 
 from __future__ import annotations
 
@@ -17,20 +17,26 @@ from vllm.logger import init_logger
 import kvconnector as kvc
 from kvconnector_vllm.common.adapters import AdapterFiles, LoadedAdapters
 from kvconnector_vllm.common.groups import Groups
-from kvconnector_vllm.common.metrics import Stats, Tally
+from kvconnector_vllm.common.metrics import EventBuffer, Stats
 from kvconnector_vllm.messages import Job, Outcome, Report, Shard, Step
 from kvconnector_vllm.worker.caches import addresses, is_replica, paged_caches
 from kvconnector_vllm.worker.model_identity import served_model
 
 logger = init_logger("vllm.kvconnector")
 
-_IDLE_SECONDS = 0.02  # a load that outlasts this costs another empty step; a new request may wait this long
+# How long an idle step waits for a load. A longer load costs another empty step, and a new request may be delayed by
+# this much.
+_IDLE_SECONDS = 0.02
 _IDLE_YIELD_SECONDS = 0.0005
 _NOTHING = kvc.Transfer(0, 0, {}, "unavailable")
 
 
 class WorkerSide:
-    """Every method is called on the worker's own thread, after whose queued GPU work a transfer is ordered."""
+    """The connector's work in one vLLM worker.
+
+    vLLM calls every method on the worker's own thread, so a transfer is ordered after the GPU work queued there. A step
+    is `begin`, `start_loads`, the forward pass, `finish_computing` and `results`.
+    """
 
     def __init__(self, config: Any, cache_config: Any, overrides: Mapping[str, Any]) -> None:
         self._config, self._cache_config, self._overrides = config, cache_config, overrides
@@ -38,20 +44,20 @@ class WorkerSide:
         self._model = served_model(config, overrides)
         self._adapters = LoadedAdapters(AdapterFiles(config.lora_config, overrides))
         self._stop_watching = self._adapters.watch() if config.lora_config else None
-        self._tally = Tally(f"rank {config.parallel_config.rank}")
+        self._events = EventBuffer(f"rank {config.parallel_config.rank}")
         self._may_save = not is_replica(config, cache_config)
         self._caches: dict[int, kvc.PagedCache] = {}
         self._tensors: Mapping[str, Any] = {}
         self._addresses: list[int] = []
         self._has_moved: bool | None = None
-        self._name, self._owes_shard = secrets.token_hex(8), False
+        self._name, self._must_resend_shard = secrets.token_hex(8), False
         self._store: kvc.Connector | None = None
         self._due_loads: list[Job] = []
         self._due_saves: list[Job] = []
         self._loads: dict[Future[kvc.Transfer], Job] = {}
         self._saves: dict[Future[kvc.Transfer], Job] = {}
         self._awaited: set[str] = set()
-        self._idle = self._is_hurried = self._is_in_step = False
+        self._idle = self._postpones_metrics = self._is_in_step = False
         self._error_before_step: BaseException | None = None
         self._report = Report()
         self._bad_blocks: set[int] = set()
@@ -67,7 +73,7 @@ class WorkerSide:
         return Shard(self._name, socket.gethostname(), model, layouts, problem)
 
     def register(self, tensors: Mapping[str, Any]) -> None:
-        """Open the store over the engine's tensors."""
+        """Open a connector over the engine's KV `tensors`, which are given by layer name."""
         self._caches = paged_caches(self._config, self._cache_config, tensors)
         self._tensors, self._addresses = tensors, addresses(self._config, tensors)
         self._has_moved = None
@@ -78,12 +84,15 @@ class WorkerSide:
         self._send_shard()
 
     def begin(self, step: Step) -> None:
-        """Take a step's orders."""
+        """Queue the jobs of a step that is about to run."""
         if self._is_in_step:
-            # vLLM now vouches for blocks that were never written, and any later request may build on them.
+            # The previous step never finished. vLLM's prefix cache now holds blocks that were never written, and any
+            # later request may build on them.
             self._may_save = False
             logger.warning_once("A forward pass was cut short, so this worker will save no more KV to kvconnector.")
-        self._start_saves()  # with a draft, only the last pipeline stage is told that its step is over
+        # Start any saves left from the previous step: with a draft model, vLLM calls `wait_for_save` only on the last
+        # pipeline stage.
+        self._start_saves()
         self._is_in_step, self._error_before_step = True, sys.exc_info()[1]
         self._has_moved = self._has_moved or None
         if step.model is not None:
@@ -93,7 +102,7 @@ class WorkerSide:
                 self._store.switch_model(step.model)
         self._due_loads += step.loads
         self._due_saves += step.saves
-        self._awaited, self._idle, self._is_hurried = step.awaited, step.idle, step.is_hurried
+        self._awaited, self._idle, self._postpones_metrics = step.awaited, step.idle, step.postpones_metrics
 
     def start_loads(self) -> None:
         while self._due_loads:
@@ -101,7 +110,7 @@ class WorkerSide:
             self._loads[self._start("load", job)] = job
 
     def finish_computing(self) -> None:
-        """Start the step's saves, now that all which writes their blocks is queued."""
+        """Start the step's saves, now that all the GPU work that writes their blocks has been queued."""
         if self._is_failing():
             return
         self._start_saves()
@@ -109,14 +118,14 @@ class WorkerSide:
             wait(awaited)
 
     def results(self) -> KVConnectorTransferResults:
-        """Collect the jobs that have ended."""
+        """Return the loads that have ended, and add every ended job to the next report."""
         results = KVConnectorTransferResults()
         if self._is_failing():  # this step's output will be thrown away
             return results
         self._is_in_step = False
         if self._idle:
-            self._give_way()
-        if self._owes_shard and self.shard.is_final:
+            self._yield_to_transfers()
+        if self._must_resend_shard and self.shard.is_final:
             self._send_shard()
         for future in [future for future in self._loads if future.done()]:
             self._end_load(self._loads.pop(future), future.result(), results)
@@ -135,10 +144,10 @@ class WorkerSide:
         return report
 
     def take_stats(self) -> Stats | None:
-        return None if self._is_hurried else self._tally.take(self._store)
+        return None if self._postpones_metrics else self._events.take(self._store)
 
     def settle(self) -> None:
-        """Return once nothing touches the engine's memory, which every job's deadline bounds."""
+        """Wait until no transfer uses the engine's memory. Each job's deadline limits that wait."""
         self._saves.update((_ended(_NOTHING), job) for job in self._due_saves)
         self._due_saves.clear()
         wait([*self._loads, *self._saves])
@@ -151,10 +160,10 @@ class WorkerSide:
 
     def _send_shard(self) -> None:
         self._report.shards.append(shard := self.shard)
-        self._owes_shard = not shard.is_final
+        self._must_resend_shard = not shard.is_final
 
     def _is_in_place(self) -> bool:
-        """Say whether vLLM still computes in the memory that it registered. Looks at most once a step."""
+        """Return whether vLLM still computes in the memory that it registered. This checks at most once a step."""
         if self._has_moved is None:
             self._has_moved = addresses(self._config, self._tensors) != self._addresses
             if self._has_moved:
@@ -162,7 +171,7 @@ class WorkerSide:
         return not self._has_moved
 
     def _is_failing(self) -> bool:
-        """Say whether the forward pass has raised: one of vLLM's model runners ends a step in a `finally`."""
+        """Return whether the forward pass has raised. One model runner still ends the step, in a `finally`."""
         return sys.exc_info()[1] not in (None, self._error_before_step)
 
     def _start_saves(self) -> None:
@@ -181,7 +190,7 @@ class WorkerSide:
             return _ended(_NOTHING)
         call = self._store.load_async if verb == "load" else functools.partial(self._store.save_async, audit=job.audit)
         try:
-            return self._tally.timed(verb, call(job.prefix, [job.tables[group] for group in self._caches], job.start))
+            return self._events.timed(verb, call(job.prefix, [job.tables[group] for group in self._caches], job.start))
         except ValueError as error:
             logger.warning_once("kvconnector could not start a %s: %s", verb, str(error))
             return _ended(_NOTHING)
@@ -197,12 +206,12 @@ class WorkerSide:
                 results.failed_recving.add(job.request_id)
         self._report.outcomes.append(Outcome(job.number, loaded.by_tier if self._store else None))
 
-    def _give_way(self) -> None:
-        """An engine with nothing to compute spins, and would keep the interpreter from the threads it waits for."""
+    def _yield_to_transfers(self) -> None:
+        """Pause briefly. An idle engine steps in a busy loop, which would keep the GIL from the transfer threads."""
         if pending := self._loads or self._saves:
             wait(pending, _IDLE_SECONDS if self._loads else _IDLE_YIELD_SECONDS, FIRST_COMPLETED)
         else:
-            time.sleep(_IDLE_SECONDS if self._owes_shard else _IDLE_YIELD_SECONDS)
+            time.sleep(_IDLE_SECONDS if self._must_resend_shard else _IDLE_YIELD_SECONDS)
 
 
 def _ended(transfer: kvc.Transfer) -> Future[kvc.Transfer]:
