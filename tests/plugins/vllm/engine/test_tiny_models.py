@@ -5,8 +5,11 @@ import shutil
 import pytest
 import torch
 
+from tests.cli.conftest import cli
 from tests.plugins.vllm import models
 from tests.plugins.vllm.engine.process import OURS, TINY, Engine, assert_same, cached, prompt
+
+__all__ = ["cli"]
 
 TEXT = prompt(300)
 BRANCH = {"prompt_token_ids": TEXT["prompt_token_ids"][:200] + prompt(70, seed=1)["prompt_token_ids"]}
@@ -39,7 +42,7 @@ def test_weights_decide_a_hit_and_not_their_folder(llama, tmp_path):
     assert_same(other, uncached(folder))
 
 
-def test_salt_adapter_embeddings_and_generated_tokens_each_hit_only_their_own(llama, tmp_path):
+def test_salt_adapter_embeddings_and_generated_tokens_each_hit_only_their_own(cli, llama, tmp_path):
     options = TINY | {
         "enable_lora": True,
         "enable_prompt_embeds": True,
@@ -60,6 +63,9 @@ def test_salt_adapter_embeddings_and_generated_tokens_each_hit_only_their_own(ll
     assert len({tuple(answer.tokens[:8]) for answer in (same[0], same[-1], different[-1])}) == 3
     with Engine(llama, **options) as engine:
         written = cases(engine, ("a", 1, a), "x", 0)
+    for adapter, stored in ((copy, 288), (b, 0)):
+        report = cli("explain", llama, "--token-ids", TEXT["prompt_token_ids"], "--lora", adapter, "--json").json
+        assert [row["prefix"]["stored_tokens"] for row in report["identities"]] == [stored]
     with Engine(llama, **options) as engine:
         missed, hit = cases(engine, ("a", 1, b), "y", 1), cases(engine, ("other", 2, copy), "x", 0)
     assert cached(written) == [0, 320, 0, 0, 0]
