@@ -1,14 +1,19 @@
-.PHONY: demo test lint test-engines test-pythons environments clean
+.PHONY: demo check test lint quick-tests wheels test-engines environments locks check-locks clean
 
-# Compiling torch anew in each of the tests' processes would triple their time.
+# Without cached bytecode, each of the tests' processes would compile torch again, which triples their time.
 unexport PYTHONDONTWRITEBYTECODE
 export HF_HUB_DISABLE_TELEMETRY := 1
 
 BIN := .venv/bin
-BUILD := pyproject.toml scripts/venv.sh $(wildcard kvconnector/memory/*.[ch])
+# An environment is built again when one of these changes.
+BUILD := pyproject.toml scripts/venv.sh $(wildcard kvconnector/memory/*.[ch] locks/*/*.txt)
+# The environments that CI builds, each of which has a lock. The rules.mk files add theirs.
+ENVIRONMENTS := .venv .venv-wheels
 
 demo: .venv/demo.done
 	$(BIN)/python examples/quickstart.py $(ARGS)
+
+check: lint quick-tests
 
 test: lint
 	scripts/system-packages.sh
@@ -20,31 +25,39 @@ lint: .venv/test.done
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# The oldest and the newest Python in the classifiers, with quick tests that need no torch.
-PYTHONS := $(shell sed -n 's/.*Python :: \(3\.[0-9]*\)".*/\1/p' pyproject.toml)
-PORTABLE_TESTS := $(addprefix tests/,test_connector.py test_settings.py dispatch/test_faults.py dispatch/test_cuts.py) \
-	tests/testing/test_local.py::TestBothTiers tests/local/test_damage.py tests/memory/test_kernel.py \
-	-k 'not (harmed or flipped_bytes or random_histories or bad_block_table or each_kernel)'
+quick-tests: .venv/test.done
+	$(BIN)/pytest --quick --quiet --numprocesses=auto --maxprocesses=4 --dist=worksteal $(ARGS)
 
-test-pythons: test-python-$(firstword $(PYTHONS)) test-python-$(lastword $(PYTHONS))
+wheels: .venv-wheels/test.done
+	scripts/wheels.sh .venv-wheels/bin/python dist
 
-test-python-%:
-	scripts/test-python.sh $* $(PORTABLE_TESTS) $(ARGS)
+# Each engine has an environment of its own, and adds its tests to `test-engines`.
+include $(wildcard tests/*/rules.mk tests/plugins/*/rules.mk)
 
-# Installs all that `test` and `test-engines` need, and runs nothing.
-environments: .venv/test.done
+# Installs all that CI needs, and runs nothing.
+environments: $(ENVIRONMENTS:%=%/test.done)
 	scripts/system-packages.sh $(SYSTEM_PACKAGES)
 
+# Builds every environment again with the newest versions that fit, and records them.
+locks:
+	rm -rf locks .venv-uv $(ENVIRONMENTS)
+	$(MAKE) environments
+	scripts/locks.sh write $(ENVIRONMENTS)
+
+check-locks: environments
+	scripts/locks.sh check $(ENVIRONMENTS)
+
 .venv/demo.done: $(BUILD)
-	scripts/venv.sh .venv --reinstall-package kvconnector --editable '.[transformers]'
+	scripts/venv.sh --torch .venv --reinstall-package kvconnector --editable '.[transformers]'
 	touch $@
 
 .venv/test.done: $(BUILD)
-	scripts/venv.sh .venv --reinstall-package kvconnector --editable '.[transformers,mooncake-cpu,plot]' --group test
+	scripts/venv.sh --torch .venv --reinstall-package kvconnector --editable '.[bench,plot,transformers]' --group test
 	touch $@ .venv/demo.done
 
-# Each engine has an environment of its own, and adds to `test-engines` and `environments`.
-include $(wildcard tests/*/rules.mk tests/plugins/*/rules.mk)
+.venv-wheels/test.done: $(BUILD)
+	scripts/venv.sh .venv-wheels --group wheels
+	touch $@
 
 clean:
 	rm -rf .venv .venv-* build dist *.egg-info kvconnector/memory/*.so

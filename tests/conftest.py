@@ -1,4 +1,4 @@
-"""Keeps every test away from the user's own settings and stores, and gives its calls ample time."""
+"""Keeps every test away from the user's own settings and stores, and defines the `--quick` option of `make check`."""
 
 import gc
 import os
@@ -10,14 +10,61 @@ from pathlib import Path
 import hypothesis
 import pytest
 
-os.environ.setdefault("OMP_NUM_THREADS", "1")  # torch's spinning threads crawl on a busy machine
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # torch's spinning threads are very slow on a busy machine
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 
+TESTS = Path(__file__).parent
+
+# What `--quick` leaves out: folders, files and single tests. Every other test, and so any new one, is quick.
+NOT_QUICK = [
+    # These need root, namespaces or system packages.
+    "examples/test_valkey_backend.py",
+    "local/test_full.py",
+    "memory/test_sanitizers.py",
+    "plugins/mooncake",
+    "soak",
+    # These need the network, a model or git's history.
+    "examples/test_quickstart.py",
+    "keys/test_identity.py::test_a_hub_id_and_its_folder_are_the_same_model",
+    "keys/weights/test_large_checkpoints.py::test_the_real_hub_cache_has_the_digest_that_reading_gives",
+    "packaging",
+    "release",
+    "test_docs.py::test_a_pages_example_runs",
+    # These are slow.
+    "cli/test_bench.py",
+    "fuzz",
+    "keys/weights/test_weights_in_memory.py",
+    "local/test_capacity.py::test_a_transfer_allocates_little_however_much_it_moves",
+    "local/test_damage.py::test_a_file_harmed_under_a_running_engine_costs_at_most_a_recompute",
+    "local/test_damage.py::test_flipped_bytes_in_the_index_cost_at_most_a_recompute",
+    "local/test_eviction.py::test_the_real_store_gets_the_hits_that_replay_gives",
+    "local/test_processes.py",
+    "plugins/transformers",
+    "test_limits.py",
+    "testing/test_attentionstore.py",
+]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="run only the tests that are fast and need nothing special")
+
+
+def pytest_configure(config):
+    if not config.getoption("quick"):
+        return
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    for entry in NOT_QUICK:
+        name, _, test = entry.partition("::")
+        if not (TESTS / name).exists() or (test and f"def {test}(" not in (TESTS / name).read_text()):
+            raise pytest.UsageError(f"NOT_QUICK in tests/conftest.py lists {entry}, which does not exist")
+    config.option.ignore = [*(config.option.ignore or ()), *(TESTS / name for name in NOT_QUICK if "::" not in name)]
+    config.option.deselect = [*(config.option.deselect or ()), *(f"tests/{name}" for name in NOT_QUICK if "::" in name)]
+
 
 def pytest_collection_finish():
-    """A full collection over all that torch and the engines import stops every thread for a second or more."""
+    """Spare the tests a garbage collection over all that torch and the engines import, which stops every thread."""
     gc.freeze()
 
 
@@ -27,7 +74,7 @@ def pytest_unconfigure():
 
 @pytest.fixture(autouse=True)
 def store(monkeypatch, tmp_path):
-    """Points `local` at fresh folders, through the environment so that child processes follow. Gives both."""
+    """Gives fresh DRAM and disk folders, and sets them in the environment so that child processes use them too."""
     for name in list(os.environ):
         if name.startswith(("KVC_", "AS_", "MOONCAKE_")) or name == "ENABLE_EP_DP_IN_FD":
             monkeypatch.delenv(name)

@@ -9,7 +9,7 @@ bench-vllm: .venv-peers/bench.done
 
 # Parts of vLLM ask for the version of a distribution named vllm, which this build goes without.
 .venv-peers/bench.done: $(BUILD) $(wildcard $(VLLM_REQUIREMENTS)/*.txt) tests/benchmarks/overrides.txt
-	scripts/venv.sh .venv-peers --reinstall-package kvconnector --editable '.[mooncake-cpu]' \
+	scripts/venv.sh --torch .venv-peers --reinstall-package kvconnector --editable '.[mooncake-cpu]' \
 		--overrides $(VLLM_REQUIREMENTS)/overrides.txt --overrides tests/benchmarks/overrides.txt \
 		--requirements $(VLLM_REQUIREMENTS)/cpu.txt lmcache==0.5.7.post1 matplotlib
 	cd .venv-peers/lib/python*/site-packages && mkdir -p vllm-0.32.0+cpu.dist-info && \

@@ -1,6 +1,6 @@
 .PHONY: test-sglang bench-sglang
 test-engines: test-sglang
-environments: .venv-sglang/test.done
+ENVIRONMENTS += .venv-sglang
 SYSTEM_PACKAGES += g++ libssl-dev
 
 # SGLang compiles its page hash at first use, with the ninja of this environment.
@@ -16,7 +16,7 @@ bench-sglang: .venv-sglang/test.done
 	$(SGLANG_PYTHON) -m tests.benchmarks.sglang_peers $(ARGS)
 
 .venv-sglang/test.done: $(BUILD) tests/plugins/sglang/requirements.txt
-	scripts/venv.sh .venv-sglang --reinstall-package kvconnector --editable '.[mooncake-cpu]' \
+	scripts/venv.sh --torch .venv-sglang --reinstall-package kvconnector --editable '.[mooncake-cpu]' \
 		--requirements tests/plugins/sglang/requirements.txt hypothesis pytest pytest-timeout
-	scripts/venv.sh .venv-sglang --no-deps sglang==1.0.1
+	scripts/venv.sh --torch .venv-sglang --no-deps sglang==1.0.1
 	touch $@
