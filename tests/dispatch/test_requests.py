@@ -9,7 +9,7 @@ import kvconnector as kvc
 from kvconnector.backend import Scope, checksum
 from kvconnector.local.backend import LocalBackend
 from tests.dispatch.test_adoption import SAMPLED, hit, model, save
-from tests.dispatch.test_catalog import backend
+from tests.dispatch.test_catalog import backend, entries, weights
 from tests.support import BLOCK, MODEL, Engine, chain, eventually
 
 __all__ = ["backend"]
@@ -89,3 +89,11 @@ def test_a_backend_that_records_claims_decides_who_adopts_and_gets_no_claim_bloc
     save(SAMPLED())
     assert [hit(model(edit)) for edit in (1, 2, 1)] == [8, 0, 8]
     assert len(recorded) == 1 and 64 + 16 not in map(len, backend.values.values())
+
+
+def test_loading_adopted_blocks_lists_the_scope_that_they_are_stored_under(backend):
+    save(SAMPLED())
+    for name in entries(backend):
+        del backend.values[name]
+    assert hit(model(1)) == 8
+    assert weights() == [SAMPLED().weights]
