@@ -168,7 +168,7 @@ class Request:
         if not (places := list(places)):
             return
         self._check_wanted(places)
-        with suppress(DeadlineExceeded), self._gate.passage():
+        with suppress(DeadlineExceeded), self._gate.held_open():
             if status is not Status.OK:
                 self._job.fail(places, status.value)
             elif self._verb == "load" and not self._verified[places].all():

@@ -44,7 +44,7 @@ class ThreadPool:
         """Queue `function` and return its future. If it cannot be queued, run it on this thread."""
         return _hand_over(function, self.submit)
 
-    def write_off(self, task: Task) -> None:
+    def abandon(self, task: Task) -> None:
         """Give up on `task`: remove it from the queue or, if it is running, let a new thread replace its own."""
         with self._changed:
             if task in self._running:

@@ -68,7 +68,7 @@ class Adoptions:
                 self._answers[key] = time.monotonic() + _TRUSTED_SECONDS, answer
 
         if self._answers.get(key, (0.0, False))[0] <= time.monotonic() and tier.is_up():
-            yield Step(tier, "lookup", (), has_fallback, errand=ask)
+            yield Step(tier, "lookup", (), has_fallback, extra_work=ask)
         return self._answers.get(key, (0.0, False))[1]
 
 

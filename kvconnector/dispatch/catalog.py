@@ -80,7 +80,7 @@ class CatalogWriter:
             if not self.is_due(scope):
                 return
             for overdue in [earlier for earlier, its in self._unfinished.items() if not its.remaining]:
-                self._pool.write_off(overdue)  # so that one call that hangs does not stop all later entries
+                self._pool.abandon(overdue)  # so that one call that hangs does not stop all later entries
                 del self._unfinished[overdue]
             if self._pool.submit(task):
                 if len(self._refresh_at) >= _MOST_REMEMBERED:
@@ -103,7 +103,7 @@ class CatalogWriter:
         self._pool.close()
 
     def _is_usable(self) -> bool:
-        return self._tier.is_up() and not self._tier.is_resting("save")
+        return self._tier.is_up() and not self._tier.is_circuit_open("save")
 
     def _write(self, scope: Scope, gate: Gate) -> None:
         def call(verb: Verb, job: GroupJob) -> None:

@@ -77,13 +77,13 @@ class GuardedBackend:
             return own
         return max(timeout * _LOOKUP_SHARE, min(timeout, _SHORTEST_LOOKUP)) if verb == "lookup" else timeout
 
-    def is_resting(self, verb: Verb) -> bool:
+    def is_circuit_open(self, verb: Verb) -> bool:
         """Say whether the breaker is open."""
         return self._breaker.is_open(verb)
 
     def is_up(self) -> bool:
         """Say whether the backend is open and answers reads."""
-        return self._backend is not None and not self.is_resting("load")
+        return self._backend is not None and not self.is_circuit_open("load")
 
     @property
     def can_remove(self) -> bool:
@@ -91,7 +91,7 @@ class GuardedBackend:
 
     def admits(self, verb: Verb, gate: Gate) -> bool:
         """Say whether to call the backend. One that never opened is tried again in the background."""
-        if (verb == "prefetch" and self.is_resting("load")) or not self._breaker.admits(verb, gate.remaining):
+        if (verb == "prefetch" and self.is_circuit_open("load")) or not self._breaker.admits(verb, gate.remaining):
             return False
         with self._lock:
             if self._backend is None and not self._closed and (self._opening is None or self._opening.done()):
@@ -111,13 +111,13 @@ class GuardedBackend:
             if gate.remaining:  # once time is up, the runner records the timeout
                 reason: Reason = "timeout" if isinstance(error, TimeoutError) else "unavailable"
                 give_up(jobs, reason)
-                self.blame(verb, reason, f"a {verb} failed: {_explain(error)}")
+                self.count_failure(verb, reason, f"a {verb} failed: {_explain(error)}")
             traceback.clear_frames(error.__traceback__)  # tenacity's cycle would keep the engine's tensors alive
             return
         if sum(_corrupt(job) for job in jobs) > corrupt_before:
             self._count("corrupt", "a stored block was damaged, and will be recomputed")
         if gate.remaining and verb != "prefetch":
-            if self.is_resting(verb):
+            if self.is_circuit_open(verb):
                 logger.info("the %s backend is back", self.name)
             self._breaker.succeeded(_circuit(verb))
 
@@ -125,15 +125,15 @@ class GuardedBackend:
         """Call `Backend.record_claims`, which may raise."""
         return backend.record_claims(claims, scopes, gate.remaining) if (backend := self._backend) else None
 
-    def attend(self, errand: Callable[[Gate], None], gate: Gate) -> None:
+    def run_extra_work(self, extra_work: Callable[[Gate], None], gate: Gate) -> None:
         """Run a step's optional work. A failure is counted, but neither raised nor held against the circuit breaker."""
         try:
-            errand(gate)
+            extra_work(gate)
         except Exception as error:  # noqa: BLE001 - the backend boundary
             if gate.remaining:
                 self._count("unavailable", _explain(error))
 
-    def blame(self, verb: Verb, reason: Reason, message: str) -> None:
+    def count_failure(self, verb: Verb, reason: Reason, message: str) -> None:
         """Count a failed call in the metrics and the circuit breaker."""
         if verb != "prefetch":
             self._breaker.failed(_circuit(verb))
@@ -152,7 +152,7 @@ class GuardedBackend:
         if backend is None:
             return
         limit = max(self._settings.timeout, _LEAST_TO_SET_UP)
-        while not self.is_resting("lookup") and self._finish("drain", lambda: backend.drain(limit / 4), limit):
+        while not self.is_circuit_open("lookup") and self._finish("drain", lambda: backend.drain(limit / 4), limit):
             pass
         self._finish("close", backend.close, limit)
 

@@ -86,7 +86,7 @@ class Operations:
         for fill in fills[:-1]:
             for lacking, job in zip(fill.jobs, jobs, strict=True):
                 lacking.wanted &= cuts.needed_at(job, cut)
-            yield from self._visit(fill)
+            yield from self._run_step(fill)
         reused = loaded.head(max(0, jobs[0].prefix.reusable(cut) - span.start))
         for counter, transfer in ((self.metrics.loaded, loaded), (self.metrics.reused, reused)):
             for name, blocks in transfer.by_tier.items():
@@ -98,11 +98,11 @@ class Operations:
         began, tiers = time.monotonic(), self._tiers(span)
         if audit_seconds and tiers:
             yield from self._audit(span, began + audit_seconds)
-        visits = [self._step(tier, "save", [job.only(job.wanted) for job in span.jobs]) for tier in tiers]
-        for visit in visits:
-            yield from self._visit(visit)
-        for visit in visits:
-            for job, outcome in zip(span.jobs, visit.jobs, strict=True):
+        steps = [self._step(tier, "save", [job.only(job.wanted) for job in span.jobs]) for tier in tiers]
+        for step in steps:
+            yield from self._run_step(step)
+        for step in steps:
+            for job, outcome in zip(span.jobs, step.jobs, strict=True):
                 job.tiers.update(outcome.tiers)
                 for fault, places in outcome.failures.items():
                     job.fail(places, fault)
@@ -126,16 +126,18 @@ class Operations:
     ) -> Operation[None]:
         """Look up or load from one backend, including the blocks that this model has adopted there."""
         step, failed = self._step(tier, verb, jobs), _count_failed(jobs) if sampled else 0
-        yield from self._visit(step)
+        yield from self._run_step(step)
         if not (sampled and step.has_work) or _count_failed(jobs) > failed:
             return
         if (yield from self._adoptions.allows(tier, sampled, step.has_fallback)):
             done = _count_done(jobs)
-            yield from self._visit(replace(step, jobs=[sampled.view(number, job) for number, job in enumerate(jobs)]))
+            yield from self._run_step(
+                replace(step, jobs=[sampled.view(number, job) for number, job in enumerate(jobs)])
+            )
             if _count_done(jobs) > done:
-                yield from self._visit(step)  # the chain's later blocks may be stored under the full digest
+                yield from self._run_step(step)  # the chain's later blocks may be stored under the full digest
 
-    def _visit(self, step: Step) -> Operation[None]:
+    def _run_step(self, step: Step) -> Operation[None]:
         """Take `step`, and add to the tier's catalog each scope for which it loaded or saved a block."""
         if step.verb == "lookup" or (catalog := self.catalogs.get(step.tier)) is None:
             yield step
@@ -163,7 +165,7 @@ class Operations:
                     yield from self._read(tier, "load", [stored], sampled)
                 if stored.done().any():
                     compare = functools.partial(comparison.compare, stored, self.mover)
-                    yield Step(self.tiers[0], "save", (), errand=compare)
+                    yield Step(self.tiers[0], "save", (), extra_work=compare)
                 if stored.pending().any() and job.window_blocks is None:
                     break
         self.metrics.audited.inc(sum(comparison.compared for comparison in comparisons))
@@ -177,7 +179,7 @@ class Operations:
             jobs = [job.only(np.arange(len(job.wanted)) >= job.start) for job in span.jobs]
             if span.sampled and (yield from self._adoptions.allows(tier, span.sampled, False)):
                 jobs += [span.sampled.view(number, job.only(job.wanted)) for number, job in enumerate(jobs)]
-            yield Step(tier, "save", (), errand=functools.partial(tier.call, "remove", jobs))
+            yield Step(tier, "save", (), extra_work=functools.partial(tier.call, "remove", jobs))
 
     def _step(self, tier: GuardedBackend, verb: Verb, jobs: Sequence[GroupJob]) -> Step:
         return Step(tier, verb, jobs, has_fallback=tier is not self.tiers[-1])

@@ -34,11 +34,11 @@ class Step:
     verb: Verb
     jobs: Sequence[GroupJob]
     has_fallback: bool = False  # a later tier could do the work, so this one may not hang for the whole deadline
-    errand: Callable[[Gate], None] | None = None  # runs in the backend's place, on the same threads and deadline
+    extra_work: Callable[[Gate], None] | None = None  # runs in the backend's place, on the same threads and deadline
 
     @property
     def has_work(self) -> bool:
-        return self.errand is not None or any(job.pending().any() for job in self.jobs)
+        return self.extra_work is not None or any(job.pending().any() for job in self.jobs)
 
 
 Operation = Generator[Step, None, _T]
@@ -74,7 +74,7 @@ class Runner:
 
 
 @dataclass(eq=False)
-class _Visit:
+class _ActiveStep:
     step: Step
     gate: Gate
     pool: ThreadPool
@@ -99,7 +99,7 @@ class Call(Generic[_T]):
         self.future: Future[_T] = Future()
         self._runner, self._operation, self._deadline, self._timeout = runner, operation, deadline, timeout
         self._lock = threading.Lock()
-        self._visit: _Visit | None = None
+        self._active: _ActiveStep | None = None
         self._task: Task = _nothing
         self._begun = self._abandoned = self._over = False
         self.is_hint = False  # a prefetch: nobody waits for it, and it may spend all its time waiting for room
@@ -122,18 +122,18 @@ class Call(Generic[_T]):
     def abandon(self) -> None:
         """End the call now. When this returns, nothing of it touches the engine's memory."""
         with self._lock:
-            self._abandoned, visit = True, self._visit
-        if visit:
-            self._end(visit, "timeout")
+            self._abandoned, active = True, self._active
+        if active:
+            self._end(active, "timeout")
         self.advance()
 
     def advance(self) -> None:
         """Queue the operation's next step, or finish. A step that cannot be queued fails at once."""
         with self._lock:
-            if self._over or self._visit:
+            if self._over or self._active:
                 return
             try:
-                while not self._visit:
+                while not self._active:
                     step = next(self._operation)
                     if step.has_work and (refusal := self._queue(step)):
                         give_up(step.jobs, refusal)
@@ -156,59 +156,59 @@ class Call(Generic[_T]):
         gate = Gate(min(self._deadline, time.monotonic() + (self._timeout or step.tier.time_limit(step.verb))))
         if self._abandoned or not gate.remaining:
             return "timeout"
-        if not (step.errand or step.tier.admits(step.verb, gate)):
+        if not (step.extra_work or step.tier.admits(step.verb, gate)):
             return "unavailable"
-        visit = _Visit(step, gate, self._runner.pools[step.tier, step.verb], step.tier.is_resting(step.verb))
-        self._task = functools.partial(self._run, visit)
-        if not visit.pool.submit(self._task):
+        active = _ActiveStep(step, gate, self._runner.pools[step.tier, step.verb], step.tier.is_circuit_open(step.verb))
+        self._task = functools.partial(self._run, active)
+        if not active.pool.submit(self._task):
             self._runner.on_drop(step.verb)
             return "full"
-        self._visit = visit
+        self._active = active
         halfway = (time.monotonic() + self._deadline) / 2
         if step.has_fallback and halfway < gate.deadline:
-            visit.ticket = self._runner.alarm.set(halfway, lambda: self._end_unless_moving(visit))
+            active.ticket = self._runner.alarm.set(halfway, lambda: self._end_unless_moving(active))
         else:
-            self._end_at_deadline(visit)
+            self._end_at_deadline(active)
         return None
 
-    def _end_at_deadline(self, visit: _Visit) -> None:
-        visit.ticket = self._runner.alarm.set(visit.gate.deadline, lambda: self._end(visit, "timeout"))
+    def _end_at_deadline(self, active: _ActiveStep) -> None:
+        active.ticket = self._runner.alarm.set(active.gate.deadline, lambda: self._end(active, "timeout"))
 
-    def _end_unless_moving(self, visit: _Visit) -> None:
+    def _end_unless_moving(self, active: _ActiveStep) -> None:
         with self._lock:
-            if self._visit is visit and (visit.gate.held_up or visit.count_pending() < visit.pending):
-                self._end_at_deadline(visit)
+            if self._active is active and (active.gate.held_up or active.count_pending() < active.pending):
+                self._end_at_deadline(active)
                 return
-        self._end(visit, "timeout")
+        self._end(active, "timeout")
 
-    def _run(self, visit: _Visit) -> None:
-        step = visit.step
+    def _run(self, active: _ActiveStep) -> None:
+        step = active.step
         with self._lock:
-            if self._visit is not visit:
+            if self._active is not active:
                 return
             self._begin()
-            pointless = self._abandoned or (step.tier.is_resting(step.verb) and not visit.is_trial)
+            pointless = self._abandoned or (step.tier.is_circuit_open(step.verb) and not active.is_trial)
             if not pointless:
-                visit.seconds, visit.pending = visit.gate.remaining, visit.count_pending()
-        if step.errand and not pointless:
-            step.tier.attend(step.errand, visit.gate)
+                active.seconds, active.pending = active.gate.remaining, active.count_pending()
+        if step.extra_work and not pointless:
+            step.tier.run_extra_work(step.extra_work, active.gate)
         elif not pointless:
-            step.tier.call(step.verb, step.jobs, visit.gate)
-        self._end(visit, "unavailable" if pointless else None if visit.gate.remaining else "timeout")
+            step.tier.call(step.verb, step.jobs, active.gate)
+        self._end(active, "unavailable" if pointless else None if active.gate.remaining else "timeout")
 
-    def _end(self, visit: _Visit, reason: Reason | None) -> None:
-        visit.gate.shut()
-        step = visit.step
+    def _end(self, active: _ActiveStep, reason: Reason | None) -> None:
+        active.gate.shut()
+        step = active.step
         with self._lock:
-            if self._visit is not visit:
+            if self._active is not active:
                 return
-            self._visit = None
-            self._runner.alarm.cancel(visit.ticket)
+            self._active = None
+            self._runner.alarm.cancel(active.ticket)
             if reason:
-                visit.pool.write_off(self._task)
+                active.pool.abandon(self._task)
                 give_up(step.jobs, reason)
-            if reason == "timeout" and not (self._abandoned or self.is_hint or step.errand) and visit.stalled():
-                step.tier.blame(step.verb, reason, f"a {step.verb} had no answer in time")
+            if reason == "timeout" and not (self._abandoned or self.is_hint or step.extra_work) and active.stalled():
+                step.tier.count_failure(step.verb, reason, f"a {step.verb} had no answer in time")
         self.advance()
 
 

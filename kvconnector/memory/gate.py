@@ -31,7 +31,7 @@ class Gate:
             raise DeadlineExceeded("the deadline has passed")
 
     @contextmanager
-    def passage(self) -> Iterator[None]:
+    def held_open(self) -> Iterator[None]:
         """Hold the gate open: `shut` waits for this block, so the code inside must be short or call `check` often."""
         with self._changed:
             self.check()

@@ -50,7 +50,7 @@ class HostCopy:
         team = Gate(gate.deadline)
 
         def work() -> None:
-            with team.passage():
+            with team.held_open():
                 while gate.remaining and team.remaining and (first := next(steps, None)) is not None:
                     part = slice(first, first + step)
                     good[part] = self._step(regions, blocks[part], batch[part])

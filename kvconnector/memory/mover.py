@@ -44,7 +44,7 @@ class Mover:
                 time.sleep(_POLL_SECONDS)
             if device:
                 pipeline = held.enter_context(self._pipeline(device.runtime, batch.expected is not None).turn(gate))
-            held.enter_context(gate.passage())
+            held.enter_context(gate.held_open())
             held.enter_context(engine_lock.held(self._lock_file, gate))
             cache._check_in_place()
             if device:

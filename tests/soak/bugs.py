@@ -113,13 +113,13 @@ BUGS = (
         "A call ends while its copy is running",
         "processes",
         "stray write",
-        {"visit.gate.shut()": "visit.gate._shut = True"},
+        {"active.gate.shut()": "active.gate._shut = True"},
     ),
     Bug(
         "No alarm is set for the deadline",
         "objects",
         "late",
-        {"alarm.set(visit.gate.deadline,": "alarm.set(visit.gate.deadline + 3600,"},
+        {"alarm.set(active.gate.deadline,": "alarm.set(active.gate.deadline + 3600,"},
     ),
     Bug(
         "A backend's error is not caught",

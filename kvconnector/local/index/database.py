@@ -201,8 +201,11 @@ class Database:
         connection = sqlite3.connect(uri, uri=True, timeout=0, isolation_level=None, check_same_thread=False)
         txn = Transaction(connection, remaining)
         pragmas = ("synchronous = NORMAL", "temp_store = MEMORY", "cell_size_check = ON", "wal_autocheckpoint = 200")
-        for pragma in (*pragmas, f"journal_size_limit = {_WAL_BYTES}"):
-            txn.run(f"PRAGMA {pragma}")
+        with ExitStack() as on_failure:  # these are the first statements to meet a damaged index
+            on_failure.callback(connection.close)
+            for pragma in (*pragmas, f"journal_size_limit = {_WAL_BYTES}"):
+                txn.run(f"PRAGMA {pragma}")
+            on_failure.pop_all()
         return connection
 
 
