@@ -70,7 +70,7 @@ def _describe(name, value):
     if issubclass(value, enum.Enum):
         yield from (f"{name}.{member.name}" for member in value)
         return
-    members = {member for base in ours for member in (*vars(base), *vars(base).get("__annotations__", ()))}
+    members = {member for base in ours for member in (*vars(base), *inspect.get_annotations(base))}
     members.update(*(re.findall(r"self\.(\w+)(?:: [^=\n]+)? = ", inspect.getsource(base)) for base in ours))
     if "__init__" in members and value.__name__ not in MADE_FOR_THE_USER:
         yield name + _parameters(value.__init__)

@@ -20,10 +20,13 @@ LOWEST_TESTS := $(addprefix tests/,test_settings.py dispatch/test_faults.py disp
 # Prompt lookup fails in transformers 5.0 itself, for a model with no end token.
 LOWEST_TRANSFORMERS_TESTS := tests/plugins/transformers/test_generate.py -k 'not assisted'
 
+# Newer Pythons warn of a SQLite connection that is never closed. This makes that a failure.
+NO_UNCLOSED_DATABASE := -W 'error:unclosed database' -W 'error:Exception ignored while finalizing database'
+
 test-pythons: test-python-$(OLDEST) test-python-$(NEWEST)
 
 test-python-3.%: .venv-3.%/test.done wheels
-	scripts/test-wheel.sh .venv-3.$* $(PORTABLE_TESTS) $(ARGS)
+	scripts/test-wheel.sh .venv-3.$* $(NO_UNCLOSED_DATABASE) $(PORTABLE_TESTS) $(ARGS)
 
 .PRECIOUS: .venv-3.%/test.done
 .venv-3.%/test.done: $(BUILD)

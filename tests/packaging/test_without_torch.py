@@ -49,7 +49,7 @@ def test_bench_names_what_it_lacks(from_wheel):
 @pytest.mark.parametrize(
     "code",
     [
-        "kvc.PagedCache.from_addresses([(4096, 64, 64)], 16, num_blocks=2, dtype='uint8', device='cuda')",
+        "kvc.PagedCache.from_addresses([(4096, 64, 64)], 16, num_blocks=2, dtype='uint8', device='cuda:0')",
         "kvc.ModelIdentity.from_tensors({'weight': np.zeros(4)})",
         "kvc.ModelIdentity.from_pretrained({folder}).weights",
     ],
