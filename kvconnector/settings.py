@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 from dotenv.parser import parse_stream
-from pydantic import AliasChoices, BeforeValidator, Field, ValidationError, field_validator
+from pydantic import AliasChoices, BeforeValidator, Field, ValidationError, ValidationInfo, field_validator
 from pydantic_core import PydanticUseDefault
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
@@ -114,8 +114,10 @@ class EnvSettings(BaseSettings):
 
     @field_validator("*", mode="before")
     @classmethod
-    def _blank_means_unset(cls, value: object) -> object:
-        if isinstance(value, str) and not (value := value.strip()):
+    def _blank_means_unset(cls, value: object, info: ValidationInfo) -> object:
+        blank = isinstance(value, str) and not (value := value.strip())
+        # Defaults are validated too, and a default cannot ask for the default.
+        if blank and cls.model_fields[str(info.field_name)].default != "":
             raise PydanticUseDefault
         return value
 

@@ -112,3 +112,12 @@ def test_a_backends_name_takes_any_case_and_an_unknown_one_lists_the_rest():
 def test_passwords_and_control_characters_stay_out_of_messages():
     text = printable("redis://user:p@ss/w0rd@host:1/0 then http://h/?password=hunter2&x=1 \x1b[2J\n")
     assert text == r"redis://user:***@host:1/0 then http://h/?password=***&x=1 \x1b[2J\n"
+
+
+def test_a_plugins_field_may_default_to_empty_text(monkeypatch):
+    class Own(EnvSettings):
+        own_label: str = ""
+
+    assert Own.load().own_label == ""
+    monkeypatch.setenv("OWN_LABEL", " blue ")
+    assert Own.load().own_label == "blue"

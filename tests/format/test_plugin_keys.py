@@ -10,6 +10,7 @@ from kvconnector_transformers import CachedModel
 from tests.format import golden
 from tests.format.cases import BLOCKS, cases
 from tests.plugins.attentionstore.fixtures import flip_a_bit, sdk  # noqa: F401
+from tests.without_catalog import without_catalog  # noqa: F401
 
 
 @pytest.mark.parametrize("name", ["plain tokens", "salt", "window group"])
