@@ -4,7 +4,7 @@ import pytest
 
 import kvconnector as kvc
 from kvconnector.backend import printable
-from kvconnector.settings import Settings
+from kvconnector.settings import EnvSettings, Settings
 from tests.support import Engine
 
 
