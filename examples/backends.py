@@ -1,6 +1,6 @@
 """Saves a prompt's KV, looks it up and loads it back, on whichever backend the environment names.
 
-python examples/backends.py                                         # the embedded store
+python examples/backends.py                                         # the local backend
 KVC_BACKEND=attentionstore python examples/backends.py
 KVC_BACKEND=mooncake MOONCAKE_MASTER=host:50051 python examples/backends.py
 python examples/backends.py --throwaway-mooncake                    # starts a Mooncake Store on loopback

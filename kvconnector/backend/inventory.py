@@ -38,7 +38,8 @@ class Inventory:
     """Answers the commands' questions about one tier of a store. `Backend.open_inventories` returns these.
 
     Override the methods that the store can answer. The others raise `NotImplementedError`, whose message the command
-    shows as the reason. Raise `OSError` when the store fails. Every method must be safe beside running engines.
+    shows as the reason. After a `ConnectionError` or a `TimeoutError` the command also goes on without this backend.
+    Any other error ends the command. Every method must be safe beside running engines.
     """
 
     can_remove = False

@@ -41,7 +41,7 @@ def explain(
     if answer.findings:
         _show(answer)
     else:
-        _show_absence(model, answer.stored)
+        _show_absence(model, answer.stored, answer.from_catalog)
     for sentence in answer.coverage.sentences():
         terminal.say(sentence)
 
@@ -73,8 +73,13 @@ def _show_finding(finding: explanation.Finding, prompt_tokens: int) -> None:
     terminal.say()
 
 
-def _show_absence(model: str, stored: list[Scope]) -> None:
-    terminal.say(f"Nothing is stored for {model!r}, by name or by weights.")
+def _show_absence(model: str, stored: list[Scope], from_catalog: list[str]) -> None:
+    terminal.say(f"Nothing is {'listed' if from_catalog else 'stored'} for {model!r}, by name or by weights.")
+    if from_catalog:
+        terminal.say(
+            f"There may still be blocks in {' or '.join(from_catalog)}: a model is listed there only once an engine of "
+            "version 0.2 or later has used it, and again within a minute of use after a `clear`."
+        )
     if names := sorted({scope_names.model_of(scope) for scope in stored}):
         more = f" and {len(names) - _MOST_NAMES} more" if names[_MOST_NAMES:] else ""
         terminal.say(f"The store holds {', '.join(map(repr, names[:_MOST_NAMES]))}{more}.")

@@ -50,4 +50,4 @@ def _show(result: Verification) -> None:
             ([row[at] or "unknown" for at in fields] for row in result.damaged),
         )
     else:
-        terminal.say("Every block is intact.")
+        terminal.say("Every block in these tiers is intact." if result.coverage.reasons else "Every block is intact.")

@@ -50,7 +50,8 @@ class Finding:
 class Explanation:
     """The whole answer. `findings` starts with the scope that an engine started here would most likely use.
 
-    `prompt_tokens` is None unless a prompt was searched for. `stored` lists every scope in the stores.
+    `prompt_tokens` is None unless a prompt was searched for. `stored` lists every scope that the stores know of, and
+    `from_catalog` names the backends whose list may be incomplete.
     """
 
     prompt_tokens: int | None
@@ -58,6 +59,7 @@ class Explanation:
     comparisons: list[dict[str, Any]]
     stored: list[Scope]
     coverage: Coverage
+    from_catalog: list[str]
 
     @property
     def spans_several_scopes(self) -> bool:
@@ -69,6 +71,7 @@ class Explanation:
             "prompt_tokens": self.prompt_tokens,
             "identities": [finding.as_json() for finding in self.findings],
             "comparisons": self.comparisons,
+            "from_catalog": self.from_catalog,
             **self.coverage.as_json(),
         }
 
@@ -96,6 +99,7 @@ def explain(
     models, coverage = [Model(name, settings) for name in names], Coverage()
     with open_stores(settings) as stores:
         stored = _stored_scopes(stores, coverage)
+        from_catalog = [store.name for store in stores if store.name not in coverage.reasons and store.uses_catalog]
         found = [model.among(stored) for model in models]
         for model, scopes in zip(models, found, strict=True):
             if len(models) > 1 and not scopes:
@@ -110,7 +114,8 @@ def explain(
     findings.sort(key=lambda finding: (len(finding.obstacles), -finding.stored_tokens))
     was_searched = any(reach.stored_tokens is not None for reach in reaches.values())
     comparisons = [_compare(*pair) for pair in _pairs([finding.scope for finding in findings], found)]
-    return Explanation(len(prompt.ids) if prompt and was_searched else None, findings, comparisons, stored, coverage)
+    prompt_tokens = len(prompt.ids) if prompt and was_searched else None
+    return Explanation(prompt_tokens, findings, comparisons, stored, coverage, from_catalog)
 
 
 def _stored_scopes(stores: Sequence[Store], coverage: Coverage) -> list[Scope]:

@@ -4,13 +4,21 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from kvconnector.backend import BlockCount, Health, Inventory, Scope, Status, printable
+from kvconnector.base.errors import BackendUnavailable
+from kvconnector.dispatch import adoption, catalog
+
+_CORE_MODELS = {(model, model.name) for model in (adoption.CLAIMS_MODEL, catalog.MODEL)}
 
 
 @contextmanager
 def guarding(backend: str) -> Iterator[None]:
-    """Turn any error that the contract does not name into an `OSError` that names the backend."""
+    """Turn a connection error into `BackendUnavailable`, and an error outside the contract into a named `OSError`."""
     try:
         yield
+    except BackendUnavailable:
+        raise
+    except (ConnectionError, TimeoutError) as error:
+        raise BackendUnavailable(f"it cannot be reached ({printable(error) or type(error).__name__})") from error
     except (MemoryError, NotImplementedError, OSError, ValueError):
         raise
     except Exception as error:  # the backend boundary
@@ -27,7 +35,7 @@ class GuardedInventory(Inventory):
 
     def scopes(self, limit: int | None = None) -> list[Scope]:
         with guarding(self._backend):
-            return list(self._inventory.scopes(limit))
+            return [scope for scope in self._inventory.scopes(limit) if not _is_of_the_core(scope)]
 
     def holds(self, scope: Scope) -> bool:
         with guarding(self._backend):
@@ -63,4 +71,10 @@ class GuardedInventory(Inventory):
             for count in ask():
                 if not isinstance(count, BlockCount):
                     raise TypeError(f"its inventory gave a {type(count).__name__} in place of a BlockCount")
-                yield count
+                if count.bad_blocks or not _is_of_the_core(count.scope):
+                    yield count
+
+
+def _is_of_the_core(scope: Scope | None) -> bool:
+    """Say whether a scope holds the core's claims or its catalog, which are not a model's blocks."""
+    return scope is not None and (scope.model, scope.model.name) in _CORE_MODELS

@@ -38,6 +38,11 @@ class Store:
             raise self._opened
         return self._opened
 
+    @property
+    def uses_catalog(self) -> bool:
+        """Whether `scopes` comes from the core's catalog, which can lack a scope that has blocks."""
+        return not self._class.lists_scopes
+
     def countable_tiers(self) -> Sequence[Inventory]:
         """Return the tiers that `stats` and `verify` report for this store. Raises `NotImplementedError` without any.
 

@@ -45,12 +45,19 @@ class Verification:
     def _check(self, inventory: Inventory, drop: bool, advance: Callable[[int], None]) -> None:
         blocks = size = 0
         bad: Counter[Scope | None] = Counter()
-        for count in inventory.verify(drop):
-            blocks, size = blocks + count.blocks, size + count.bytes
-            bad[count.scope] += count.bad_blocks
-            advance(count.bytes)
-        if blocks or not inventory.folder or inventory.capacity():  # else the folder has no store yet
-            self.tiers.append({"tier": inventory.tier, "blocks": blocks, "bytes": size, "bad_blocks": bad.total()})
+        finished = False
+        try:
+            for count in inventory.verify(drop):
+                blocks, size = blocks + count.blocks, size + count.bytes
+                bad[count.scope] += count.bad_blocks
+                advance(count.bytes)
+            finished = True
+        finally:  # what was found, and perhaps dropped, before the store failed still counts
+            if bad.total() or (finished and (blocks or not inventory.folder or inventory.capacity())):
+                self._record(inventory, blocks, size, bad)
+
+    def _record(self, inventory: Inventory, blocks: int, size: int, bad: Counter[Scope | None]) -> None:
+        self.tiers.append({"tier": inventory.tier, "blocks": blocks, "bytes": size, "bad_blocks": bad.total()})
         for scope in sorted(+bad, key=lambda scope: scope_names.order(scope) if scope else ()):
             named = scope_names.identity(scope) if scope else {"id": None, "namespace": self._namespace, "model": None}
             self.damaged.append(named | {"tier": inventory.tier, "bad_blocks": bad[scope]})

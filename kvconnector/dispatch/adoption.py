@@ -26,7 +26,7 @@ from kvconnector.memory.gate import Gate
 # How long an answer is cached. Asking again keeps the claim from eviction, and notices when no older block is left.
 _TRUSTED_SECONDS = 60.0
 _MOST_REMEMBERED = 4096
-_CLAIMS = ModelIdentity("adoption", name="adopted digests")
+CLAIMS_MODEL = ModelIdentity("adoption", name="adopted digests")
 _BLOCK_SIZE = 16
 
 
@@ -88,7 +88,7 @@ def _claim(tier: GuardedBackend, namespace: str, pair: Pair, gate: Gate) -> bool
     memory = np.frombuffer(bytearray(2 * pair.full, "ascii"), dtype=np.uint8).reshape(2, CLAIM_BYTES)
     regions = [(memory.ctypes.data, CLAIM_BYTES, CLAIM_BYTES)]
     cache = PagedCache.from_addresses(regions, _BLOCK_SIZE, num_blocks=2, dtype="uint8", owner=memory)
-    scope = Scope(namespace, _CLAIMS, None, cache.layout)
+    scope = Scope(namespace, CLAIMS_MODEL, None, cache.layout)
     prefix = Prefix.from_tokens(range(_BLOCK_SIZE), _BLOCK_SIZE, salt=pair.sampled)
 
     def attempt(verb: Verb, block: int) -> GroupJob:

@@ -5,6 +5,7 @@ description is stored under its own hash, and one of a fixed number of slots poi
 """
 
 import hashlib
+import math
 import struct
 import threading
 import time
@@ -39,6 +40,7 @@ _SLOT_CHAIN = "slot"
 _BLOCK_SIZE = 16
 _MOST_COMPRESSED, _MOST_DECOMPRESSED = 256 * CATALOG_BYTES, 4 << 20
 _REFRESH_SECONDS = 60.0
+_SECONDS_TO_CLOSE = 3.0
 _MOST_REMEMBERED, _MOST_QUEUED = 4096, 64
 
 _Call = Callable[[Verb, GroupJob], None]
@@ -87,19 +89,19 @@ class CatalogWriter:
                     self._refresh_at.clear()
                 self._unfinished[task], self._refresh_at[scope.digest] = gate, time.monotonic() + _REFRESH_SECONDS
 
-    def settle(self) -> None:
+    def settle(self, most_seconds: float = math.inf) -> None:
         """Wait until the queued entries are written or out of time. Does not wait for a backend that is down."""
         with self._changed:
             seconds = max((gate.remaining for gate in self._unfinished.values()), default=0.0)
-            self._changed.wait_for(lambda: not self._unfinished or not self._is_usable(), seconds)
+            self._changed.wait_for(lambda: not self._unfinished or not self._is_usable(), min(seconds, most_seconds))
 
     def forget(self) -> None:
         """Make every scope due, because the store has been cleared."""
         self._refresh_at.clear()
 
     def close(self) -> None:
-        """Finish the queued entries as `settle` does, and let the thread end."""
-        self.settle()
+        """Give the queued entries a short time to finish, and let the thread end."""
+        self.settle(_SECONDS_TO_CLOSE)
         self._pool.close()
 
     def _is_usable(self) -> bool:

@@ -52,7 +52,7 @@ class KeyValueInventory(Inventory):
         is_ours = scope.namespace == self._settings.namespace
         prefix = self._backend.name_prefix if is_ours else objects.name_prefix(scope.namespace)
         with closing(_Caller(self._settings.timeout)) as caller:
-            return self._check(caller, [prefix + key.hex() for key in keys], scope.layout.block_bytes)
+            return self._check(caller, [prefix + key.hex() for key in keys], scope.layout.block_bytes, Status.CORRUPT)
 
     @cached_property
     def _backend(self) -> KeyValueBackend:
@@ -72,9 +72,9 @@ class KeyValueInventory(Inventory):
             yield {name: size for name, size in page.items() if objects.is_block_name(name, backend.name_prefix)}
 
     def _verify_alike(self, caller: _Caller, names: list[str], size: int, drop: bool) -> BlockCount:
-        """Check objects of one size. One that was evicted after it was listed is left out."""
+        """Check objects of one size. One that was evicted or rewritten after it was listed is left out."""
         if 0 < (block_bytes := size - objects.TRAILER_BYTES) <= MAX_BLOCK_BYTES:
-            statuses = self._check(caller, names, block_bytes)
+            statuses = self._check(caller, names, block_bytes, other_size=Status.MISS)
         else:
             statuses = [Status.CORRUPT] * len(names)
         bad = [name for name, status in zip(names, statuses, strict=True) if status is Status.CORRUPT]
@@ -85,19 +85,21 @@ class KeyValueInventory(Inventory):
         blocks = len(bad) + (0 if size in _OWN_SIZES else statuses.count(Status.OK))
         return BlockCount(None, blocks, blocks * size, len(bad))
 
-    def _check(self, caller: _Caller, names: Sequence[str], block_bytes: int) -> list[Status]:
-        """Read each object, and return OK, MISS or CORRUPT for it."""
+    def _check(self, caller: _Caller, names: Sequence[str], block_bytes: int, other_size: Status) -> list[Status]:
+        """Read each object, and return OK, MISS or CORRUPT for it. One that has another size gets `other_size`."""
         backend = self._backend
         statuses: list[Status] = []
         with self._staging.batches(block_bytes, range(len(names)), caller.seconds) as batches:
             for batch in batches:
                 some = [names[place] for place in batch.places]
                 caller.call(lambda: batch.transfer(backend.get, some, caller.seconds))  # noqa: B023 - called at once
-                statuses += map(_verdict, some, batch.values, batch.statuses)
+                statuses += map(_verdict, some, batch.values, batch.statuses, itertools.repeat(other_size))
         return statuses
 
 
-def _verdict(name: str, value: memoryview, status: Status) -> Status:
+def _verdict(name: str, value: memoryview, status: Status, other_size: Status) -> Status:
+    if status is Status.CORRUPT:
+        return other_size
     return Status.CORRUPT if status is Status.OK and not objects.is_intact(name, value) else status
 
 

@@ -30,7 +30,7 @@ static int method_count;
  * The handler is installed only meanwhile, so it never fights with another library's. */
 #define PER_THREAD __thread __attribute__((tls_model("initial-exec"))) /* no allocation inside the handler */
 static PER_THREAD sigjmp_buf *volatile escape;
-static PER_THREAD volatile sig_atomic_t shields, lost_pages;
+static PER_THREAD volatile sig_atomic_t guarded_queries, lost_pages;
 static struct sigaction outer_action;
 static int guards; /* guarded by the GIL */
 static uintptr_t page_bytes;
@@ -43,7 +43,7 @@ static int replace_page(void *address) {
 static void on_bus_error(int number, siginfo_t *info, void *context) {
     (void)context;
     if (escape && info->si_code > 0) siglongjmp(*escape, 1);
-    if (shields && info->si_code == BUS_ADRERR && replace_page(info->si_addr)) {
+    if (guarded_queries && info->si_code == BUS_ADRERR && replace_page(info->si_addr)) {
         lost_pages++;
         return;
     }
@@ -128,13 +128,13 @@ static PyObject *move(PyObject *module, PyObject *arguments) {
 static PyObject *raise_shield(PyObject *module, PyObject *unused) {
     (void)module, (void)unused;
     enter_guard();
-    shields++;
+    guarded_queries++;
     return PyLong_FromLong(lost_pages);
 }
 
 static PyObject *lower_shield(PyObject *module, PyObject *unused) {
     (void)module, (void)unused;
-    shields--;
+    guarded_queries--;
     leave_guard();
     return PyLong_FromLong(lost_pages);
 }

@@ -23,7 +23,9 @@ class EmbeddedDriver(Driver):
     def __init__(self, core: Settings, own: AttentionStoreSettings) -> None:
         # The engine's lock does not cover staging. A blank value unsets a setting, while None would read the variable.
         settings = {**core.model_dump(), "backend": "local", "lock_file": " ", "metrics_address": " "}
-        self._connector = kvc.connect(inner_model(own), _cache(1, False).layout, **settings)
+        # Under the real model, `connect` would take the stored records for near misses of this placeholder layout.
+        self._connector = kvc.connect(kvc.ModelIdentity("placeholder"), _cache(1, False).layout, **settings)
+        self._connector.switch_model(inner_model(own))
         self._prefixes: weakref.WeakKeyDictionary[Chain, kvc.Prefix] = weakref.WeakKeyDictionary()
         self._closing: threading.Thread | None = None
 

@@ -48,14 +48,16 @@ class EmbeddedInventory(Inventory):
         return self._ours(self._local_tier.usage())
 
     def verify(self, drop: bool) -> Iterator[BlockCount]:
-        return self._ours(self._local_tier.verify(drop))
+        return self._ours(self._local_tier.verify(drop), drop)
 
-    def _ours(self, counts: Iterable[BlockCount]) -> Iterator[BlockCount]:
+    def _ours(self, counts: Iterable[BlockCount], dropping: bool = False) -> Iterator[BlockCount]:
         for count in counts:
             scope = count.scope
             is_ours = scope and scope.namespace == self._namespace and scope.model == self._model
             if scope and is_ours and (count.bad_blocks or not _holds_core_records(scope)):
                 yield BlockCount(None, count.blocks, count.bytes, count.bad_blocks)
+            elif dropping and count.bad_blocks:  # `local` drops every damaged block in its folder, so report them all
+                yield count
 
 
 def _holds_core_records(scope: Scope) -> bool:

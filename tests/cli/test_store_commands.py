@@ -325,3 +325,14 @@ def test_commands_import_no_torch_and_verify_holds_no_more_than_a_batch():
     grown, torch = run(code).split()[-2:]
     assert int(grown) < 32 << 10  # KiB, for a store of 96 MiB
     assert torch == "False"
+
+
+def test_the_embedded_driver_gives_no_false_near_miss_and_reports_all_that_it_drops(cli, store, monkeypatch, caplog):
+    put(chain(9), namespace="other", disk_size=0)
+    damage(store, "dram", 8)
+    monkeypatch.setenv("KVC_BACKEND", "attentionstore")
+    monkeypatch.setenv("AS_DRIVER", "embedded")
+    put(chain(3))
+    assert held(chain(3)) == 3 and "near miss" not in caplog.text
+    assert cli("verify").status == 0
+    assert cli("verify", "--drop", "--json").json["dropped_blocks"] == 1

@@ -124,3 +124,39 @@ def test_a_listing_that_fails_or_hangs_is_reported_and_the_identities_are_still_
             list(tier.usage())
     finally:
         released.set()
+
+
+@over(Listing)
+def test_an_object_that_is_repaired_after_it_was_listed_is_not_dropped(cli, backend, monkeypatch):
+    put(chain(2))
+    listed = Listing.list_object_sizes
+
+    def as_it_was(self, prefix, seconds):
+        return [(name, size - (name == blocks(backend)[0])) for name, size in listed(self, prefix, seconds)]
+
+    monkeypatch.setattr(Listing, "list_object_sizes", as_it_was)
+    assert cli("verify", "--drop", "--json").json["dropped_blocks"] == 0
+    assert held(chain(2)) == 2
+
+
+@over(Listing)
+def test_damage_that_was_found_before_the_store_failed_is_reported(cli, backend, monkeypatch):
+    put(chain(3))
+    backend.values[blocks(backend)[0]] = b"too short"
+
+    def fail(*_):
+        raise ConnectionError("gone")
+
+    monkeypatch.setattr(Listing, "get", fail)  # an object without even a trailer is found bad without being read
+    found = cli("verify", "--json")
+    assert found.fails_with("1 bad block") and found.json["not_covered"] == ["dictionary"]
+
+
+@over(Listing)
+def test_explain_does_not_deny_blocks_that_the_catalog_lacks(cli, backend):
+    put(chain(2))
+    for name in set(backend.values) - set(blocks(backend)):
+        del backend.values[name]
+    shown = cli("explain", "llama").out
+    assert "Nothing is stored" not in shown and "There may still be blocks in dictionary" in shown
+    assert cli("explain", "llama", "--json").json["from_catalog"] == ["dictionary"]
