@@ -144,10 +144,12 @@ def test_damage_that_was_found_before_the_store_failed_is_reported(cli, backend,
     put(chain(3))
     backend.values[blocks(backend)[0]] = b"too short"
 
-    def fail(*_):
-        raise ConnectionError("gone")
+    def get(self, names, buffers, seconds):
+        if len(buffers[0]) == SIZE:  # the intact blocks, which are checked after the shorter object
+            raise ConnectionError("gone")
+        return FirstWriteWins.get(self, names, buffers, seconds)
 
-    monkeypatch.setattr(Listing, "get", fail)  # an object without even a trailer is found bad without being read
+    monkeypatch.setattr(Listing, "get", get)
     found = cli("verify", "--json")
     assert found.fails_with("1 bad block") and found.json["not_covered"] == ["dictionary"]
 
