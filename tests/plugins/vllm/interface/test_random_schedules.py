@@ -12,7 +12,7 @@ import pytest
 from vllm.config import SpeculativeConfig
 from vllm.v1.request import RequestStatus
 
-from tests.plugins.vllm.interface.rig import prompt
+from tests.plugins.vllm.interface.rig import PATIENCE, prompt
 
 SETUPS = {
     "full": {"kind": "full", "blocks": 36},
@@ -41,9 +41,19 @@ def misbehave(faults, chance):
     faults.before = dict.fromkeys(("lookup", "load", "save"), fault)
 
 
+def unexercised(rig, requests):
+    """Name what a schedule must include, and has not so far."""
+    counts = {
+        "preemption": sum(request.num_preemptions for request in requests),
+        "hit": rig.count("tokens_loaded"),
+        "transfer cut short": rig.count("cut_short", "load") + rig.count("cut_short", "save"),
+    }
+    return [name for name, count in counts.items() if not count]
+
+
 def play(rig, faults, seed):
-    chance = random.Random(seed)
-    misbehave(faults, random.Random(-seed))
+    chance, deadline = random.Random(seed), time.monotonic() + PATIENCE
+    misbehave(faults, random.Random(f"faults {seed}"))
     texts, names, aborted, waits, requests = [prompt(260, seed + at) for at in range(3)], [], set(), Counter(), []
     admit = rig.connector.update_state_after_alloc
 
@@ -52,7 +62,10 @@ def play(rig, faults, seed):
         admit(request, blocks, external)
 
     rig.connector.update_state_after_alloc = counting
-    while len(names) < 40 or not any(request.num_preemptions for request in requests):
+    # Thread timing decides which call gets which fault. Three errors in a row open the circuit breaker, and its pause
+    # can outlast any fixed number of requests.
+    while len(names) < 40 or unexercised(rig, requests):
+        assert time.monotonic() < deadline, f"the schedule never had a {unexercised(rig, requests)}"
         live = [request for request in rig.scheduler.requests.values() if not request.is_finished()]
         if len(live) < 6 and chance.random() < 0.4:
             text = chance.choice(texts)[: chance.choice([1, 16, 33, 100, 100, 129, 200, 200, 256])]
@@ -77,9 +90,17 @@ def play(rig, faults, seed):
 @pytest.mark.parametrize("setup", SETUPS)
 @pytest.mark.parametrize("seed", [1, 2, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 13))])
 def test_every_request_ends_rightly_and_every_block_returns(start, faults, seed, setup, asynchronous):
-    rig = start(**SETUPS[setup], chunk=96, asynchronous=asynchronous)
-    play(rig, faults, seed)
-    assert rig.count("tokens_loaded") > 0 and rig.count("cut_short", "load") + rig.count("cut_short", "save") > 0
+    play(start(**SETUPS[setup], chunk=96, asynchronous=asynchronous), faults, seed)
+
+
+def test_hits_resume_after_failed_lookups_have_opened_the_breaker(start, faults):
+    rig = start(**SETUPS["mamba"], chunk=96)
+    faults.fail("lookup")
+    for seed in range(3):
+        assert rig.run(prompt(100, seed)) == 0
+    assert faults.calls["lookup"] == 3
+    rig.ended.clear()
+    play(rig, faults, seed=1)
 
 
 @pytest.mark.parametrize("kind", ["full", "sliding"])
