@@ -2,6 +2,7 @@
 
 import errno
 import threading
+import time
 import traceback
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -69,6 +70,7 @@ class RecoveringStore(Generic[_S]):
         self.enabled, self._store = False, None
 
     def _run_counting_faults(self, work: Callable[[_S], _T], remaining: Clock) -> _T | None:
+        began, allowed = time.monotonic(), remaining()
         try:
             try:
                 result = self._run(work, remaining)
@@ -80,6 +82,9 @@ class RecoveringStore(Generic[_S]):
             traceback.clear_frames(error.__traceback__)
             raise
         except OSError as error:
+            used_its_time = allowed > 0 and time.monotonic() - began >= allowed
+            if isinstance(error, TimeoutError) and not remaining() and not used_its_time:
+                return None  # the call was ended early, as a withdrawn prefetch is, so the tier is not at fault
             kind = "full" if error.errno in _NO_SPACE else "timeout" if isinstance(error, TimeoutError) else ""
             message = f"the {self._folder.tier} tier in {str(self._folder.root)!r} failed: {error}"
             self.outage = None if kind else message

@@ -3,6 +3,7 @@
 import gc
 import os
 import sqlite3
+import time
 import weakref
 from contextlib import closing, suppress
 
@@ -150,3 +151,20 @@ def test_a_replaced_store_is_let_go_without_waiting_for_the_garbage_collector(st
             eventually(lambda: arenas[0]() is None)
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize(("seconds", "faults"), [(0, 0), (0.05, 1)])
+def test_a_locked_index_is_a_fault_only_if_the_call_had_time_to_wait(store, seconds, faults):
+    looks = []
+
+    def remaining():  # it starts when it is first read, so a slow machine cannot use the time up before the call
+        looks.append(time.monotonic())
+        return max(0, seconds - (looks[-1] - looks[0]))
+
+    with Engine().connect(disk_size=0) as connector:
+        backend = connector._session._tiers[0]._backend
+        backend._writeback.stop()  # it would wait for the lock too
+        with closing(sqlite3.connect(files(store["dram"], "index.db")[0], timeout=100)) as other:
+            other.execute("BEGIN IMMEDIATE")
+            assert backend._dram.attempt(lambda dram: dram.lease_budget([], remaining), remaining) is None
+        assert metric(connector, "backend_faults_total", backend="local", kind="timeout") == faults

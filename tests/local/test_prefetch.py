@@ -1,8 +1,14 @@
+import sqlite3
+import threading
+from contextlib import closing
+
 import pytest
 
 import kvconnector as kvc
 from kvconnector.local.dram import leases
-from tests.local import SLOT, query
+from kvconnector.local.dram.store import Dram
+from kvconnector.local.prefetch import Prefetcher
+from tests.local import SLOT, files, query
 from tests.support import MODEL, Engine, chain, eventually, metric, spawn
 
 CAPS = {"dram_size": 32 * SLOT, "disk_size": 0, "eviction": "lru", "prefetch_timeout": 600}
@@ -141,3 +147,43 @@ def test_a_load_ends_no_lease_that_came_after_it(engine, connector, await_leases
         connector.prefetch(chain(8))
         await_leases(8)
         assert flood(engine, worker, 1) == 8
+
+
+@pytest.mark.parametrize(
+    ("step", "ending", "faults"),
+    [
+        ("lease_budget", "withdrawn", 0),
+        ("add_lease", "withdrawn", 0),
+        ("add_lease", "overtaken", 0),
+        ("add_lease", "never", 1),
+    ],
+)
+def test_a_locked_index_is_a_fault_only_while_the_prefetch_is_wanted(
+    engine, connector, store, monkeypatch, step, ending, faults
+):
+    connector._session._tiers[0]._backend._writeback.stop()  # it would wait for the lock too
+    locked, ended, returned = threading.Event(), threading.Event(), threading.Event()
+    real_step, real_prefetch = getattr(Dram, step), Prefetcher.prefetch
+
+    def behind_a_lock(dram, **arguments):
+        with closing(sqlite3.connect(files(store["dram"], "index.db")[0], timeout=100)) as other:
+            other.execute("BEGIN IMMEDIATE")
+            locked.set()
+            ended.wait(100)
+            return real_step(dram, **arguments)
+
+    def prefetch(*arguments):
+        real_prefetch(*arguments)
+        returned.set()
+
+    monkeypatch.setattr(Dram, step, behind_a_lock)
+    monkeypatch.setattr(Prefetcher, "prefetch", prefetch)
+    hint = connector.prefetch(chain(8))
+    assert locked.wait(100)
+    if ending == "withdrawn":
+        hint.withdraw()
+    elif ending == "overtaken":
+        assert engine.load(connector, chain(8)).blocks == 8
+    ended.set()
+    assert returned.wait(100)
+    assert metric(connector, "backend_faults_total", backend="local", kind="timeout") == faults
