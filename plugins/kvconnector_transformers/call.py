@@ -10,6 +10,7 @@ import torch
 from transformers import GenerationConfig, GenerationMixin
 
 from kvconnector_transformers import support
+from kvconnector_transformers.weights import code
 
 _HARMLESS = frozenset(
     {
@@ -25,7 +26,6 @@ _HARMLESS = frozenset(
 )
 _TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")  # processors return these, all zero, for text alone
 _UNSUPPORTED_OPTIONS = ("output_attentions", "output_hidden_states", "token_healing")
-_KNOWN_PATCHERS = ("accelerate", "peft", "torch", "transformers")
 _MODES = ("greedy_search", "sample", "beam_search", "beam_sample")
 
 
@@ -140,8 +140,7 @@ def _is_patch(function: Any) -> bool:
     plain, owner = getattr(function, "__func__", function), getattr(function, "__self__", None)
     if function is None or (isinstance(owner, torch.nn.Module) and plain is type(owner).forward):
         return False
-    # `functools.wraps` copies `__module__`, but not the globals.
-    return str(getattr(plain, "__globals__", {}).get("__name__")).partition(".")[0] not in _KNOWN_PATCHERS
+    return code.is_foreign(plain)
 
 
 def _implied_mask(input_ids: torch.Tensor, config: Any) -> torch.Tensor:

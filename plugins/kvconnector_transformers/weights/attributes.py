@@ -8,7 +8,6 @@ import types
 import weakref
 from collections import deque
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,14 +15,14 @@ import numpy as np
 import torch
 import transformers
 
-from kvconnector_transformers.weights import offload
+from kvconnector_transformers.weights import code, offload
 
 # The configuration decides the classes and options of these packages' modules, so only their tensors count.
 _BUILT_IN = ("torch.nn.modules.", "transformers.")
 _CONFIGURED = (*_BUILT_IN, "transformers_modules.", "timm.")
 # These have no options that the names and shapes of their parameters do not show.
 _EVIDENT = (torch.nn.utils.parametrize.ParametrizationList, torch.nn.utils.parametrizations._WeightNorm)
-_BOOKKEEPING = frozenset(vars(torch.nn.Module())) | {
+BOOKKEEPING = frozenset(vars(torch.nn.Module())) | {
     "_compiled_call",
     "_compiled_call_impl",
     "_hf_hook",
@@ -51,10 +50,10 @@ _WEIGHTLESS = (
     types.NoneType,
     weakref.ref,
 )
-_SCALARS = (bool, int, float, str, enum.Enum, torch.dtype, torch.device)
+Scalar = bool | int | float | str | enum.Enum | torch.dtype | torch.device
 _CODE = (type, types.FunctionType, types.MethodType, types.BuiltinFunctionType)
 _OPERATORS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
-_DATA = (torch.Tensor, torch.ScriptObject, np.ndarray)
+_DATA = torch.Tensor | torch.ScriptObject | np.ndarray
 
 
 @dataclass
@@ -71,22 +70,18 @@ def find(model: Any) -> Attributes:
     found, modules = Attributes(), dict(model.named_modules())
     known = {id(module): f"module {path}" for path, module in modules.items()}
     known |= {id(value): f"weight {path}" for path, value in (*model.named_parameters(), *model.named_buffers())}
-    # An architecture that is not part of transformers has its layers beside its configuration class.
-    home = type(model.config).__module__.partition(".")[0]
     for path, module in modules.items():
-        kind = type(module).__base__ if "parametrizations" in module._modules else type(module)
-        if kind is None or kind.__module__.startswith("torch._dynamo."):  # the wrapper of `torch.compile`
+        if (kind := class_of(module)).__module__.startswith("torch._dynamo."):  # the wrapper of `torch.compile`
             continue
         found.custom_code |= not kind.__module__.startswith(_BUILT_IN)
-        configured = f"{kind.__module__}.".startswith((*_CONFIGURED, f"{home}.")) or kind in _EVIDENT
-        if not (configured := configured or isinstance(module, transformers.PreTrainedModel)):
+        if not (configured := is_configured(module, model)):
             found.options[f"{path}.__class__"] = kind.__qualname__
         # An adapter that is added to a model in evaluation mode starts in training mode.
         if module.training and not model.training and isinstance(module, torch.nn.Dropout) and module.p:
             found.options[f"{path}.p"] = module.p
         for name, value in _own(module):
             counts = not configured or name in ("peft_config", "_hf_hook")
-            if value is None or (not counts and isinstance(value, _SCALARS)):
+            if value is None or (not counts and isinstance(value, Scalar)):
                 continue
             leaves = dict(_leaves(f"{path}.{name}", value, known, {}))
             tensors = {place: leaf for place, leaf in leaves.items() if isinstance(leaf, _DATA)}
@@ -96,11 +91,34 @@ def find(model: Any) -> Attributes:
     return found
 
 
+def class_of(module: torch.nn.Module) -> type:
+    """Return the module's class, from before any parametrization."""
+    return type(module).__bases__[0] if "parametrizations" in module._modules else type(module)
+
+
+def is_configured(module: torch.nn.Module, model: Any) -> bool:
+    """Say whether the module's class belongs to torch, to transformers or to the architecture of `model`."""
+    # An architecture that is not part of transformers has its layers beside its configuration class.
+    home, kind = type(model.config).__module__.partition(".")[0], class_of(module)
+    configured = f"{kind.__module__}.".startswith((*_CONFIGURED, f"{home}.")) or kind in _EVIDENT
+    return configured or isinstance(module, transformers.PreTrainedModel)
+
+
+def is_replaced_method(module: torch.nn.Module, name: str) -> bool:
+    """Say whether the module's own attribute `name` stands in for a method, as accelerate's `forward` does."""
+    return callable(vars(module)[name]) and isinstance(getattr(type(module), name, None), types.FunctionType)
+
+
+def scalars(value: Any, known: dict[int, str]) -> list[tuple[str, Any]]:
+    """Return the numbers and names inside `value`, by path. `known` names objects that are not to be entered."""
+    return [(path, leaf) for path, leaf in _leaves("", value, known, {}) if isinstance(leaf, Scalar)]
+
+
 def _own(module: torch.nn.Module) -> Iterator[tuple[str, Any]]:
-    for name in sorted(vars(module).keys() - _BOOKKEEPING):
+    for name in sorted(vars(module).keys() - BOOKKEEPING):
+        if is_replaced_method(module, name):
+            continue
         value = vars(module)[name]
-        if callable(value) and isinstance(getattr(type(module), name, None), types.FunctionType):
-            continue  # a replaced method, such as accelerate's `forward`
         # PEFT names one active adapter by a string at first, and by a list after a switch.
         yield name, [value] if name in ("active_adapter", "_active_adapter") and isinstance(value, str) else value
     # accelerate's own hooks only move tensors.
@@ -123,30 +141,17 @@ def _leaves(path: str, value: Any, known: dict[int, str], seen: dict[int, Any]) 
     elif isinstance(value, _OPERATORS):
         yield path, str(value)
     elif isinstance(value, _CODE):
-        yield path, getattr(value, "__qualname__", "")
-        if captured := _captured(value):
+        yield path, code.name(value)
+        if captured := code.captured(value):
             seen[id(value)] = path, value
-            yield from (pair for pair in _leaves(path, captured, known, seen) if isinstance(pair[1], _DATA))
-    elif isinstance(value, _SCALARS + _DATA) or (members := _members(value)) is None:
+            yield from (pair for pair in _leaves(path, captured, known, seen) if isinstance(pair[1], Scalar | _DATA))
+    elif isinstance(value, Scalar | _DATA) or (members := _members(value)) is None:
         yield path, value
     else:
         if not isinstance(value, tuple):  # whether equal tuples are one object is up to Python
             seen[id(value)] = path, value
         for step, member in members:
             yield from _leaves(path + step, member, known, seen)
-
-
-def _captured(code: Any) -> list[Any]:
-    """Return the values that a function or a method refers to: its object, its defaults and its closure."""
-    if isinstance(code, types.MethodType):
-        return [code.__self__, code.__func__]
-    if not isinstance(code, types.FunctionType):
-        return []
-    captured = [*(code.__defaults__ or ()), *(code.__kwdefaults__ or {}).values()]
-    for cell in code.__closure__ or ():
-        with suppress(ValueError):  # a variable that has no value yet
-            captured.append(cell.cell_contents)
-    return captured
 
 
 def _members(value: Any) -> list[tuple[str, Any]] | None:

@@ -224,10 +224,19 @@ def test_the_layers_of_a_custom_architecture_are_described_by_its_configuration(
     class OwnConfig(transformers.LlamaConfig):
         pass
 
-    model = leaving(lambda *_: 0)
-    model.config.__class__ = OwnConfig
+    class Own(transformers.LlamaForCausalLM):
+        def __init__(self, config):
+            super().__init__(config)
+            attention(self).k_proj = Leaving(attention(self).k_proj, lambda *_: 0)
+
+    config = llama().config
+    config.__class__ = OwnConfig
+    model = Own(config).eval()
     tensors = dict(model.named_parameters()) | dict(model.named_buffers())
-    assert Weights(model, {}).identity.weights == kvc.ModelIdentity.from_tensors(tensors).weights
+    weights = Weights(model, {})
+    assert weights.identity.weights == kvc.ModelIdentity.from_tensors(tensors).weights
+    attention(model).k_proj.leave = lambda *_: 1
+    assert weights.refresh()
 
 
 @pytest.mark.parametrize("tied", [False, True])
