@@ -21,8 +21,8 @@ from kvconnector.memory.kernel import Int64s
 from kvconnector.memory.mover import Mover
 from kvconnector.telemetry.logs import Warnings
 
-# The largest `distance` that still counts as the same KV. The same tokens give other last bits in a batch of another
-# shape; docs/audit.md has the measurements behind these values.
+# The largest mean distance of a block's tensors that still counts as the same KV. The same tokens give other last bits
+# in a batch of another shape; docs/audit.md has the measurements behind these values.
 TOLERANCES = {
     "float64": 1e-4,
     "float32": 1e-3,
@@ -33,6 +33,8 @@ TOLERANCES = {
     "float8_e5m2": 0.2,
     "float8_e5m2fnuz": 0.2,
 }
+# The same for any one tensor, since the mean of a deep model would hide a few layers that are wholly wrong.
+TENSOR_TOLERANCE = 0.5
 _SCRATCH_BYTES = 16 << 20
 
 
@@ -58,20 +60,20 @@ class Values:
         """The tolerance of the least precise dtype, since its rounding errors reach the other tensors too."""
         return max(TOLERANCES[dtype] for dtype, _ in self.pieces)
 
-    def distance(self, fresh: NDArray[np.uint8], stored: NDArray[np.uint8]) -> NDArray[np.float64]:
-        """Return for each row, which is a block, the relative L2 difference of its tensors, averaged over them."""
-        total = np.zeros(len(fresh))
+    def distances(self, fresh: NDArray[np.uint8], stored: NDArray[np.uint8]) -> NDArray[np.float64]:
+        """Return the relative L2 differences, with a row for each block and a column for each of its tensors."""
+        found = np.zeros((len(fresh), len(self.pieces)))
         with np.errstate(all="ignore"):
-            for dtype, job in self.pieces:
-                one, other = _numbers(fresh[:, job], dtype), _numbers(stored[:, job], dtype)
+            for column, (dtype, span) in enumerate(self.pieces):
+                one, other = _numbers(fresh[:, span], dtype), _numbers(stored[:, span], dtype)
                 if not (finite := np.isfinite(one) & np.isfinite(other)).all():
                     # An infinity or a NaN matches only the same on the other side.
                     alike = finite | (one == other) | (np.isnan(one) & np.isnan(other))
-                    total[~alike.all(axis=1)] = np.inf
+                    found[~alike.all(axis=1), column] = np.inf
                     one, other = np.where(finite, one, 0), np.where(finite, other, 0)
                 scale = np.maximum(_norms(one), _norms(other))
-                total += np.where(scale > 0, _norms(one - other) / scale, 0)
-        return total / len(self.pieces)
+                found[:, column] += np.where(scale > 0, _norms(one - other) / scale, 0)
+        return found
 
 
 class Comparison:
@@ -80,7 +82,7 @@ class Comparison:
     def __init__(self, job: GroupJob, values: Values) -> None:
         self.job, self.values = job, values
         self.compared = self.mismatched = 0
-        self.worst = 0.0
+        self.worst_mean = self.worst_tensor = 0.0
         layout, places = job.scope.layout, np.flatnonzero(job.wanted)
         count = max(1, min(len(places), _SCRATCH_BYTES // layout.block_bytes))
         self.rounds = [places[first : first + count] for first in range(0, len(places), count)]
@@ -109,10 +111,12 @@ class Comparison:
         fresh = self._fresh[: len(places)]
         objects = fresh.ctypes.data + np.arange(len(places), dtype=np.int64) * fresh.shape[1]
         mover.move(gate, job.cache, job.ready, job.table[places], Batch(objects, np.zeros(len(places), np.uint32)))
-        distances = self.values.distance(fresh, self._stored[loaded.table[places]])
+        distances = self.values.distances(fresh, self._stored[loaded.table[places]])
+        means, largest = distances.mean(axis=1), distances.max(axis=1)
         self.compared += len(places)
-        self.mismatched += int((~(distances <= self.values.tolerance)).sum())
-        self.worst = max(self.worst, float(distances.max()))
+        self.mismatched += int((~((means <= self.values.tolerance) & (largest <= TENSOR_TOLERANCE))).sum())
+        self.worst_mean = max(self.worst_mean, float(means.max()))
+        self.worst_tensor = max(self.worst_tensor, float(largest.max()))
 
 
 class Reporter:
@@ -127,8 +131,10 @@ class Reporter:
         self._warnings.warn(
             "mismatch",
             f"an audit found wrong KV in the store: {comparison.mismatched} of {comparison.compared} blocks differ "
-            f"from freshly computed ones, by up to {comparison.worst:.3g} where {comparison.values.tolerance:g} is "
-            f"allowed, for the model {scope.model.name!r} (weights {scope.model.weights}, identity "
+            f"from freshly computed ones, by up to {comparison.worst_mean:.3g} on average and "
+            f"{comparison.worst_tensor:.3g} in one tensor, where {comparison.values.tolerance:g} and "
+            f"{TENSOR_TOLERANCE:g} are allowed, "
+            f"for the model {scope.model.name!r} (weights {scope.model.weights}, identity "
             f"{identities}, namespace {scope.namespace!r}, {scope.layout!r}); they are being replaced"
             + "".join(f", but the {name} backend cannot remove blocks and may keep them" for name in cannot_remove),
         )

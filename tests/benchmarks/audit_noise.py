@@ -53,7 +53,7 @@ def pages(model, dtype, tokens, *, chunks=(LENGTH,), padding=0, kernel="sdpa"):
 
 def distances(one, other):
     rows = (torch.cat([kv.view(torch.uint8) for kv in side], 1).numpy() for side in (one, other))
-    return audit.Values.of(kvc.PagedCache.from_tensors(one, BLOCK)).distance(*rows)
+    return audit.Values.of(kvc.PagedCache.from_tensors(one, BLOCK)).distances(*rows)
 
 
 def noise(name, dtype_name, text):
@@ -61,31 +61,33 @@ def noise(name, dtype_name, text):
     dtype = getattr(torch, dtype_name)
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype if dtype.itemsize > 1 else "bfloat16")
     shapes = [{"chunks": (50,) * 7 + (34,)}, {"chunks": (LENGTH - 32, *[1] * 32)}, {"padding": 21}, {"kernel": "eager"}]
-    worst, least_wrong = 0, float("inf")
+    noises, least_wrong = [], float("inf")
     for tokens in (text[:LENGTH], text[20_000:][:LENGTH]):
         whole = pages(model, dtype, tokens)
-        worst = max(worst, *(distances(whole, pages(model, dtype, tokens, **shape)).max() for shape in shapes))
+        noises += [distances(whole, pages(model, dtype, tokens, **shape)) for shape in shapes]
         wrong = torch.cat([tokens[:100], tokens[100:101] + 1, tokens[101:]])
-        least_wrong = min(least_wrong, distances(whole, pages(model, dtype, wrong)).max())
+        least_wrong = min(least_wrong, distances(whole, pages(model, dtype, wrong)).mean(1).max())
+    worst, in_one = max(noise.mean(1).max() for noise in noises), max(noise.max() for noise in noises)
     tolerance = audit.TOLERANCES[dtype_name]
-    print(f"| `{dtype_name}` | {worst:.2g} | {tolerance:g} | {least_wrong:.2g} |", flush=True)
-    return worst <= tolerance < least_wrong
+    print(f"| `{dtype_name}` | {worst:.2g} | {tolerance:g} | {least_wrong:.2g} | {in_one:.2g} |", flush=True)
+    return worst <= tolerance < least_wrong and in_one <= audit.TENSOR_TOLERANCE
 
 
 def false_alarms(name, text, blocks):
     """Store prompts one by one, then audit every hit in padded batches of other sizes, and return the mismatches."""
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="bfloat16")
-    chance, worst, distance = random.Random(0), [0.0], audit.Values.distance
+    chance, means, tensors, measure = random.Random(0), [0.0], [0.0], audit.Values.distances
 
     def note(*arguments):
-        worst.append((found := distance(*arguments)).max())
+        means.append((found := measure(*arguments)).mean(1).max())
+        tensors.append(found.max())
         return found
 
     def generate(rows):
         batch = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=-1, padding_side="left")
         cached.generate(batch.clamp(min=0), attention_mask=(batch >= 0).long(), max_new_tokens=1, do_sample=False)
 
-    with CachedModel(model, audit=1) as cached, mock.patch.object(audit.Values, "distance", note):
+    with CachedModel(model, audit=1) as cached, mock.patch.object(audit.Values, "distances", note):
         while (audited := metric(cached.connector, "audit_blocks_total")) < blocks:
             prompts = [text[chance.randrange(len(text) - 512) :][: chance.randrange(300, 340)] for _ in range(6)]
             for prompt in prompts:
@@ -95,7 +97,8 @@ def false_alarms(name, text, blocks):
                 for first in range(0, len(prompts), size):
                     generate(prompts[first : first + size])
         mismatches = metric(cached.connector, "audit_mismatches_total")
-    print(f"{audited:,.0f} blocks audited in bfloat16: {mismatches:.0f} mismatches, largest distance {max(worst):.2g}")
+    print(f"{audited:,.0f} blocks audited in bfloat16: {mismatches:.0f} mismatches")
+    print(f"The largest distance was {max(means):.2g} for a block, and {max(tensors):.2g} for one tensor")
     return mismatches
 
 
@@ -110,7 +113,8 @@ def main():
     with tempfile.TemporaryDirectory(dir="/dev/shm") as folder, torch.no_grad():
         os.environ.update(KVC_BACKEND="local", KVC_DRAM_DIR=folder, KVC_DRAM_SIZE="512MB", KVC_DISK_SIZE="0")
         os.environ.update(KVC_TIMEOUT="120")
-        print("| KV dtype | Largest distance between batch shapes | Tolerance | One wrong token |\n|---|---|---|---|")
+        print("| KV dtype | Between batch shapes | Tolerance | One wrong token | One tensor between batch shapes |")
+        print("|---|---|---|---|---|")
         separated = [noise(options.model, dtype, text) for dtype in options.dtypes]
         return int(bool(options.blocks and false_alarms(options.model, text, options.blocks)) or not all(separated))
 

@@ -14,9 +14,9 @@ PREFIX, TABLE = chain(6), [5, 0, 3, 1, 4, 2]
 
 
 class Pool:
-    def __init__(self, dtype="float32", as_bytes=False, **options):
+    def __init__(self, dtype="float32", as_bytes=False, tensors=2, **options):
         generator = torch.Generator().manual_seed(0)
-        self.tensors = [torch.randn(6, 16, 32, generator=generator).to(getattr(torch, dtype)) for _ in range(2)]
+        self.tensors = [torch.randn(6, 16, 32, generator=generator).to(getattr(torch, dtype)) for _ in range(tensors)]
         described = [tensor.view(torch.uint8) if as_bytes else tensor for tensor in self.tensors]
         self.cache = kvc.PagedCache.from_tensors(described, 16, **options)
 
@@ -50,6 +50,17 @@ def test_a_difference_past_the_tolerance_is_counted_logged_and_replaced(dtype, c
         assert pool.audit(connector) == [18, 1]
         assert metric(connector, "tokens_loaded_total", tier="dram") == 6 * 16
     assert "1 of 6 blocks" in caplog.text and "'audited' (weights audited weights" in caplog.text
+
+
+@pytest.mark.parametrize("spoil", [torch.zeros_like, torch.neg, lambda values: values.roll(1, 0)])
+def test_one_wrong_tensor_is_found_in_a_deep_model(spoil):
+    pool = Pool("bfloat16", tensors=160)
+    with kvc.connect(MODEL, pool.cache) as connector:
+        connector.save(PREFIX, TABLE)
+        pool.tensors[70][3] *= 0.7  # as when rounding sends a token to another expert
+        assert pool.audit(connector) == [6, 0]
+        pool.tensors[70][3] = spoil(pool.tensors[70][3])
+        assert pool.audit(connector) == [12, 1] and pool.is_stored(connector)
 
 
 @pytest.mark.parametrize("written_back", [False, True])
