@@ -58,7 +58,8 @@ class PagedCache:
 
         Raises `ValueError` for a tensor that cannot be copied into. A tensor whose storage later moves, as by
         `share_memory_`, `resize_` or `set_`, is followed if its layout stays the same. Otherwise loads and saves raise
-        `ValueError`.
+        `ValueError`. torch does not link a view to its base if it was made in inference mode or with another dtype, so
+        after giving such a base other memory, call this again.
         """
         if is_tensor(tensors) or not isinstance(tensors, Iterable):
             raise ValueError("tensors must be a list of tensors; pass a single one as [tensor]")
