@@ -47,7 +47,8 @@ def test_transformers_saves_under_the_golden_keys(monkeypatch, salt):
     for weight in model.parameters():
         weight.data = (torch.arange(weight.numel()) % 61 - 30).view(weight.shape) / 256
     # The defaults and the buffers that a model gets vary with the version of transformers, and the latter with the CPU.
+    # They are pinned on the classes, since a method that is replaced on the model itself counts as an edit.
     monkeypatch.setattr(type(config), "to_json_string", lambda *_, **__: json.dumps(golden.MODEL_CONFIG))
-    monkeypatch.setattr(model, "named_buffers", lambda *_, **__: iter([("frequencies", torch.ones(4))]))
+    monkeypatch.setattr(type(model), "named_buffers", lambda *_, **__: iter([("frequencies", torch.ones(4))]))
     with golden.saving_golden_keys("transformers", f"salt {salt}"), CachedModel(model.eval()) as cached:
         cached.generate(torch.arange(3, 40)[None], salt=salt, max_new_tokens=1, do_sample=False)
