@@ -141,6 +141,13 @@ class Connector:
         """Start a `lookup`, and return a future of its result at once."""
         return self._lookup(prefix, start, limit, timeout).future
 
+    def locate_async(
+        self, prefix: Prefix, *, start: int = 0, limit: int | None = None, timeout: float | None = None
+    ) -> Future[Transfer]:
+        """Start a `lookup` that also says which tiers hold the blocks, from which to estimate a load's time."""
+        span = self._span(prefix, start, limit, aligned=True)
+        return self._session.start("lookup", self._session.operations.locate(span), timeout).future
+
     def stored(self, prefix: Prefix, *, timeout: float | None = None) -> list[bool]:
         """Say for each block whether every shard has it. Only a group with a window is searched past a gap."""
         span = self._span(prefix, 0, None, aligned=True)
@@ -162,21 +169,36 @@ class Connector:
         return self._load(prefix, block_ids, start, timeout).future
 
     def save(
-        self, prefix: Prefix, block_ids: Any, start: int = 0, *, timeout: float | None = None, audit: bool = False
+        self,
+        prefix: Prefix,
+        block_ids: Any,
+        start: int = 0,
+        *,
+        timeout: float | None = None,
+        audit: bool = False,
+        awaited: bool = False,
     ) -> Transfer:
         """Store the blocks of `prefix` from `start` on, reading them from `block_ids`.
 
         Returns how many consecutive blocks every other client can now read. Pass `audit` for blocks that the engine has
         computed although they were stored. They are compared with the stored ones first, and replace them if any
-        differs by more than rounding explains.
+        differs by more than rounding explains. Pass `awaited` if a decode instance is waiting for the blocks, so that
+        the store keeps them until they are loaded. With KVC_ROLE=prefill every save is awaited.
         """
-        return self._save(prefix, block_ids, start, timeout, audit).result()
+        return self._save(prefix, block_ids, start, timeout, audit, awaited).result()
 
     def save_async(
-        self, prefix: Prefix, block_ids: Any, start: int = 0, *, timeout: float | None = None, audit: bool = False
+        self,
+        prefix: Prefix,
+        block_ids: Any,
+        start: int = 0,
+        *,
+        timeout: float | None = None,
+        audit: bool = False,
+        awaited: bool = False,
     ) -> Future[Transfer]:
         """Start a `save`, and return its future. The blocks must not change until that is done."""
-        return self._save(prefix, block_ids, start, timeout, audit).future
+        return self._save(prefix, block_ids, start, timeout, audit, awaited).future
 
     def prefetch(self, prefix: Prefix) -> Prefetch:
         """Say that a request for `prefix` is queued, so that the store can move its blocks to a faster tier.
@@ -239,11 +261,19 @@ class Connector:
         return self._session.start("load", self._session.operations.load(span), timeout)
 
     def _save(
-        self, prefix: Prefix, block_ids: Any, start: int, timeout: float | None, audit: bool = False
+        self,
+        prefix: Prefix,
+        block_ids: Any,
+        start: int,
+        timeout: float | None,
+        audit: bool = False,
+        awaited: bool = False,
     ) -> Call[Transfer]:
         if isinstance(prefix, Prefix) and not self._session.settings.cache_output:
             prefix = prefix._without_output()
         span = self._span(prefix, start, None, aligned=False, tables=self._tables(block_ids))
+        for job in span.jobs:
+            job.awaited = bool(awaited) or self.settings.role == "prefill"
         # Comparing gets half of the time, so that the rest is left for replacing.
         seconds = (timeout if isinstance(timeout, int | float) else self.settings.timeout) / 2 if audit else 0
         return self._session.start("save", self._session.operations.save(span, seconds), timeout)

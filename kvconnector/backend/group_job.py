@@ -49,6 +49,7 @@ class GroupJob:
     ready: Event | None = None  # completes once the GPU has done the work that was queued before the call
     start: int = 0  # the caller skipped the places before this one
     hint: Hint | None = None
+    awaited: bool = False  # another instance is waiting for this save
     tiers: dict[str, Mask] = field(default_factory=dict)
     failures: dict[Reason, Mask] = field(default_factory=dict)  # in the order of occurrence, without misses
 
@@ -89,10 +90,10 @@ class GroupJob:
                 lacking &= ~places
         return lacking
 
-    def succeed(self, places: list[int], tier: str) -> None:
+    def succeed(self, places: list[int] | Int64s, tier: str) -> None:
         self.tiers.setdefault(tier, np.zeros_like(self.wanted))[places] = True
 
-    def fail(self, places: list[int] | Mask, reason: Reason) -> None:
+    def fail(self, places: list[int] | Int64s | Mask, reason: Reason) -> None:
         if reason != "miss":
             self.failures.setdefault(reason, np.zeros_like(self.wanted))[places] = True
 
@@ -103,6 +104,7 @@ class GroupJob:
     def only(self, wanted: Mask) -> GroupJob:
         """Return a job for the `wanted` places of the same chain, with no results recorded yet."""
         other = GroupJob(self.scope, self.prefix, wanted, self.cache, self.table, self.ready, self.start)
+        other.awaited = self.awaited
         if "keys" in self.__dict__:
             other.keys = self.keys
         return other

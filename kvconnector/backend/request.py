@@ -61,6 +61,7 @@ class Request:
         self._job, self._gate, self._mover, self._tier = job, gate, mover, tier
         self._verb = verb
         self._verified = np.zeros_like(job.wanted)
+        self._rest: tuple[str, Callable[[], None]] | None = None
 
     @property
     def keys(self) -> Sequence[bytes]:
@@ -116,6 +117,16 @@ class Request:
     def prompt_blocks(self) -> int:
         """How many full blocks the prompt has. The later blocks of the chain are generated output."""
         return self._job.prefix._prompt_tokens // self.layout.block_size
+
+    @property
+    def whole_chain(self) -> bool:
+        """Whether every request for any of these keys has the chain from block 0 on, as one made from tokens does."""
+        return not self._job.prefix._is_hashed
+
+    @property
+    def awaited(self) -> bool:
+        """Whether a decode instance is waiting for this save, so that its blocks should be kept until they are read."""
+        return self._job.awaited
 
     @property
     def hint(self) -> PrefetchHint | None:
@@ -175,6 +186,20 @@ class Request:
                 raise ValueError("a block was reported as loaded that `scatter` did not verify")
             else:
                 self._job.succeed(places, tier or self._tier)
+
+    def continue_in(self, tier: str, work: Callable[[], None]) -> None:
+        """Have the core call `work` for the rest of this lookup or load, after the backend's method has returned.
+
+        `tier` names a slow part of the store, which gets its own threads and circuit breaker. If `work` hangs or
+        raises, requests that do not need that part are not affected. `work` may be refused, and then is not called.
+        """
+        self._rest = tier, work
+
+    def _finish_here(self) -> None:
+        """Do on this thread what `continue_in` has left."""
+        if self._rest:
+            (_, work), self._rest = self._rest, None
+            work()
 
     def on_withdrawal(self, callback: Callable[[], None]) -> None:
         """In a prefetch, run `callback` when the prefetch is withdrawn, however late. It must not block."""

@@ -183,7 +183,8 @@ class _Blocks:
 
 def _call_directly(tier: GuardedBackend, verb: Verb, job: GroupJob, gate: Gate, *, transient: bool) -> None:
     with closing(Mover(1, None)) as mover:
-        getattr(tier.unguarded(), verb)(Request(verb, job, gate, mover, tier.name, transient))
+        getattr(tier.unguarded(), verb)(request := Request(verb, job, gate, mover, tier.name, transient))
+        request._finish_here()
 
 
 def _add_entry(blocks: _Blocks, scope: Scope, can_remove: bool) -> None:

@@ -209,6 +209,7 @@ class GuardedBackend:
         if request.wanted:
             gate.check()
             getattr(backend, verb)(request)
+            request._finish_here()
 
 
 def _retried(attempt: Callable[[], None], gate: Gate) -> None:

@@ -65,6 +65,11 @@ class Operations:
             self._record("lookup", began, cuts.first_failure(span.jobs, cut, "miss") if cut < span.end else None)
         return cut - span.start
 
+    def locate(self, span: Span) -> Operation[Transfer]:
+        cut = span.start + (yield from self.lookup(span))
+        reason = cuts.first_failure(span.jobs, cut, "miss") if cut < span.end else None
+        return cuts.transfer(span.jobs, span.start, cut, reason)
+
     def load(self, span: Span) -> Operation[Transfer]:
         began, jobs, goal = time.monotonic(), span.jobs, span.end
         reason: Reason = "miss"

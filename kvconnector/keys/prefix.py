@@ -40,6 +40,7 @@ class Prefix:
     _prompt_key: bytes = field(default=b"", compare=False)  # of the prompt's last full block, which `head` may cut off
     _pairs: tuple[digest_pairs.Pair, ...] = field(default=(), compare=False)  # found in `adapter`
     _sampled: Prefix | None = field(default=None, compare=False)  # the same chain under their sampled digests
+    _is_hashed: bool = field(default=False, compare=False)  # made by `from_hashes`
 
     def __post_init__(self) -> None:
         blocks = min(len(self.keys), self._prompt_tokens // self.block_size - self._first_block)
@@ -138,7 +139,9 @@ class Prefix:
             raise ValueError("hashes must be chained, but the same hash stands for two blocks")
         tokens = end * block_size if token_count is None else whole_number("token_count", token_count, end * block_size)
         prompt_length = _optional("prompt_length", prompt_length)
-        return cls(block_size, tuple(keys), (), items, tokens, prompt_length, False, first_block, parent_key)
+        return cls(
+            block_size, tuple(keys), (), items, tokens, prompt_length, False, first_block, parent_key, _is_hashed=True
+        )
 
     def head(self, blocks: int) -> Prefix:
         """Return the first `blocks` blocks. They still belong to the same request, so `reusable` answers as before."""
