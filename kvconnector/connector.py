@@ -12,15 +12,16 @@ from typing import Any
 import numpy as np
 from prometheus_client import CollectorRegistry
 
-from kvconnector.backend.group_job import HOLE, GroupJob, Hint
+from kvconnector.backend import block_table, places
+from kvconnector.backend.group_job import GroupJob, Hint
 from kvconnector.backend.result import Transfer
 from kvconnector.base.errors import whole_number
+from kvconnector.base.switch_interval import short_interval
 from kvconnector.diagnose import near_miss
 from kvconnector.dispatch import cuts
 from kvconnector.dispatch.model_scopes import ModelScopes
 from kvconnector.dispatch.operations import Span
-from kvconnector.dispatch.runner import Call
-from kvconnector.dispatch.session import Session
+from kvconnector.dispatch.runner import Call, Session
 from kvconnector.keys.identity import ModelIdentity
 from kvconnector.keys.layout import Layout
 from kvconnector.keys.prefix import Prefix
@@ -151,8 +152,9 @@ class Connector:
     def stored(self, prefix: Prefix, *, timeout: float | None = None) -> list[bool]:
         """Say for each block whether every shard has it. Only a group with a window is searched past a gap."""
         span = self._span(prefix, 0, None, aligned=True)
-        self._session.start("lookup", self._session.operations.lookup(span, counted=False), timeout).result()
-        found = np.all([np.repeat(job.done(), job.ratio) for job in span.jobs], axis=0).tolist()
+        operation = self._session.operations.lookup(span, counted=False, stops_early=False)
+        self._session.start("lookup", operation, timeout).result()
+        found = np.all([places.as_mask(job.done(), job.length).repeat(job.ratio) for job in span.jobs], axis=0).tolist()
         return [*found, *[False] * (len(prefix.keys) - len(found))]
 
     def load(self, prefix: Prefix, block_ids: Any, start: int = 0, *, timeout: float | None = None) -> Transfer:
@@ -160,13 +162,20 @@ class Connector:
 
         Returns how many consecutive blocks were loaded. The engine's blocks after those hold nothing usable.
         """
-        return self._load(prefix, block_ids, start, timeout).result()
+        short_interval.hold(holder := object())
+        try:
+            return self._load(prefix, block_ids, start, timeout).result()
+        finally:
+            short_interval.release(holder)
 
     def load_async(
         self, prefix: Prefix, block_ids: Any, start: int = 0, *, timeout: float | None = None
     ) -> Future[Transfer]:
         """Start a `load`, and return its future. Leave the blocks alone until it is done. Callbacks must not block."""
-        return self._load(prefix, block_ids, start, timeout).future
+        future = self._load(prefix, block_ids, start, timeout).future
+        short_interval.hold(future)
+        future.add_done_callback(short_interval.release)
+        return future
 
     def save(
         self,
@@ -213,7 +222,7 @@ class Connector:
         call = self._session.start("prefetch", self._session.operations.prefetch(span))
 
         def withdraw() -> None:
-            call.abandon()
+            call.end_by(0)
             with suppress(InvalidStateError):
                 hint.withdrawn.set_result(None)
 
@@ -228,8 +237,7 @@ class Connector:
         while True:
             span = self._span(prefix, 0, None, aligned=False)
             call = self._session.start("lookup", self._session.operations.lookup(span, counted=False))
-            if found is not None and not call.finishes_by(deadline):
-                call.abandon()
+            if found is not None and not call.end_by(deadline):
                 return found
             found, left = call.result(), deadline - time.monotonic()
             if found == span.end or left <= 0:
@@ -242,7 +250,11 @@ class Connector:
         return self._session.clear()
 
     def close(self) -> None:
-        """Finish the calls in flight, finish writing blocks to disk, and close the backends."""
+        """Finish the calls in flight, write blocks back to disk, and close the backends.
+
+        Takes at most KVC_TIMEOUT or 2 s, whichever is longer. Calls that are still running halfway end with the reason
+        `timeout`. Blocks that there is no time to write back stay in DRAM, and the next process writes them.
+        """
         if self._owns_session:
             self._session.close()
 
@@ -272,8 +284,9 @@ class Connector:
         if isinstance(prefix, Prefix) and not self._session.settings.cache_output:
             prefix = prefix._without_output()
         span = self._span(prefix, start, None, aligned=False, tables=self._tables(block_ids))
-        for job in span.jobs:
-            job.awaited = bool(awaited) or self.settings.role == "prefill"
+        if awaited or self._session.settings.role == "prefill":
+            for job in span.jobs:
+                job.awaited = True
         # Comparing gets half of the time, so that the rest is left for replacing.
         seconds = (timeout if isinstance(timeout, int | float) else self.settings.timeout) / 2 if audit else 0
         return self._session.start("save", self._session.operations.save(span, seconds), timeout)
@@ -282,7 +295,7 @@ class Connector:
         if not self._caches:
             raise ValueError("this connector was given layouts alone, so it can only look up")
         if len(self._caches) == 1:
-            nested = isinstance(block_ids, list | tuple) and len(block_ids) == 1 and np.ndim(block_ids[0]) == 1
+            nested = isinstance(block_ids, list | tuple) and len(block_ids) == 1 and block_table.is_table(block_ids[0])
             return block_ids if nested else [block_ids]
         if not isinstance(block_ids, list | tuple) or len(block_ids) != len(self._caches):
             raise ValueError(f"block_ids must be a list of {len(self._caches)} block tables, one for each cache")
@@ -302,11 +315,12 @@ class Connector:
         jobs, scopes = [], self._model_scopes.scopes()
         for number, scope in enumerate(scopes.full[: len(tables) or None]):
             ratio = scope.layout.block_size // prefix.block_size
-            job = GroupJob(scope, prefix, np.arange(last // ratio) >= start // ratio, start=start // ratio)
+            first, end = start // ratio, last // ratio
+            job = GroupJob(scope, prefix, end, places.between(first, end), start=min(first, end))
             if tables:
                 job.cache = self._caches[number] = self._caches[number]._followed()
-                job.table = cuts.block_table(tables[number], job.cache, start // ratio, last // ratio)
-                job.wanted &= job.table != HOLE
+                job.table, holes = block_table.read(tables[number], job.cache, first, end)
+                job.wanted &= ~holes
                 job.ready = job.cache._device.runtime.mark() if job.cache._device else None
             jobs.append(job)
         return Span(

@@ -97,6 +97,6 @@ def fast_forward(monkeypatch):
     def fast_forward(connector, seconds):
         before = time.monotonic
         monkeypatch.setattr(time, "monotonic", lambda: before() + seconds)
-        connector._session._runner.alarm.set(0, lambda: None)  # wakes it to look at the clock
+        connector._session.alarm.set(0, lambda: None)  # wakes it to look at the clock
 
     return fast_forward

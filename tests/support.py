@@ -93,11 +93,12 @@ def eventually(condition, seconds=120):
 
 def raise_time_floors(patch=setattr):
     """Let a short KVC_TIMEOUT make an outage brief, without also hurrying the start or cutting a lookup to a tenth."""
-    from kvconnector.dispatch import guarded_backend
+    from kvconnector.dispatch import guarded_backend, runner
     from kvconnector_mooncake import backend
 
     for module, name in (
         (guarded_backend, "_LEAST_TO_SET_UP"),
+        (runner, "_LEAST_TO_CLOSE"),
         (guarded_backend, "_SHORTEST_LOOKUP"),
         (backend, "_LEAST_TO_JOIN"),
     ):

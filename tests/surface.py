@@ -110,7 +110,7 @@ def _commands():
 
 
 def _metrics():
-    for metric in vars(Metrics()).values():
+    for metric in Metrics().registry._collector_to_names:
         if hasattr(metric, "_labelnames"):
             yield f"metric {metric._type} {metric._name}{{{', '.join(metric._labelnames)}}}"
 

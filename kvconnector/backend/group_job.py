@@ -8,19 +8,16 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-import numpy as np
-
+from kvconnector.backend.places import Places
 from kvconnector.backend.result import Reason
 from kvconnector.base.lazy import cached_property
 from kvconnector.keys.prefix import Prefix
 from kvconnector.keys.scope import Scope
 from kvconnector.memory.cache import PagedCache
-from kvconnector.memory.kernel import Int64s, Mask
+from kvconnector.memory.kernel import Int64s
 
 if TYPE_CHECKING:
     from kvconnector.memory.gpu.device import Event
-
-HOLE = -1
 
 
 @dataclass(frozen=True)
@@ -37,74 +34,85 @@ class Hint:
 class GroupJob:
     """One call's work for one cache group on one shard.
 
-    A place is an index into this group's own blocks, each of which spans `ratio` blocks of the prefix. `wanted`, and
-    the masks in `tiers` (successes) and `failures`, have one entry for each place.
+    A place is an index into this group's own blocks, each of which spans `ratio` blocks of the prefix. The chain has
+    `length` of them. `wanted`, and the values of `tiers` (successes) and `failures`, are sets of places.
     """
 
     scope: Scope
     prefix: Prefix
-    wanted: Mask
+    length: int
+    wanted: Places
     cache: PagedCache | None = None
-    table: Int64s | None = None  # the block id at each place, or HOLE
+    table: Int64s | None = None  # the block id at each place from `start` on
     ready: Event | None = None  # completes once the GPU has done the work that was queued before the call
     start: int = 0  # the caller skipped the places before this one
     hint: Hint | None = None
     awaited: bool = False  # another instance is waiting for this save
-    tiers: dict[str, Mask] = field(default_factory=dict)
-    failures: dict[Reason, Mask] = field(default_factory=dict)  # in the order of occurrence, without misses
+    tiers: dict[str, Places] = field(default_factory=dict)
+    failures: dict[Reason, Places] = field(default_factory=dict)  # in the order of occurrence, without misses
 
-    @property
-    def ratio(self) -> int:
-        return self.scope.layout.block_size // self.prefix.block_size
+    def __post_init__(self) -> None:
+        layout = self.scope.layout
+        self.ratio = layout.block_size // self.prefix.block_size
+        # How many blocks before a cut the group needs, or None for all of them.
+        self.window_blocks = None if layout.window is None else -(-layout.window // layout.block_size)
 
     @property
     def token_bytes(self) -> float:
         return self.scope.layout.block_bytes / self.scope.layout.block_size
 
-    @property
-    def window_blocks(self) -> int | None:
-        """How many blocks before a cut the group needs, or None for all of them."""
-        layout = self.scope.layout
-        return None if layout.window is None else -(-layout.window // layout.block_size)
-
     @cached_property
     def keys(self) -> Sequence[bytes]:
         """The stored key at each place."""
-        return self.scope.stored_keys(self.prefix.keys[self.ratio - 1 : len(self.wanted) * self.ratio : self.ratio])
+        return self.scope.stored_keys(self.prefix.keys[self.ratio - 1 : self.length * self.ratio : self.ratio])
 
-    def done(self) -> Mask:
-        """Say which places some tier has found, loaded or stored."""
-        done = np.zeros_like(self.wanted)
-        for mask in list(self.tiers.values()):
-            done |= mask
+    def done(self) -> Places:
+        """Return the places that some tier has found, loaded or stored."""
+        done = 0
+        for places in tuple(self.tiers.values()):
+            done |= places
         return done
 
-    def pending(self) -> Mask:
-        return self.wanted & ~self.done()
+    def pending(self) -> Places:
+        return self.wanted & ~self.done() if self.tiers else self.wanted
 
-    def lacking(self) -> Mask:
-        """Say which pending places are missing or corrupt in the tiers asked so far, as opposed to unanswered."""
+    def lacking(self) -> Places:
+        """Return the pending places that are missing or corrupt in the tiers asked so far, as opposed to unanswered."""
         lacking = self.pending()
-        for reason, places in list(self.failures.items()):
+        for reason, places in tuple(self.failures.items()):
             if reason != "corrupt":
                 lacking &= ~places
         return lacking
 
-    def succeed(self, places: list[int] | Int64s, tier: str) -> None:
-        self.tiers.setdefault(tier, np.zeros_like(self.wanted))[places] = True
+    def succeed(self, places: Places, tier: str) -> None:
+        if places:
+            self.tiers[tier] = self.tiers.get(tier, 0) | places
 
-    def fail(self, places: list[int] | Int64s | Mask, reason: Reason) -> None:
-        if reason != "miss":
-            self.failures.setdefault(reason, np.zeros_like(self.wanted))[places] = True
+    def fail(self, places: Places, reason: Reason) -> None:
+        if places and reason != "miss":
+            self.failures[reason] = self.failures.get(reason, 0) | places
 
     def fault(self, place: int) -> Reason | None:
         """Return the first fault recorded for `place`. A fault in one tier is reported ahead of a miss in another."""
-        return next((reason for reason, places in list(self.failures.items()) if places[place]), None)
+        return next((reason for reason, places in tuple(self.failures.items()) if places >> place & 1), None)
 
-    def only(self, wanted: Mask) -> GroupJob:
+    def only(self, wanted: Places) -> GroupJob:
         """Return a job for the `wanted` places of the same chain, with no results recorded yet."""
-        other = GroupJob(self.scope, self.prefix, wanted, self.cache, self.table, self.ready, self.start)
+        other = GroupJob(self.scope, self.prefix, self.length, wanted, self.cache, self.table, self.ready, self.start)
         other.awaited = self.awaited
         if "keys" in self.__dict__:
             other.keys = self.keys
         return other
+
+
+def give_up(jobs: Sequence[GroupJob], reason: Reason) -> None:
+    """Record `reason` as the failure of every block that is still pending."""
+    for job in jobs:
+        job.fail(job.pending(), reason)
+
+
+def count_pending(jobs: Sequence[GroupJob]) -> int:
+    count = 0
+    for job in jobs:
+        count += job.pending().bit_count()
+    return count

@@ -4,23 +4,25 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
+from kvconnector.backend import places as sets
 from kvconnector.backend.group_job import GroupJob
+from kvconnector.backend.places import Places, Selection
 from kvconnector.base.lazy import cached_property
 from kvconnector.keys.layout import Layout
 from kvconnector.memory import kernel
-from kvconnector.memory.cache import PagedCache
-from kvconnector.memory.gate import DeadlineExceeded, Gate
+from kvconnector.memory.gate import Gate
 from kvconnector.memory.host import Batch
-from kvconnector.memory.kernel import Int64s
+from kvconnector.memory.kernel import Checksums, Mask
 from kvconnector.memory.mover import Mover
 
 Verb = Literal["lookup", "load", "save", "remove", "prefetch"]
+Integers = Sequence[int] | NDArray[np.integer[Any]]
 
 
 class Status(enum.Enum):
@@ -49,19 +51,28 @@ class Request:
 
     A place is an index into `keys`. `wanted` lists the places to look up, load or save, in ascending order. If
     `layout.window` is None, a block is useless without those before it, so the work may stop at the first failure.
+    Places, addresses and checksums may be given as lists, ranges or numpy arrays of integers.
     """
 
-    def __init__(self, verb: Verb, job: GroupJob, gate: Gate, mover: Mover, tier: str, transient: bool = False) -> None:
-        self._allowed = job.pending()
-        places = np.flatnonzero(self._allowed)
-        unbroken = len(places) and places[-1] - places[0] == len(places) - 1
-        self.wanted: Sequence[int] = range(places[0], places[-1] + 1) if unbroken else places.tolist()
+    def __init__(
+        self,
+        verb: Verb,
+        job: GroupJob,
+        gate: Gate,
+        mover: Mover,
+        tier: str,
+        transient: bool = False,
+        among: Places = -1,
+    ) -> None:
+        self._allowed = job.pending() & among
+        self.wanted: Sequence[int] = sets.listed(self._allowed)
         self.transient = transient
         """True for a block that the core moves for itself, as in warm-up. Evict nothing to make room for it."""
         self._job, self._gate, self._mover, self._tier = job, gate, mover, tier
         self._verb = verb
-        self._verified = np.zeros_like(job.wanted)
-        self._rest: tuple[str, Callable[[], None]] | None = None
+        self._verified: Places = 0
+        self._rest_in = ""
+        self._rest: Callable[[], None] | None = None
 
     @property
     def keys(self) -> Sequence[bytes]:
@@ -101,7 +112,7 @@ class Request:
     def token_ids(self) -> Sequence[int] | None:
         """The tokens of `keys`, or None where they are unknown or a salt, an adapter or media also matter."""
         prefix = self._job.prefix
-        return prefix.token_ids[: len(self._job.wanted) * self.layout.block_size] if prefix._plain else None
+        return prefix.token_ids[: self._job.length * self.layout.block_size] if prefix._plain else None
 
     @property
     def start(self) -> int:
@@ -139,53 +150,54 @@ class Request:
         """The seconds until the deadline. At 0 the call is over, and `gather` and `scatter` raise, so return."""
         return self._gate.remaining
 
-    def gather(self, places: Sequence[int], addresses: Sequence[int]) -> list[int]:
+    def gather(self, places: Integers, addresses: Integers) -> list[int]:
         """Copy the engine's block at each of `places` to `layout.block_bytes` bytes at the matching address.
 
         Returns the checksums to store with the blocks. Raises `DeadlineExceeded` once the call is over, and
         `ValueError` outside a save or for a place that is not wanted.
         """
-        cache, blocks, objects = self._arguments("save", places, addresses)
-        crcs = kernel.seeds(self.keys[place] for place in places)
-        if not self._mover.move(self._gate, cache, self._job.ready, blocks, Batch(objects, crcs)).all():
+        good, crcs = self._move("save", self._select(places)[0], addresses, None)
+        if not good.all():
             raise OSError("a mapped file was cut while a block was being written to it")
         return list(crcs.tolist())
 
-    def scatter(self, places: Sequence[int], addresses: Sequence[int], checksums: Sequence[int]) -> list[bool]:
+    def scatter(self, places: Integers, addresses: Integers, checksums: Integers) -> list[bool]:
         """Copy the bytes at each address to the engine's block at the matching place, verifying them.
 
         `checksums` are those that `gather` returned. Returns whether each block matched. One that did not is zeroed,
         and may not be reported as loaded. Raises `DeadlineExceeded` once the call is over, and `ValueError` outside a
         load or for a place that is not wanted or is already loaded.
         """
-        cache, blocks, objects = self._arguments("load", places, addresses)
-        if len(checksums) != len(places):
-            raise ValueError(f"{len(checksums)} checksums were given for {len(places)} blocks")
-        if self._job.done()[list(places)].any():
-            raise ValueError("a block that was reported as loaded may not be overwritten")
-        self._verified[list(places)] = False
-        crcs = kernel.seeds(self.keys[place] for place in places)
-        batch = Batch(objects, crcs, np.array(checksums, dtype=np.uint32))
-        good = self._mover.move(self._gate, cache, self._job.ready, blocks, batch)
-        self._verified[list(places)] = good
+        selection, chosen = self._select(places)
+        if len(checksums) != len(selection):
+            raise ValueError(f"{len(checksums)} checksums were given for {len(selection)} blocks")
+        with self._gate.lock:
+            if self._job.done() & chosen:
+                raise ValueError("a block that was reported as loaded may not be overwritten")
+            self._verified &= ~chosen
+        good, _ = self._move("load", selection, addresses, _array(checksums, np.uint32))
+        bad = 0 if good.all() else sets.of(_array(selection, np.int64)[~good])
+        with self._gate.lock:
+            self._verified |= chosen & ~bad
         return list(good.tolist())
 
-    def report(self, places: Sequence[int], status: Status, tier: str | None = None) -> None:
+    def report(self, places: Integers, status: Status, tier: str | None = None) -> None:
         """Record `status` for the blocks at `places`. Call it early, as only reports before the deadline count.
 
         `tier` defaults to the backend's name. A block with no report counts as a miss, or as not saved. Raises
         `ValueError` for a place that is not wanted, or for a loaded block that `scatter` has not verified.
         """
-        if not (places := list(places)):
+        if not (chosen := self._select(places)[1]):
             return
-        self._check_wanted(places)
-        with suppress(DeadlineExceeded), self._gate.held_open():
+        with self._gate.lock:
+            if not self._gate.remaining:
+                return
             if status is not Status.OK:
-                self._job.fail(places, status.value)
-            elif self._verb == "load" and not self._verified[places].all():
+                self._job.fail(chosen, status.value)
+            elif self._verb == "load" and chosen & ~self._verified:
                 raise ValueError("a block was reported as loaded that `scatter` did not verify")
             else:
-                self._job.succeed(places, tier or self._tier)
+                self._job.succeed(chosen, tier or self._tier)
 
     def continue_in(self, tier: str, work: Callable[[], None]) -> None:
         """Have the core call `work` for the rest of this lookup or load, after the backend's method has returned.
@@ -193,12 +205,12 @@ class Request:
         `tier` names a slow part of the store, which gets its own threads and circuit breaker. If `work` hangs or
         raises, requests that do not need that part are not affected. `work` may be refused, and then is not called.
         """
-        self._rest = tier, work
+        self._rest_in, self._rest = tier, work
 
     def _finish_here(self) -> None:
         """Do on this thread what `continue_in` has left."""
-        if self._rest:
-            (_, work), self._rest = self._rest, None
+        while work := self._rest:
+            self._rest = None
             work()
 
     def on_withdrawal(self, callback: Callable[[], None]) -> None:
@@ -206,17 +218,34 @@ class Request:
         if self._job.hint:
             self._job.hint.withdrawn.add_done_callback(lambda _: callback())
 
-    def _check_wanted(self, places: Sequence[int]) -> None:
-        if places and not (min(places) >= 0 and max(places) < len(self._allowed) and self._allowed[list(places)].all()):
+    def _select(self, places: Integers) -> tuple[Selection, Places]:
+        selection = sets.select(places, self._job.length)
+        if selection is None or (chosen := sets.of(selection)) & ~self._allowed:
             raise ValueError("a backend may touch only the places in `request.wanted`")
+        return selection, chosen
 
-    def _arguments(
-        self, verb: Verb, places: Sequence[int], addresses: Sequence[int]
-    ) -> tuple[PagedCache, Int64s, Int64s]:
-        cache, table = self._job.cache, self._job.table
-        if cache is None or table is None or verb != self._verb:
+    def _move(
+        self, verb: Verb, places: Selection, addresses: Integers, expected: Checksums | None
+    ) -> tuple[Mask, Checksums]:
+        """Copy the blocks at `places`, and return which succeeded, and their checksums."""
+        job, cache = self._job, self._job.cache
+        if cache is None or job.table is None or verb != self._verb:
             raise ValueError("only a save may gather, and only a load may scatter")
         if len(addresses) != len(places):
             raise ValueError(f"{len(addresses)} addresses were given for {len(places)} blocks")
-        self._check_wanted(places)
-        return cache, table[list(places)], np.array(addresses, dtype=np.int64)
+        if isinstance(places, range):
+            blocks = job.table[places.start - job.start : places.stop - job.start]
+            crcs = kernel.seeds(job.keys[places.start : places.stop])
+        else:
+            blocks, crcs = job.table[places - job.start], kernel.seeds(map(job.keys.__getitem__, places.tolist()))
+        batch = Batch(_array(addresses, np.int64), crcs, expected)
+        return self._mover.move(self._gate, cache, job.ready, blocks, batch), crcs
+
+
+def _array(numbers: Integers, dtype: type[np.integer[Any]]) -> NDArray[Any]:
+    """Return a contiguous copy of `numbers`, which the kernel can read whatever the backend does meanwhile."""
+    if isinstance(numbers, range):
+        return (np.arange(len(numbers)) * numbers.step + numbers.start).astype(dtype, copy=False)
+    if (array := np.array(numbers, dtype=dtype)).ndim != 1:
+        raise ValueError("addresses and checksums must be flat sequences of integers")
+    return array

@@ -2,11 +2,12 @@
 
 import heapq
 import itertools
+import logging
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import TypeVar
 
 Task = Callable[[], None]
@@ -16,83 +17,123 @@ _MAX_STAND_INS = 12
 # All threads are daemons, unlike those of concurrent.futures: a backend that hangs must not keep a process alive.
 
 
+class _Thread:
+    """What a pool knows of one of its threads, which sleeps on `wake` until it is given a task or must end."""
+
+    def __init__(self) -> None:
+        self.task: Task | None = None
+        self.wake = threading.Lock()
+
+
 class ThreadPool:
-    """Runs tasks in order of arrival on `threads` threads, with at most `capacity` waiting."""
+    """Runs tasks in order of arrival, `threads` at a time, with at most `capacity` waiting.
+
+    Threads start when they are needed. A task that raises is logged, and its thread goes on.
+    """
 
     def __init__(self, name: str, threads: int, capacity: int) -> None:
         self._name, self._threads, self._capacity = name, threads, capacity
-        self._changed = threading.Condition()
+        self._lock = threading.Lock()
         self._waiting: deque[Task] = deque()
         self._running: set[Task] = set()
         self._stuck: set[Task] = set()
-        self._started = 0
-        self._closed = False
+        self._idle: list[_Thread] = []
+        self._has_threads = self._closed = False
 
     def submit(self, task: Task) -> bool:
         """Queue `task`, or return False when there is no room."""
-        with self._changed:
+        with self._lock:
             if len(self._waiting) >= self._capacity or self._closed:
                 return False
-            self._grow(len(self._waiting) + 1)
-            if not self._started:
-                return False
             self._waiting.append(task)
-            self._changed.notify()
-            return True
+            self._hand_out()
+            if not self._has_threads:
+                self._waiting.pop()
+            return self._has_threads
 
     def call(self, function: Callable[[], _T]) -> Future[_T]:
         """Queue `function` and return its future. If it cannot be queued, run it on this thread."""
-        return _hand_over(function, self.submit)
+        return _hand_over(function, self.submit)[0]
+
+    def call_within(self, seconds: float, function: Callable[[], _T]) -> _T:
+        """Return or raise what `function` does, or abandon it after `seconds` and raise `TimeoutError`."""
+        future, task = _hand_over(function, self.submit)
+        if not wait([future], max(0.0, seconds)).done:
+            self.abandon(task)
+            raise TimeoutError(f"no answer in {seconds:.3g} s")
+        return future.result()
+
+    def enter(self, task: Task) -> bool:
+        """If `task` could start at once, count it as running until `leave`, so that the caller may run it itself."""
+        with self._lock:
+            if has_room := not self._waiting and self._has_room():
+                self._running.add(task)
+            return has_room
+
+    def leave(self, task: Task) -> None:
+        """Stop counting `task` as running, because it has ended or its thread goes on with another pool's work."""
+        with self._lock:
+            self._running.discard(task)
+            self._stuck.discard(task)
+            self._hand_out()
 
     def abandon(self, task: Task) -> None:
         """Give up on `task`: remove it from the queue or, if it is running, let a new thread replace its own."""
-        with self._changed:
+        with self._lock:
             if task in self._running:
                 self._stuck.add(task)
-                self._grow(len(self._waiting))
+                self._hand_out()
             elif task in self._waiting:
                 self._waiting.remove(task)
 
     def close(self) -> None:
         """Let the threads end once the queue is empty."""
-        with self._changed:
+        with self._lock:
             self._closed = True
-            self._changed.notify_all()
+            while self._idle:
+                self._idle.pop().wake.release()
 
-    def _limit(self) -> int:
-        return self._threads + min(len(self._stuck), _MAX_STAND_INS)
+    def _has_room(self) -> bool:
+        return len(self._running) < self._threads + min(len(self._stuck), _MAX_STAND_INS)
 
-    def _grow(self, waiting: int) -> None:
-        if self._started < min(self._limit(), waiting + len(self._running)):
-            self._started += start_thread(self._name, self._work)
+    def _hand_out(self) -> None:
+        """Give the waiting tasks that have room to the threads that ran last, whose caches are warmest."""
+        while self._waiting and self._has_room() and (thread := self._idle.pop() if self._idle else self._start()):
+            thread.task = self._waiting.popleft()
+            self._running.add(thread.task)
+            thread.wake.release()
 
-    def _work(self) -> None:
-        while self._run_next():
-            pass
+    def _start(self) -> _Thread | None:
+        thread = _Thread()
+        thread.wake.acquire()
+        if not start_thread(self._name, lambda: self._work(thread)):
+            return None
+        self._has_threads = True
+        return thread
 
-    def _run_next(self) -> bool:
-        with self._changed:
-            if not (surplus := self._started > self._limit()):
-                self._changed.wait_for(lambda: self._waiting or self._closed)
-            if surplus or not self._waiting:
-                self._started -= 1
-                return False
-            task = self._waiting.popleft()
-            self._running.add(task)
-        try:
-            task()
-        finally:
-            with self._changed:
-                self._running.discard(task)
-                self._stuck.discard(task)
-        return True
+    def _work(self, thread: _Thread) -> None:
+        while thread.wake.acquire() and thread.task:
+            _run_logged(thread.task)
+            with self._lock:
+                self._running.discard(thread.task)
+                self._stuck.discard(thread.task)
+                thread.task = None  # it may hold an engine's tensors
+                if self._closed and not (self._waiting and self._has_room()):
+                    return
+                self._idle.append(thread)
+                self._hand_out()
 
 
 class Alarm:
-    """A timer thread that calls each task at its time, unless the task is cancelled first."""
+    """A timer thread that calls each task at its time, unless the task is cancelled first.
 
-    def __init__(self) -> None:
-        self._changed = threading.Condition()
+    It looks at its tasks at least every `tick` seconds, so one that is due later than that is set without waking it.
+    """
+
+    def __init__(self, tick: float) -> None:
+        self._tick = tick
+        self._lock = threading.Lock()
+        self._changed = threading.Condition(self._lock)
         self._times: list[tuple[float, int]] = []
         self._tasks: dict[int, Task] = {}
         self._tickets = itertools.count()
@@ -102,7 +143,9 @@ class Alarm:
 
     def set(self, when: float, task: Task) -> int:
         """Schedule `task` for a `time.monotonic` value, and return a ticket for `cancel`."""
-        with self._changed:
+        with self._lock:
+            if len(self._times) > 2 * len(self._tasks) + 256:
+                self._times = sorted(entry for entry in self._times if entry[1] in self._tasks)
             ticket = next(self._tickets)
             self._tasks[ticket] = task
             heapq.heappush(self._times, (when, ticket))
@@ -111,31 +154,35 @@ class Alarm:
             return ticket
 
     def cancel(self, ticket: int) -> None:
-        with self._changed:
-            self._tasks.pop(ticket, None)
-            if len(self._times) > 2 * len(self._tasks) + 64:
-                self._times = sorted(entry for entry in self._times if entry[1] in self._tasks)
+        self._tasks.pop(ticket, None)
 
     def close(self) -> None:
-        with self._changed:
+        with self._lock:
             self._closed = True
             self._changed.notify()
 
     def _work(self) -> None:
         while task := self._next_due():
-            task()
+            _run_logged(task)
             del task  # it may hold an engine's tensors
 
     def _next_due(self) -> Task | None:
-        with self._changed:
+        with self._lock:
             while not self._closed:
                 now = time.monotonic()
-                self._wakes_at = self._times[0][0] if self._times else now + 60
-                if self._wakes_at > now:
-                    self._changed.wait(self._wakes_at - now)
-                elif task := self._tasks.pop(heapq.heappop(self._times)[1], None):
-                    return task
+                while self._times and (self._times[0][0] <= now or self._times[0][1] not in self._tasks):
+                    if task := self._tasks.pop(heapq.heappop(self._times)[1], None):
+                        return task
+                self._wakes_at = min(self._times[0][0], now + self._tick) if self._times else now + self._tick
+                self._changed.wait(self._wakes_at - now)
             return None
+
+
+def _run_logged(task: Task) -> None:
+    try:
+        task()
+    except BaseException:
+        logging.getLogger("kvconnector").exception("a background task failed")
 
 
 def start_thread(name: str, task: Task) -> bool:
@@ -149,18 +196,18 @@ def start_thread(name: str, task: Task) -> bool:
 
 def in_background(name: str, function: Callable[[], _T]) -> Future[_T]:
     """Run `function` on a thread of its own, or on this one where none can start."""
-    return _hand_over(function, lambda task: start_thread(name, task))
+    return _hand_over(function, lambda task: start_thread(name, task))[0]
 
 
-def _hand_over(function: Callable[[], _T], start: Callable[[Task], bool]) -> Future[_T]:
+def _hand_over(function: Callable[[], _T], start: Callable[[Task], bool]) -> tuple[Future[_T], Task]:
     future: Future[_T] = Future()
 
     def run() -> None:
         try:
             future.set_result(function())
-        except Exception as error:  # noqa: BLE001 - handed to whoever waits
-            future.set_exception(error)
+        except BaseException as error:  # noqa: BLE001 - handed to whoever waits, whom a `SystemExit` must not end
+            future.set_exception(error if isinstance(error, Exception) else RuntimeError(repr(error)))
 
     if not start(run):
         run()
-    return future
+    return future, run

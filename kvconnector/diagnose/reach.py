@@ -6,9 +6,7 @@ from collections.abc import Sequence
 from concurrent import futures
 from dataclasses import dataclass, field
 
-import numpy as np
-
-from kvconnector.backend import Status
+from kvconnector.backend import Status, places
 from kvconnector.backend.group_job import GroupJob
 from kvconnector.base import units
 from kvconnector.base.errors import BackendUnavailable
@@ -39,17 +37,6 @@ class Reach:
     explanation: str
     stored_tokens: int | None = None
     by_tier: dict[str, int] = field(default_factory=dict)
-
-
-@dataclass(eq=False)
-class _Job(GroupJob):
-    """A job whose window may come from the engine's plugin, where the stored layout does not have the real one."""
-
-    window: int | None = None
-
-    @property
-    def window_blocks(self) -> int | None:
-        return super().window_blocks if self.window is None else -(-self.window // self.scope.layout.block_size)
 
 
 def why_underivable(scope: Scope, request: RequestOptions) -> str | None:
@@ -85,9 +72,9 @@ class Search:
             return Reach("unknown", _underivable(error))
         self._find(job)
         size = scope.layout.block_size
-        cut = cuts.restorable([job], 0, len(job.wanted) * job.ratio, job.ratio)
+        cut = cuts.restorable([job], 0, job.length * job.ratio, job.ratio)
         needed = cuts.needed_at(job, cut)
-        by_tier = {tier: int((held & needed).sum()) * size for tier, held in job.tiers.items() if (held & needed).any()}
+        by_tier = {tier: (held & needed).bit_count() * size for tier, held in job.tiers.items() if held & needed}
         blocks = cut // job.ratio
         return Reach(*self._why(job, blocks, rule.lookahead), blocks * size, by_tier)
 
@@ -103,13 +90,13 @@ class Search:
             # A group with a window need not have stored the first blocks, so all of the prompt is tried.
             end = None if scope.layout.window else _PROBE_BLOCKS * own + rule.lookahead
             self._find(probe := _job(scope, rule, rule.prefix(self.tokens.ids[:end], size)))
-            if probe.done().any() or probe.failures:
+            if probe.done() or probe.failures:
                 return rule, size
         return rules[0], own
 
     def _find(self, job: GroupJob) -> None:
         for store in self.stores:
-            if store not in self._silent and job.pending().any():
+            if store not in self._silent and job.pending():
                 self._silent.add(store)
                 with self.coverage.asking(store):
                     if not _verify(store, job) and job.scope.namespace == self.settings.namespace:
@@ -119,20 +106,19 @@ class Search:
     def _why(self, job: GroupJob, blocks: int, lookahead: int) -> tuple[str, str]:
         """Return the reason and the explanation for a stored prefix that ends after `blocks` blocks."""
         size, total = job.scope.layout.block_size, len(self.tokens.ids)
-        if not len(job.wanted):
+        if not job.length:
             return "too_short", f"only full blocks are stored, and one takes {size + lookahead} tokens"
-        if blocks == len(job.wanted):
+        if blocks == job.length:
             if rest := total - blocks * size:
                 return "complete", f"every full block is stored, which leaves {units.counted(rest, 'token')}"
             return "complete", "all of it is stored, though an engine computes the last token or block again"
-        done = job.done()
         first, end = blocks * size, (blocks + 1) * size + lookahead
         block = f"tokens {first:,} to {end - 1:,}"
         if (text := self.tokens.text(first, end)) is not None:
             block += f" ({text[:_LONGEST_QUOTE]!r})"
         if job.fault(blocks) == "corrupt":
             return "corrupt", f"the block of {block} is damaged, and will be stored afresh when it is next computed"
-        if later := int(done[blocks:].sum()):
+        if later := (job.done() >> blocks).bit_count():
             cause = "too few in a row for the window" if job.window_blocks else "of no use without it"
             return "gap", f"the block of {block} is gone, and what is stored after it ({later:,} more) is {cause}"
         parent = job.keys[blocks - 1] if blocks else None
@@ -149,7 +135,10 @@ class Search:
 
 def _job(scope: Scope, rule: KeyRule, prefix: Prefix) -> GroupJob:
     blocks = len(prefix.keys) * prefix.block_size // scope.layout.block_size
-    return _Job(scope, prefix, np.ones(blocks, dtype=np.bool_), window=rule.window)
+    job = GroupJob(scope, prefix, blocks, places.between(0, blocks))
+    if rule.window is not None:  # the engine's plugin knows the real window, where the stored layout does not have it
+        job.window_blocks = -(-rule.window // scope.layout.block_size)
+    return job
 
 
 def _verify(store: Store, job: GroupJob) -> bool:
@@ -159,11 +148,10 @@ def _verify(store: Store, job: GroupJob) -> bool:
     """
     try:
         for tier in store.inventories:
-            pending = np.flatnonzero(job.pending()).tolist()
+            pending = places.listed(job.pending())
             statuses = dict(zip(pending, tier.verify_keys(job.scope, [job.keys[at] for at in pending]), strict=True))
-            job.succeed([place for place in pending if statuses[place] is Status.OK], tier.tier)
-            if corrupt := [place for place in pending if statuses[place] is Status.CORRUPT]:
-                job.fail(corrupt, "corrupt")
+            job.succeed(sum(1 << place for place in pending if statuses[place] is Status.OK), tier.tier)
+            job.fail(sum(1 << place for place in pending if statuses[place] is Status.CORRUPT), "corrupt")
         return bool(store.inventories)
     except NotImplementedError:
         return False
@@ -174,6 +162,6 @@ def _look_up(store: Store, job: GroupJob, seconds: float) -> None:
     backend, gate, asked = store.backend, Gate(time.monotonic() + seconds), job.only(job.pending())
     finished = futures.wait([in_background("explain", lambda: backend.call("lookup", [asked], gate))], seconds).done
     gate.shut()
-    job.succeed(np.flatnonzero(asked.done()).tolist(), store.name)
+    job.succeed(asked.done(), store.name)
     if not finished or asked.failures:
         raise BackendUnavailable("it did not answer a lookup")

@@ -6,28 +6,26 @@ digest that a backend sees adopts those blocks. The backend stores a claim, so t
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from kvconnector.backend import own_blocks
 from kvconnector.backend.group_job import GroupJob
-from kvconnector.backend.own_blocks import CLAIM_BYTES
+from kvconnector.backend.own_blocks import BLOCK_SIZE, CLAIM_BYTES
 from kvconnector.backend.request import Verb
-from kvconnector.dispatch.guarded_backend import GuardedBackend
-from kvconnector.dispatch.runner import Operation, Step
+from kvconnector.dispatch.guarded_backend import GuardedBackend, Operation, Step
 from kvconnector.keys import encoding
 from kvconnector.keys.digest_pairs import Pair
 from kvconnector.keys.identity import ModelIdentity
 from kvconnector.keys.prefix import Prefix
 from kvconnector.keys.scope import Scope
-from kvconnector.memory.cache import PagedCache
 from kvconnector.memory.gate import Gate
 
 # How long an answer is cached. Asking again keeps the claim from eviction, and notices when no older block is left.
 _TRUSTED_SECONDS = 60.0
 _MOST_REMEMBERED = 4096
 CLAIMS_MODEL = ModelIdentity("adoption", name="adopted digests")
-_BLOCK_SIZE = 16
 
 
 @dataclass(frozen=True)
@@ -39,9 +37,7 @@ class Sampled:
 
     def view(self, number: int, job: GroupJob) -> GroupJob:
         """Return the call's job `number` with the sampled digests' keys. The two jobs share their results."""
-        view = GroupJob(self.scopes[number], job.prefix._sampled or job.prefix, job.wanted, job.cache, job.table)
-        view.ready, view.start, view.tiers, view.failures = job.ready, job.start, job.tiers, job.failures
-        return view
+        return replace(job, scope=self.scopes[number], prefix=job.prefix._sampled or job.prefix)
 
 
 class Adoptions:
@@ -59,7 +55,7 @@ class Adoptions:
         def ask(gate: Gate) -> None:
             namespace = sampled.scopes[0].namespace
             claims = {_claim_name(namespace, pair): pair.full for pair in sampled.pairs}
-            answer = tier.record_claims(claims, sampled.scopes, gate)
+            answer = tier.unguarded().record_claims(claims, sampled.scopes, gate.remaining)
             if answer is None:
                 answer = _claim_all(tier, namespace, sampled.pairs, gate)
             if answer is not None:
@@ -86,18 +82,15 @@ def _claim_all(tier: GuardedBackend, namespace: str, pairs: Sequence[Pair], gate
 def _claim(tier: GuardedBackend, namespace: str, pair: Pair, gate: Gate) -> bool | None:
     """Keep the claim as a block whose key comes from the sampled digest, and whose bytes are the full digest."""
     memory = np.frombuffer(bytearray(2 * pair.full, "ascii"), dtype=np.uint8).reshape(2, CLAIM_BYTES)
-    regions = [(memory.ctypes.data, CLAIM_BYTES, CLAIM_BYTES)]
-    cache = PagedCache.from_addresses(regions, _BLOCK_SIZE, num_blocks=2, dtype="uint8", owner=memory)
-    scope = Scope(namespace, CLAIMS_MODEL, None, cache.layout)
-    prefix = Prefix.from_tokens(range(_BLOCK_SIZE), _BLOCK_SIZE, salt=pair.sampled)
+    prefix = Prefix.from_tokens(range(BLOCK_SIZE), BLOCK_SIZE, salt=pair.sampled)
 
     def attempt(verb: Verb, block: int) -> GroupJob:
-        job = GroupJob(scope, prefix, np.array([True]), cache, np.array([block], dtype=np.int64))
+        job = own_blocks.job(namespace, CLAIMS_MODEL, prefix, memory[block : block + 1])
         tier.call(verb, [job], gate, own=True)
         return job
 
     read = attempt("load", 1)
-    if read.lacking()[0] and gate.remaining:
+    if read.lacking() and gate.remaining:
         attempt("save", 0)
         read = attempt("load", 1)  # another process may have been quicker
-    return bool(np.array_equal(memory[0], memory[1])) if read.done()[0] else None
+    return bool(np.array_equal(memory[0], memory[1])) if read.done() else None

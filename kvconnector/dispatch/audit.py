@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kvconnector.backend.group_job import HOLE, GroupJob
+from kvconnector.backend import places as sets
+from kvconnector.backend.group_job import GroupJob
 from kvconnector.keys.scope import Scope
 from kvconnector.memory.cache import PagedCache
 from kvconnector.memory.gate import Gate
@@ -83,7 +84,7 @@ class Comparison:
         self.job, self.values = job, values
         self.compared = self.mismatched = 0
         self.worst_mean = self.worst_tensor = 0.0
-        layout, places = job.scope.layout, np.flatnonzero(job.wanted)
+        layout, places = job.scope.layout, np.array(sets.listed(job.wanted), dtype=np.int64)
         count = max(1, min(len(places), _SCRATCH_BYTES // layout.block_bytes))
         self.rounds = [places[first : first + count] for first in range(0, len(places), count)]
         self._fresh, self._stored = np.empty((2, count, layout.block_bytes), dtype=np.uint8)
@@ -98,15 +99,14 @@ class Comparison:
 
     def scratch_job(self, places: Int64s) -> GroupJob:
         """Return a job that loads the stored blocks at `places` into the buffer, and not into the engine's memory."""
-        scratch = self.job.only(np.zeros_like(self.job.wanted))
-        scratch.keys = self.job.keys
-        scratch.cache, scratch.ready, scratch.table = self._scratch, None, np.full(len(scratch.wanted), HOLE)
-        scratch.wanted[places], scratch.table[places] = True, np.arange(len(places))
+        scratch, table = self.job.only(sets.of(places)), np.zeros(self.job.length - self.job.start, dtype=np.int64)
+        table[places - scratch.start] = np.arange(len(places))
+        scratch.keys, scratch.cache, scratch.ready, scratch.table = self.job.keys, self._scratch, None, table
         return scratch
 
     def compare(self, loaded: GroupJob, mover: Mover, gate: Gate) -> None:
         """Compare the blocks that a `scratch_job` has loaded with the engine's."""
-        job, places = self.job, np.flatnonzero(loaded.done())
+        job, places = self.job, np.array(sets.listed(loaded.done())) - self.job.start
         assert job.cache is not None and job.table is not None and loaded.table is not None
         fresh = self._fresh[: len(places)]
         objects = fresh.ctypes.data + np.arange(len(places), dtype=np.int64) * fresh.shape[1]

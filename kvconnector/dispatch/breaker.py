@@ -38,13 +38,14 @@ class Breaker:
 
     def is_open(self, verb: str | None = None) -> bool:
         """Say whether calls of `verb`, or of any kind, are being refused."""
-        with self._lock:
-            return bool(self._open(verb)) if verb else any(circuit.is_open for circuit in self._circuits.values())
+        return bool(self._circuits) and any(each.is_open for each in self._of(verb))
 
     def admits(self, verb: str, seconds: float) -> bool:
         """Say whether to make a call that may take `seconds`. A trial that never ends does not block the next one."""
+        if not self._circuits:
+            return True
         with self._lock:
-            now, circuits = self._clock(), self._open(verb)
+            now, circuits = self._clock(), [circuit for circuit in self._of(verb) if circuit.is_open]
             if any(now < circuit.next_trial for circuit in circuits):
                 return False
             for circuit in circuits:
@@ -52,10 +53,13 @@ class Breaker:
                 circuit.next_trial = now + seconds + circuit.pause
             return True
 
-    def succeeded(self, verb: str = _WHOLE) -> None:
+    def succeeded(self, verb: str = _WHOLE) -> bool:
+        """Close the circuits of `verb`, and say whether one was open."""
         with self._lock:
+            was_open = self.is_open(verb)
             self._circuits.pop(verb, None)
             self._circuits.pop(_WHOLE, None)
+        return was_open
 
     def failed(self, verb: str) -> None:
         with self._lock:
@@ -70,5 +74,5 @@ class Breaker:
             circuit = self._circuits[_WHOLE]
             circuit.failures, circuit.next_trial = _FAILURES_TO_OPEN, self._clock() + circuit.pause
 
-    def _open(self, verb: str) -> list[_Circuit]:
-        return [circuit for name in (verb, _WHOLE) if (circuit := self._circuits[name]).is_open]
+    def _of(self, verb: str | None) -> list[_Circuit]:
+        return [circuit for name, circuit in self._circuits.copy().items() if not verb or name in (verb, _WHOLE)]

@@ -17,8 +17,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from kvconnector.backend import own_blocks, places
 from kvconnector.backend.group_job import GroupJob
-from kvconnector.backend.own_blocks import CATALOG_BYTES
+from kvconnector.backend.own_blocks import BLOCK_SIZE, CATALOG_BYTES
 from kvconnector.backend.request import Request, Verb
 from kvconnector.base.errors import BackendUnavailable
 from kvconnector.base.threads import ThreadPool, in_background
@@ -26,7 +27,6 @@ from kvconnector.dispatch.guarded_backend import GuardedBackend
 from kvconnector.keys.identity import ModelIdentity
 from kvconnector.keys.prefix import Prefix
 from kvconnector.keys.scope import Scope
-from kvconnector.memory.cache import PagedCache
 from kvconnector.memory.gate import Gate
 from kvconnector.memory.mover import Mover
 from kvconnector.telemetry.logs import logger, printable
@@ -37,7 +37,6 @@ MODEL = ModelIdentity("catalog", name="catalog of identities")
 _SLOTS, _PROBES = 1024, 16
 _SLOT = struct.Struct("<32sI")  # the SHA-256 and the length of a compressed description
 _SLOT_CHAIN = "slot"
-_BLOCK_SIZE = 16
 _MOST_COMPRESSED, _MOST_DECOMPRESSED = 256 * CATALOG_BYTES, 4 << 20
 _REFRESH_SECONDS = 60.0
 _SECONDS_TO_CLOSE = 3.0
@@ -89,23 +88,20 @@ class CatalogWriter:
                     self._refresh_at.clear()
                 self._unfinished[task], self._refresh_at[scope.digest] = gate, time.monotonic() + _REFRESH_SECONDS
 
-    def settle(self, most_seconds: float = math.inf) -> None:
+    def settle(self, at_most: float = math.inf) -> None:
         """Wait until the queued entries are written or out of time. Does not wait for a backend that is down."""
         with self._changed:
             seconds = max((gate.remaining for gate in self._unfinished.values()), default=0.0)
-            self._changed.wait_for(lambda: not self._unfinished or not self._is_usable(), min(seconds, most_seconds))
+            self._changed.wait_for(lambda: not (self._unfinished and self._tier.is_up("save")), min(seconds, at_most))
 
     def forget(self) -> None:
         """Make every scope due, because the store has been cleared."""
         self._refresh_at.clear()
 
-    def close(self) -> None:
+    def close(self, seconds: float) -> None:
         """Give the queued entries a short time to finish, and let the thread end."""
-        self.settle(_SECONDS_TO_CLOSE)
+        self.settle(min(seconds, _SECONDS_TO_CLOSE))
         self._pool.close()
-
-    def _is_usable(self) -> bool:
-        return self._tier.is_up() and not self._tier.is_circuit_open("save")
 
     def _write(self, scope: Scope, gate: Gate) -> None:
         def call(verb: Verb, job: GroupJob) -> None:
@@ -113,7 +109,7 @@ class CatalogWriter:
             # Not transient: a store that is always full, as a cache is, has to make room for these blocks.
             _call_directly(self._tier, verb, job, gate, transient=False)
 
-        if self._is_usable():
+        if self._tier.is_up("save"):
             _add_entry(_Blocks(scope.namespace, call), scope, self._tier.can_remove)
 
 
@@ -165,20 +161,16 @@ class _Blocks:
         if not contents:
             return {}
         first, count = min(contents), max(contents) - min(contents) + 1
-        memory, wanted = np.zeros((count, CATALOG_BYTES), dtype=np.uint8), np.zeros(count, dtype=np.bool_)
+        memory = np.zeros((count, CATALOG_BYTES), dtype=np.uint8)
         for number, content in contents.items():
             memory[number - first, : len(content)] = np.frombuffer(content, dtype=np.uint8)
-            wanted[number - first] = True
-        regions = [(memory.ctypes.data, CATALOG_BYTES, CATALOG_BYTES)]
-        cache = PagedCache.from_addresses(
-            regions, _BLOCK_SIZE, num_blocks=count, dtype="uint8", window=_SLOTS * _BLOCK_SIZE, owner=memory
-        )
         hashes = [f"{chain} {number}" for number in range(first, first + count)]
         parent = f"{chain} {first - 1}" if first else None
-        prefix = Prefix.from_hashes(hashes, _BLOCK_SIZE, first_block=first, parent=parent)
-        scope = Scope(self.namespace, MODEL, None, cache.layout)
-        self.call(verb, job := GroupJob(scope, prefix, wanted, cache, np.arange(count, dtype=np.int64)))
-        return {first + place: memory[place].tobytes() for place in np.flatnonzero(job.done()).tolist()}
+        prefix = Prefix.from_hashes(hashes, BLOCK_SIZE, first_block=first, parent=parent)
+        job = own_blocks.job(self.namespace, MODEL, prefix, memory, window=_SLOTS * BLOCK_SIZE)
+        job.wanted = sum(1 << number - first for number in contents)
+        self.call(verb, job)
+        return {first + place: memory[place].tobytes() for place in places.listed(job.done())}
 
 
 def _call_directly(tier: GuardedBackend, verb: Verb, job: GroupJob, gate: Gate, *, transient: bool) -> None:

@@ -5,94 +5,90 @@ A group without a window needs all blocks before the cut. A group with a window 
 
 import itertools
 import math
-from array import array
-from collections.abc import Iterable, Sequence
-from typing import Any
+import sys
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from kvconnector.backend.group_job import HOLE, GroupJob
-from kvconnector.backend.result import Reason, Transfer
+from kvconnector.backend import places
+from kvconnector.backend.group_job import GroupJob
+from kvconnector.backend.places import Places
+from kvconnector.backend.result import Reason, Run, Transfer
 from kvconnector.keys.layout import Layout
 from kvconnector.keys.prefix import Prefix
-from kvconnector.memory.cache import PagedCache
-from kvconnector.memory.kernel import Int64s, Mask
-
-_IDS_AT_ONCE = 8192
 
 
 def alignment(layouts: Iterable[Layout], prefix: Prefix) -> int:
     """Return the distance between possible cuts, in blocks of `prefix`. A cut must end a block in every group."""
     if not isinstance(prefix, Prefix):
         raise ValueError(f"prefix must be a Prefix, such as from Prefix.from_tokens, not {type(prefix).__name__}")
-    span = math.lcm(*(layout.block_size for layout in layouts))
+    span = 1
     for layout in layouts:
         if layout.block_size % prefix.block_size or prefix._first_block * prefix.block_size % layout.block_size:
             raise ValueError(
                 f"the prefix's blocks of {prefix.block_size} tokens do not add up to "
                 f"the cache's blocks of {layout.block_size}"
             )
+        span = math.lcm(span, layout.block_size)
     return span // prefix.block_size
 
 
-def block_table(block_ids: Any, cache: PagedCache, first: int, end: int) -> Int64s:
-    """Check the ids at places `first` to `end` of a request's block table, and return the table as an array."""
-    if not isinstance(block_ids, list | tuple | range | array) and getattr(block_ids, "ndim", 0) != 1:
-        raise ValueError(
-            f"block_ids must be a flat sequence of block ids, such as a list, not {type(block_ids).__name__}"
-        )
-    table = np.full(end, HOLE, dtype=np.int64)
-    if first >= end:
-        return table
-    if len(block_ids) < end:
-        raise ValueError(f"block_ids has {len(block_ids)} entries for {end} blocks; it starts at block 0")
-    for at in range(first, end, _IDS_AT_ONCE):
-        used = block_ids[at : min(end, at + _IDS_AT_ONCE)]
-        listed = used.tolist() if hasattr(used, "tolist") else used
-        for block in listed:
-            if block is None and cache.layout.window is None:
-                raise ValueError("block_ids has a None, but only a group with a window may have holes")
-            if block is not None and not (_is_integer(block) and 0 <= block < cache.num_blocks):
-                raise ValueError(f"block id {block!r} is not an integer from 0 to {cache.num_blocks - 1}")
-        table[at : at + len(listed)] = [HOLE if block is None else block for block in listed]
-    ids = np.sort(table[first:])
-    if (repeated := (ids[1:] == ids[:-1]) & (ids[1:] != HOLE)).any():
-        raise ValueError(f"block id {ids[repeated.argmax()]} is repeated in block_ids")
-    return table
+class Unasked:
+    """The pending places of `jobs` for which a backend has not been asked yet.
 
+    With `stops_early`, those past the first block that a job without a window has turned out to lack are held back.
+    """
 
-def _is_integer(value: object) -> bool:
-    return type(value) is int or isinstance(value, np.integer)
+    def __init__(self, jobs: Sequence[GroupJob], stops_early: bool) -> None:
+        self._places, self._stops_early = {job: job.pending() for job in jobs}, stops_early
+        self._end = sys.maxsize
+
+    def take(self) -> Iterator[tuple[GroupJob, Places]]:
+        """Yield each job with the places to ask for. Its results must be recorded before the next is taken."""
+        for job, unasked in self._places.items():
+            if self._end >= job.ratio and (due := unasked & places.between(0, min(self._end // job.ratio, job.length))):
+                self._places[job] ^= due
+                yield job, due
+                self._end = min(self._end, self._gap(job))
+
+    def any_left(self) -> bool:
+        """Say whether later results have moved the first gap, so that there is more to `take`."""
+        self._end = min(map(self._gap, self._places))
+        return any(rest and places.first(rest) < self._end // job.ratio for job, rest in self._places.items())
+
+    def _gap(self, job: GroupJob) -> int:
+        lacking = self._stops_early and job.window_blocks is None and job.pending() & ~self._places[job]
+        return places.first(lacking) * job.ratio if lacking else sys.maxsize
 
 
 def restorable(jobs: Sequence[GroupJob], start: int, end: int, step: int) -> int:
     """Return the last cut up to `end` at which every job has the blocks it needs, given the blocks before `start`."""
     for job in jobs:
-        if job.window_blocks is None and (missing := ~job.done()[start // job.ratio :]).any():
-            end = min(end, start + int(missing.argmax()) * job.ratio)
+        if job.window_blocks is None and end > start:
+            end = min(end, start + places.first(~job.done() >> start // job.ratio) * job.ratio)
     windowed = [job for job in jobs if job.window_blocks]
     if not windowed:
         return start + (end - start) // step * step
     cuts = np.arange(start + step, end + 1, step, dtype=np.int32)
     for job in windowed:
-        missing_before = np.cumsum(np.append(False, ~job.done()), dtype=np.int32)
+        missing_before = np.cumsum(np.append(False, ~places.as_mask(job.done(), job.length)), dtype=np.int32)
         ends = cuts // job.ratio
         begins = np.maximum(start // job.ratio, ends - min(job.window_blocks or end, end))
         cuts = cuts[missing_before[ends] == missing_before[begins]]
     return int(cuts[-1]) if len(cuts) else start
 
 
-def needed_at(job: GroupJob, cut: int) -> Mask:
-    """Return a mask of the wanted blocks that an engine needs in order to resume at `cut`."""
-    places, end = np.arange(len(job.wanted)), cut // job.ratio
-    return job.wanted & (places < end) & (places >= end - (job.window_blocks or end))
+def needed_at(job: GroupJob, cut: int) -> Places:
+    """Return the wanted places that an engine needs in order to resume at `cut`."""
+    end = cut // job.ratio
+    return job.wanted & places.between(max(0, end - (job.window_blocks or end)), end)
 
 
 def stored(jobs: Sequence[GroupJob], start: int, end: int, step: int) -> int:
     """Return where the leading run of saved blocks ends. A block that a window group has dropped does not end it."""
     for job in jobs:
-        if (pending := job.pending()).any():
-            end = min(end, int(pending.argmax()) * job.ratio)
+        if pending := job.pending():
+            end = min(end, places.first(pending) * job.ratio)
     return max(start, end // step * step)
 
 
@@ -100,25 +96,25 @@ def first_failure(jobs: Sequence[GroupJob], cut: int, otherwise: Reason) -> Reas
     """Return why a call stopped at `cut`: the reason of the first block after it that failed."""
     failures = []
     for job in jobs:
-        pending = np.flatnonzero(job.pending()[cut // job.ratio :]) + cut // job.ratio
-        if len(pending):
-            reason = job.fault(int(pending[0])) or otherwise
-            failures.append(((int(pending[0]) + 1) * job.ratio, reason == "miss", reason))
+        if pending := job.pending() & -1 << cut // job.ratio:
+            place = places.first(pending)
+            reason = (job.failures and job.fault(place)) or otherwise
+            failures.append(((place + 1) * job.ratio, reason == "miss", reason))
     return min(failures)[2] if failures else otherwise
 
 
 def transfer(jobs: Sequence[GroupJob], start: int, cut: int, reason: Reason | None) -> Transfer:
     """Return the `Transfer` for blocks `start` to `cut`. Each counts in the tiers of the first group that moved it."""
-    names = list(dict.fromkeys(name for job in jobs for name in job.tiers))
-    codes = np.zeros(cut - start, dtype=np.min_scalar_type(1 << len(names)))  # a bit for each tier
-    for job in sorted(jobs, key=lambda job: job.window_blocks is not None):
-        unnamed = codes == 0
-        for name, mask in job.tiers.items():
-            codes[unnamed & np.repeat(mask, job.ratio)[start:cut]] |= 1 << names.index(name)
-    firsts = np.flatnonzero(np.diff(codes, prepend=codes[:1] + 1)).tolist()
-    runs: list[tuple[tuple[str, ...], int]] = []
-    for first, end in reversed(list(itertools.pairwise([*firsts, len(codes)]))):
-        tiers = tuple(name for bit, name in enumerate(names) if int(codes[first]) >> bit & 1)
+    edges = {start, cut}  # the blocks at which some tier begins or ends
+    for job in jobs:
+        for held in job.tiers.values():
+            edges.update(min(max(start, place * job.ratio), cut) for place in places.listed(held ^ held << 1))
+    runs: list[Run] = []
+    ordered = sorted(jobs, key=lambda job: job.window_blocks is not None)
+    for end, first in itertools.pairwise(sorted(edges, reverse=True)):
+        for job in ordered:
+            if tiers := tuple(name for name, held in job.tiers.items() if held >> first // job.ratio & 1):
+                break
         # Blocks that no group needs were skipped thanks to the ones after them.
         runs.append((tiers or (runs[-1][0] if runs else ()), end - first))
     return Transfer._of(reversed(runs), jobs[0].prefix.block_size, reason)

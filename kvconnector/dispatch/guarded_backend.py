@@ -1,42 +1,67 @@
 """Wraps one backend so that its exceptions become results and metrics, and never reach the engine."""
 
+from __future__ import annotations
+
 import random
 import threading
 import time
-import traceback
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future, wait
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import partial
-
-import tenacity
+from typing import TypeVar
 
 from kvconnector.backend import Backend
-from kvconnector.backend.group_job import GroupJob
+from kvconnector.backend.group_job import GroupJob, give_up
+from kvconnector.backend.places import Places
 from kvconnector.backend.registry import backend_class
 from kvconnector.backend.request import Request, Verb
 from kvconnector.backend.result import Reason
 from kvconnector.base.errors import BackendUnavailable, ConfigError
-from kvconnector.base.threads import in_background
-from kvconnector.dispatch import warmup
+from kvconnector.base.threads import ThreadPool, in_background
+from kvconnector.dispatch import cuts, warmup
 from kvconnector.dispatch.breaker import Breaker
-from kvconnector.keys.scope import Scope
 from kvconnector.memory.gate import Gate
 from kvconnector.memory.mover import Mover
 from kvconnector.settings import Settings
 from kvconnector.telemetry.logs import Warnings, logger, printable
 from kvconnector.telemetry.metrics import Metrics
 
+MAIN = ""
+"""The part of a backend in which every request starts. `Request.continue_in` names the others."""
+
+_T = TypeVar("_T")
 _TRANSIENT = (ConnectionError, InterruptedError, BlockingIOError)
-_ATTEMPTS = 3
+_RETRY_PAUSES = (0.01, 0.02)  # the longest before each further attempt
 _LOOKUP_SHARE = 0.1  # of KVC_TIMEOUT
 _SHORTEST_LOOKUP = 0.25
 _TO_CLEAR = 300.0
-_LEAST_TO_SET_UP = 5.0  # warming up and closing get this long, however short KVC_TIMEOUT is
+_LEAST_TO_SET_UP = 5.0  # warming up gets this long, however short KVC_TIMEOUT is
+
+
+@dataclass
+class Step:
+    """One stage of an operation: a call to one tier's backend, for the blocks that `jobs` still lack."""
+
+    tier: GuardedBackend
+    verb: Verb
+    jobs: Sequence[GroupJob]
+    has_fallback: bool = False  # a later tier could do the work, so this one may not hang for the whole deadline
+    stops_early: bool = False  # once a job without a window lacks a block, no job is asked for a later one
+    fill_seconds: float = 0  # for a save that is part of a load, and so has its own threads and this time limit
+    extra_work: Callable[[Gate], None] | None = None  # runs in the backend's place, on the same threads and deadline
+
+    def has_work(self) -> bool:
+        return self.extra_work is not None or any(map(GroupJob.pending, self.jobs))
+
+
+Operation = Generator[Step, None, _T]
+"""A generator that yields the steps to run, reads each one's outcome from its jobs, and returns the call's result."""
 
 
 class GuardedBackend:
-    """Adds retries, a circuit breaker and warm-up to a backend, and opens it again if it was down at the start."""
+    """Adds retries, circuit breakers and warm-up to a backend, and opens it again if it was down at the start."""
 
     def __init__(self, name: str, settings: Settings, mover: Mover, metrics: Metrics, lookup_only: bool) -> None:
         self.name = name
@@ -46,9 +71,10 @@ class GuardedBackend:
         self._opening: Future[None] | None = None
         self._closed = False
         self._lock = threading.Lock()
-        self._breaker = Breaker()
+        self._breakers: dict[str, Breaker] = {}
+        self._breaker = self._breaker_of(MAIN)
         self._warnings = Warnings()
-        metrics.breaker.labels(name).set_function(self._breaker.is_open)
+        self._chores = ThreadPool("setup", 4, 64)  # its thread is there for `close`, even at exit, when none can start
 
     def open(self) -> None:
         """Open and warm up the backend. Raises `ConfigError` or `BackendUnavailable`, and later calls try again."""
@@ -77,96 +103,162 @@ class GuardedBackend:
             return own
         return max(timeout * _LOOKUP_SHARE, min(timeout, _SHORTEST_LOOKUP)) if verb == "lookup" else timeout
 
-    def is_circuit_open(self, verb: Verb) -> bool:
-        """Say whether the breaker is open."""
-        return self._breaker.is_open(verb)
-
-    def is_up(self) -> bool:
-        """Say whether the backend is open and answers reads."""
-        return self._backend is not None and not self.is_circuit_open("load")
+    def is_up(self, verb: Verb = "load") -> bool:
+        """Say whether the backend is open, and answers reads and calls of `verb`."""
+        return self._backend is not None and not (self._breaker.is_open("load") or self._breaker.is_open(verb))
 
     @property
     def can_remove(self) -> bool:
         return bool((backend := self._backend) and backend.can_remove)
 
-    def admits(self, verb: Verb, gate: Gate) -> bool:
-        """Say whether to call the backend. One that never opened is tried again in the background."""
-        if (verb == "prefetch" and self.is_circuit_open("load")) or not self._breaker.admits(verb, gate.remaining):
-            return False
-        with self._lock:
-            if self._backend is None and not self._closed and (self._opening is None or self._opening.done()):
-                self._opening = in_background("open", self.open)
-            return self._backend is not None
+    def serve(self, step: Step, gate: Gate) -> Iterator[str]:
+        """Do `step`, or record why not. Before it calls a part of the backend, this yields that part's name.
+
+        So the runner can go on from there on the part's own threads. This never raises.
+        """
+        if step.extra_work:
+            yield MAIN
+            self._guarded(partial(step.extra_work, gate), (), gate, None)
+        elif (yield from self._admitted(step.verb, MAIN, step.jobs, gate)):
+            yield from self._ask(step, gate, transient=False)
 
     def call(self, verb: Verb, jobs: Sequence[GroupJob], gate: Gate, *, own: bool = False) -> None:
-        """Have the backend work on the pending blocks of `jobs`. `own` marks the core's own blocks. Never raises."""
+        """Do a step on this thread, whatever the circuit breaker says. `own` marks the core's own blocks."""
         transient = own and self._lookup_only  # or the backend would take it that the engine moves blocks after all
-        backend, corrupt_before = self._backend, sum(_corrupt(job) for job in jobs)
-        if backend is None:  # closed meanwhile
-            return
-        try:
-            for job in jobs:
-                _retried(partial(self._attempt, backend, verb, job, gate, transient), gate)
-        except Exception as error:  # noqa: BLE001 - the backend boundary
-            if gate.remaining:  # once time is up, the runner records the timeout
-                reason: Reason = "timeout" if isinstance(error, TimeoutError) else "unavailable"
-                give_up(jobs, reason)
-                self.count_failure(verb, reason, f"a {verb} failed: {_explain(error)}")
-            traceback.clear_frames(error.__traceback__)  # tenacity's cycle would keep the engine's tensors alive
-            return
-        if sum(_corrupt(job) for job in jobs) > corrupt_before:
-            self._count("corrupt", "a stored block was damaged, and will be recomputed")
-        if gate.remaining and verb != "prefetch":
-            if self.is_circuit_open(verb):
-                logger.info("the %s backend is back", self.name)
-            self._breaker.succeeded(_circuit(verb))
+        for _ in self._ask(Step(self, verb, jobs), gate, transient):
+            pass
 
-    def record_claims(self, claims: Mapping[str, str], scopes: Sequence[Scope], gate: Gate) -> bool | None:
-        """Call `Backend.record_claims`, which may raise."""
-        return backend.record_claims(claims, scopes, gate.remaining) if (backend := self._backend) else None
+    def drop(self, step: Step) -> None:
+        """Fail a step for which the queue has no room."""
+        give_up(step.jobs, "full")
+        if step.verb == "save":
+            self._metrics.dropped.inc()
+        self._warnings.warn(step.verb, f"the store is not keeping up, so a {step.verb} was dropped")
 
-    def run_extra_work(self, extra_work: Callable[[Gate], None], gate: Gate) -> None:
-        """Run a step's optional work. A failure is counted, but neither raised nor held against the circuit breaker."""
-        try:
-            extra_work(gate)
-        except Exception as error:  # noqa: BLE001 - the backend boundary
-            if gate.remaining:
-                self._count("unavailable", _explain(error))
-
-    def count_failure(self, verb: Verb, reason: Reason, message: str) -> None:
-        """Count a failed call in the metrics and the circuit breaker."""
+    def count_failure(self, verb: Verb, part: str, reason: Reason, message: str) -> None:
+        """Count a failed call in the metrics and in the circuit breaker of `part`."""
         if verb != "prefetch":
-            self._breaker.failed(_circuit(verb))
-        self._count(reason, message)
+            self._breaker_of(part).failed(_circuit(verb))
+        self._count(reason, f"{part}: {message}" if part else message)
 
     def clear(self) -> bool:
         """Empty the namespace, and say whether that worked."""
         backend = self._backend
         return backend is not None and self._finish("clear", backend.clear, max(self._settings.timeout, _TO_CLEAR))
 
-    def close(self) -> None:
-        """Drain and close the backend. Each step has a time limit, after which it is abandoned."""
+    def close(self, seconds: float = _LEAST_TO_SET_UP) -> None:
+        """Drain the backend and close it, and abandon whatever is not over within `seconds`."""
+        began = time.monotonic()
         with self._lock:
             self._closed = True
             backend, self._backend = self._backend, None
-        if backend is None:
-            return
-        limit = max(self._settings.timeout, _LEAST_TO_SET_UP)
-        while not self.is_circuit_open("lookup") and self._finish("drain", lambda: backend.drain(limit / 4), limit):
-            pass
-        self._finish("close", backend.close, limit)
+        if backend:
+            if not self._breaker.is_open("lookup"):
+                self._finish("drain", partial(_drain, backend, Gate(began + 0.6 * seconds)), 0.7 * seconds)
+            self._finish("close", backend.close, began + seconds - time.monotonic())
+        self._chores.close()
+
+    def _admitted(self, verb: Verb, part: str, jobs: Sequence[GroupJob], gate: Gate) -> Generator[str, None, bool]:
+        """Go to `part` and return True, unless its breaker is open, or opens while the step is queued."""
+        breaker = self._breaker_of(part)
+        is_pointless = verb == "prefetch" and breaker.is_open("load")
+        if not is_pointless and breaker.admits(verb, gate.remaining) and self._is_open():
+            is_trial = breaker.is_open(verb)
+            yield part
+            if is_trial or not breaker.is_open(verb):
+                return True
+        with gate.lock:
+            give_up(jobs if gate.remaining else (), "unavailable")
+        return False
+
+    def _ask(self, step: Step, gate: Gate, transient: bool) -> Iterator[str]:
+        """Ask the main part for every job before any other part, so that one that hangs costs only its own blocks."""
+        verb, corrupt_before = step.verb, _count_corrupt(step.jobs)
+        unasked = cuts.Unasked(step.jobs, step.stops_early)
+        left: list[Request] = []  # those that continue in another part
+
+        def send_all() -> None:
+            for job, among in unasked.take():
+                if (request := self._send(self.unguarded(), verb, job, gate, transient, among))._rest:
+                    left.append(request)
+
+        while self._guarded(send_all, step.jobs, gate, verb) and left:
+            for request in left:
+                part, jobs = request._rest_in, [request._job]
+                if (yield from self._admitted(verb, part, jobs, gate)):
+                    self._guarded(request._finish_here, jobs, gate, verb, part)
+            left.clear()
+            if not unasked.any_left():
+                break
+            yield MAIN  # the other part has filled the gap at which some jobs were stopped
+        if _count_corrupt(step.jobs) > corrupt_before:
+            self._count("corrupt", "a stored block was damaged, and will be recomputed")
+
+    def _send(self, backend: Backend, verb: Verb, job: GroupJob, gate: Gate, transient: bool, among: Places) -> Request:
+        """Call the backend for one job, and try again after a transient error."""
+        pauses = iter(_RETRY_PAUSES)
+        while True:
+            request = Request(verb, job, gate, self._mover, self.name, transient, among)
+            try:
+                if request.wanted:
+                    gate.check()
+                    getattr(backend, verb)(request)
+                if verb not in ("lookup", "load"):
+                    request._finish_here()
+                return request
+            except _TRANSIENT:
+                if not (gate.remaining and (pause := next(pauses, 0))):
+                    raise
+            time.sleep(min(gate.remaining, random.uniform(0, pause)))
+
+    def _guarded(
+        self, work: Callable[[], None], jobs: Sequence[GroupJob], gate: Gate, verb: Verb | None, part: str = MAIN
+    ) -> bool:
+        """Run `work`, and say whether it returned. With a `verb`, the circuit breaker of `part` is told which."""
+        try:
+            work()
+        except BaseException as error:  # noqa: BLE001 - the backend boundary
+            reason: Reason = "timeout" if isinstance(error, TimeoutError) else "unavailable"
+            with gate.lock:
+                if not gate.remaining:  # once time is up, the runner records the timeout
+                    return False
+                give_up(jobs, reason)
+            if verb:
+                self.count_failure(verb, part, reason, f"a {verb} failed: {_explain(error)}")
+            else:
+                self._count("unavailable", _explain(error))
+            return False
+        if verb and verb != "prefetch" and gate.remaining and self._breakers[part].succeeded(_circuit(verb)):
+            logger.info("the %s backend is back", self._label(part))
+        return True
+
+    def _breaker_of(self, part: str) -> Breaker:
+        if not (breaker := self._breakers.get(part)):
+            breaker = self._breakers.setdefault(part, Breaker())
+            self._metrics.breaker.labels(self._label(part)).set_function(breaker.is_open)
+        return breaker
+
+    def _label(self, part: str) -> str:
+        return f"{self.name}/{part}" if part else self.name
 
     def _count(self, kind: str, message: str) -> None:
-        self._metrics.faults.labels(self.name, kind).inc()
+        self._metrics.faults(self.name, kind).inc()
         self._warnings.warn(kind, f"{self.name}: {message}")
 
-    def _finish(self, name: str, work: Callable[[], bool | None], limit: float) -> bool:
-        """Give `work` up to `limit` seconds, and say whether it returned True."""
-        future = in_background(name, work)
-        error = future.exception() if wait([future], limit).done else TimeoutError(f"no answer in {limit:g} s")
-        if error:
+    def _finish(self, name: str, work: Callable[[], bool | None], seconds: float) -> bool:
+        """Give `work` up to `seconds`, and say whether it returned True."""
+        try:
+            return bool(self._chores.call_within(seconds, work))
+        except Exception as error:  # noqa: BLE001 - the backend boundary
             self._count("unavailable", f"a {name} failed: {_explain(error)}")
-        return not error and bool(future.result())
+            return False
+
+    def _is_open(self) -> bool:
+        """Say whether the backend is open. One that never opened is tried again in the background."""
+        with self._lock:
+            if not (self._backend or self._closed) and (self._opening is None or self._opening.done()):
+                self._opening = in_background("open", self.open)
+            return self._backend is not None
 
     def _open(self) -> None:
         began = time.monotonic()
@@ -187,45 +279,20 @@ class GuardedBackend:
 
     def _warm_up(self, backend: Backend) -> dict[Verb, float]:
         limit = max(self._settings.timeout, _LEAST_TO_SET_UP)
-        gate = Gate(time.monotonic() + limit)
-        seconds: dict[Verb, float] = {}
+        gate, seconds = Gate(time.monotonic() + limit), dict[Verb, float]()
 
         def ask(verb: Verb, job: GroupJob) -> None:
             began = time.perf_counter()
-            _retried(partial(self._attempt, backend, verb, job, gate, True), gate)
+            self._send(backend, verb, job, gate, True, job.wanted)._finish_here()
             seconds[verb] = time.perf_counter() - began
 
         try:
-            warming = in_background("warm-up", lambda: warmup.run(ask, self._settings.namespace, backend.can_remove))
-            if not wait([warming], limit).done:
-                raise TimeoutError(f"its warm-up did not finish in {limit:g} s")
-            warming.result()
+            self._chores.call_within(limit, partial(warmup.run, ask, self._settings.namespace, backend.can_remove))
+        except TimeoutError as error:
+            raise TimeoutError(f"its warm-up did not finish ({printable(error)})") from error
         finally:
             gate.shut()
         return seconds
-
-    def _attempt(self, backend: Backend, verb: Verb, job: GroupJob, gate: Gate, transient: bool = False) -> None:
-        request = Request(verb, job, gate, self._mover, self.name, transient)
-        if request.wanted:
-            gate.check()
-            getattr(backend, verb)(request)
-            request._finish_here()
-
-
-def _retried(attempt: Callable[[], None], gate: Gate) -> None:
-    """Run `attempt`, retrying transient errors. The first try skips tenacity, which costs as much as a lookup."""
-    try:
-        return attempt()
-    except _TRANSIENT:
-        if not gate.remaining:
-            raise
-    time.sleep(min(gate.remaining, random.uniform(0, 0.01)))
-    return tenacity.Retrying(
-        retry=tenacity.retry_if_exception_type(_TRANSIENT),
-        wait=tenacity.wait_random_exponential(multiplier=0.02, max=0.1),
-        stop=tenacity.stop_after_attempt(_ATTEMPTS - 1) | tenacity.stop_before_delay(gate.remaining),
-        reraise=True,
-    )(attempt)
 
 
 def open_tiers(settings: Settings, mover: Mover, metrics: Metrics, lookup_only: bool) -> list[GuardedBackend]:
@@ -247,10 +314,9 @@ def open_tiers(settings: Settings, mover: Mover, metrics: Metrics, lookup_only: 
     return tiers
 
 
-def give_up(jobs: Sequence[GroupJob], reason: Reason) -> None:
-    """Record `reason` as the failure of every block that is still pending."""
-    for job in jobs:
-        job.fail(job.pending(), reason)
+def _drain(backend: Backend, gate: Gate) -> None:
+    while (seconds := gate.remaining) and backend.drain(seconds):
+        pass
 
 
 def _circuit(verb: Verb) -> Verb:
@@ -258,8 +324,8 @@ def _circuit(verb: Verb) -> Verb:
     return "save" if verb == "remove" else verb
 
 
-def _corrupt(job: GroupJob) -> int:
-    return int(job.failures["corrupt"].sum()) if "corrupt" in job.failures else 0
+def _count_corrupt(jobs: Sequence[GroupJob]) -> int:
+    return sum([job.failures.get("corrupt", 0).bit_count() for job in jobs if job.failures])
 
 
 def _explain(error: BaseException) -> str:

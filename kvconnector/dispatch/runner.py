@@ -2,146 +2,167 @@
 
 from __future__ import annotations
 
-import functools
+import atexit
+import os
 import threading
 import time
-from collections.abc import Callable, Generator, Sequence
-from concurrent.futures import Future, wait
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from concurrent import futures
+from contextlib import suppress
+from functools import partial
 from typing import Any, Generic, TypeVar
 
-from kvconnector.backend.group_job import GroupJob
+from kvconnector.backend.group_job import count_pending, give_up
 from kvconnector.backend.request import Verb
-from kvconnector.backend.result import Reason
 from kvconnector.base.threads import Alarm, Task, ThreadPool
-from kvconnector.dispatch.guarded_backend import GuardedBackend, give_up
+from kvconnector.dispatch.catalog import CatalogWriter
+from kvconnector.dispatch.guarded_backend import MAIN, GuardedBackend, Operation, Step, open_tiers
+from kvconnector.dispatch.operations import Operations
+from kvconnector.memory import engine_lock
 from kvconnector.memory.gate import Gate
+from kvconnector.memory.mover import Mover
+from kvconnector.settings import Settings
+from kvconnector.telemetry import exporter
+from kvconnector.telemetry.logs import Warnings
+from kvconnector.telemetry.metrics import Metrics
 
 _T = TypeVar("_T")
 _GRACE = 0.25
+_LEAST_TO_CLOSE = 2.0
 _AMPLE = 1.0  # seconds in which a working backend makes some progress
 
-# Threads and queue length. Each tier has a pool for each kind of call, so that a hung tier blocks no other,
-# and no load waits behind a save.
-_POOLS: dict[Verb, tuple[int, int]] = {"lookup": (4, 4096), "load": (4, 4096), "save": (2, 256), "prefetch": (1, 1024)}
+# Threads and queue length. Each part of each tier has a pool for each kind of call, so that one that hangs blocks no
+# other, and no load waits behind a save.
+_POOLS = {"lookup": (4, 4096), "load": (4, 4096), "save": (2, 256), "fill": (4, 256), "prefetch": (1, 1024)}
 
 
-@dataclass(frozen=True)
-class Step:
-    """One stage of an operation: a call to one tier's backend, for the blocks that `jobs` still lack."""
+class Session:
+    """The open backends, threads and calls that a connector shares with those made by its `with_cache`."""
 
-    tier: GuardedBackend
-    verb: Verb
-    jobs: Sequence[GroupJob]
-    has_fallback: bool = False  # a later tier could do the work, so this one may not hang for the whole deadline
-    extra_work: Callable[[Gate], None] | None = None  # runs in the backend's place, on the same threads and deadline
-
-    @property
-    def has_work(self) -> bool:
-        return self.extra_work is not None or any(job.pending().any() for job in self.jobs)
-
-
-Operation = Generator[Step, None, _T]
-"""A generator that yields the steps to run, reads each one's outcome from its jobs, and returns the call's result."""
-
-
-class Runner:
-    """Owns one connector's thread pools and its deadline timer, and starts operations on them."""
-
-    def __init__(self, tiers: Sequence[GuardedBackend], on_drop: Callable[[Verb], None]) -> None:
-        self.on_drop = on_drop
-        self.alarm = Alarm()
-        self.pools = {(tier, verb): ThreadPool(verb, *size) for tier in tiers for verb, size in _POOLS.items()}
+    def __init__(self, settings: Settings, lookup_only: bool) -> None:
+        if settings.lock_file:
+            engine_lock.check(settings.lock_file)
+        self.settings, self.metrics, self.warnings = settings, Metrics(), Warnings()
+        self._pid, self._closed, self._lock = os.getpid(), False, threading.Lock()
+        self._mover = Mover(settings.threads, settings.lock_file)
+        self._tiers = open_tiers(settings, self._mover, self.metrics, lookup_only)
+        self._pools: dict[tuple[GuardedBackend, str, str], ThreadPool] = {}
+        self.alarm = Alarm(tick=max(self._tiers[0].time_limit("lookup") / 2, _GRACE))
         self.live: set[Call[Any]] = set()
+        self.catalogs = {
+            tier: CatalogWriter(tier, settings.timeout) for tier in self._tiers if not tier.backend_class.lists_scopes
+        }
+        self.operations = Operations(self._tiers, self.metrics, self._mover, self.catalogs, settings.timeout)
+        if settings.metrics_address:
+            exporter.serve(self.metrics.registry, settings.metrics_address)
+        atexit.register(self.close)
 
-    def start(self, operation: Operation[_T], seconds: float, timeout: float | None) -> Call[_T]:
-        """Start `operation` with `seconds` in all. Each step gets `timeout`, or else its tier's own time limit."""
-        call = Call(self, operation, time.monotonic() + seconds, timeout)
-        self.live.add(call)
-        call.advance()
-        return call
+    def start(self, verb: Verb, operation: Operation[_T], timeout: float | None = None) -> Call[_T]:
+        """Start `operation`, with `timeout` seconds or else the longest timeout that any backend has for `verb`.
 
-    def close(self) -> None:
-        """Wait for the calls in flight, none of which outlasts its deadline, and let the threads end."""
-        for call in list(self.live):
-            if call.is_hint:
-                call.abandon()
-        for call in list(self.live):
-            call.settle()
-        for pool in self.pools.values():
+        Raises `ValueError` for a bad timeout, after `close`, and in a forked process.
+        """
+        if timeout is not None and not (isinstance(timeout, int | float) and 0 < timeout <= 86400):
+            raise ValueError(f"timeout must be more than 0 and at most 86400 seconds, not {timeout!r}")
+        seconds = timeout or max([tier.time_limit(verb) for tier in self._tiers])
+        self._check_usable()  # before the lock, which a fork may have copied while it was held
+        with self._lock:
+            self._check_usable()
+            return Call(self, operation, seconds, timeout)
+
+    def pool(self, step: Step, part: str) -> ThreadPool:
+        key = step.tier, part, (kind := "fill" if step.fill_seconds else step.verb)
+        return self._pools.get(key) or self._pools.setdefault(key, ThreadPool(kind, *_POOLS[kind]))
+
+    def clear(self) -> bool:
+        self._check_usable()
+        for catalog in self.catalogs.values():
+            catalog.settle()  # or an entry could arrive after the store has been cleared
+        cleared = [tier.clear() for tier in self._tiers]
+        for catalog in self.catalogs.values():
+            catalog.forget()
+        return all(cleared)
+
+    def close(self, seconds: float | None = None) -> None:
+        """Close everything within `seconds`, by default KVC_TIMEOUT. The calls in flight get the first half of that."""
+        began, seconds = time.monotonic(), seconds or max(self.settings.timeout, _LEAST_TO_CLOSE)
+        if os.getpid() != self._pid:
+            return
+        with self._lock:
+            if self._closed:
+                return
+            self._closed = True
+        atexit.unregister(self.close)
+        for call in sorted(self.live.copy(), key=lambda call: not call.is_hint):
+            call.end_by(0 if call.is_hint else began + 0.5 * seconds)
+        for catalog in self.catalogs.values():
+            catalog.close(began + 0.6 * seconds - time.monotonic())
+        # The fastest tier comes last and gets the time that the others leave, as it has the most to write back.
+        for number, tier in reversed(list(enumerate(self._tiers, 1))):
+            tier.close((began + seconds - time.monotonic()) / number)
+        for pool in self._pools.values():
             pool.close()
         self.alarm.close()
+        self._mover.close()
+        exporter.retire(self.metrics.registry)
 
-
-@dataclass(eq=False)
-class _ActiveStep:
-    step: Step
-    gate: Gate
-    pool: ThreadPool
-    is_trial: bool
-    ticket: int = -1
-    seconds: float | None = None  # what was left when the backend got it
-    pending: int = 0
-
-    def count_pending(self) -> int:
-        return sum(int(job.pending().sum()) for job in self.step.jobs)
-
-    def stalled(self) -> bool:
-        """Say whether a timeout was the backend's fault, and not caused by a queue, a lock or the size of the job."""
-        had_time = (self.seconds or 0) >= min(self.step.tier.time_limit(self.step.verb) / 2, _AMPLE)
-        return had_time and not self.gate.held_up and self.count_pending() == self.pending
+    def _check_usable(self) -> None:
+        if os.getpid() != self._pid:
+            raise ValueError("a connector does not survive a fork: call connect again in the child process")
+        if self._closed:
+            raise ValueError("this connector is closed")
 
 
 class Call(Generic[_T]):
-    """A running operation. Its future gets the result only after the gate of its last step has been shut."""
+    """An operation that runs for at most `seconds`. Each step gets `timeout`, or else its tier's own time limit.
 
-    def __init__(self, runner: Runner, operation: Operation[_T], deadline: float, timeout: float | None) -> None:
-        self.future: Future[_T] = Future()
-        self._runner, self._operation, self._deadline, self._timeout = runner, operation, deadline, timeout
+    The future gets the result only after the gate of the last step has been shut.
+    """
+
+    def __init__(self, session: Session, operation: Operation[_T], seconds: float, timeout: float | None) -> None:
+        self.future: futures.Future[_T] = futures.Future()
+        self._session, self._operation, self._timeout = session, operation, timeout
+        self._deadline = time.monotonic() + seconds
         self._lock = threading.Lock()
-        self._active: _ActiveStep | None = None
-        self._task: Task = _nothing
         self._begun = self._abandoned = self._over = False
         self.is_hint = False  # a prefetch: nobody waits for it, and it may spend all its time waiting for room
+        # The step that is running, if any. A thread or a timer with another gate than this one has come too late.
+        self._gate: Gate | None = None
+        session.live.add(self)
+        self._advance()
 
     def result(self) -> _T:
         """Wait for the result. If the wait is interrupted, the call ends with it."""
-        self.settle()
+        self.end_by(self._deadline + _GRACE)
         return self.future.result()
 
-    def finishes_by(self, when: float) -> bool:
-        return bool(wait([self.future], max(0.0, when - time.monotonic())).done)
+    def end_by(self, when: float) -> bool:
+        """Wait until `when` at most, and then end the call even if the timer's thread is busy. Says if it had finished.
 
-    def settle(self) -> None:
-        """Return once the call is over. This ends it at the deadline even if the timer's thread is busy."""
+        When this returns, nothing of the call touches the engine's memory.
+        """
         try:
-            self.finishes_by(self._deadline + _GRACE)
+            with suppress(futures.TimeoutError, futures.CancelledError):
+                self.future.exception(max(0.0, min(when, self._deadline + _GRACE) - time.monotonic()))
+            return self._over
         finally:
-            self.abandon()
+            with self._lock:
+                self._abandoned, gate = True, self._gate
+            if gate:
+                self._end_step(gate)
+            self._advance()
 
-    def abandon(self) -> None:
-        """End the call now. When this returns, nothing of it touches the engine's memory."""
-        with self._lock:
-            self._abandoned, active = True, self._active
-        if active:
-            self._end(active, "timeout")
-        self.advance()
-
-    def advance(self) -> None:
+    def _advance(self) -> None:
         """Queue the operation's next step, or finish. A step that cannot be queued fails at once."""
         with self._lock:
-            if self._over or self._active:
-                return
             try:
-                while not self._active:
-                    step = next(self._operation)
-                    if step.has_work and (refusal := self._queue(step)):
-                        give_up(step.jobs, refusal)
+                while not (self._over or self._gate):
+                    self._start_step(next(self._operation))
                 return
             except StopIteration as end:
-                result, self._over, self._task = end.value, True, _nothing
+                result, self._over = end.value, True
                 self._begin()
-        self._runner.live.discard(self)
+        self._session.live.discard(self)
         if not self.future.cancelled():
             self.future.set_result(result)
 
@@ -151,66 +172,75 @@ class Call(Generic[_T]):
             self._begun = True
             self._abandoned |= not self.future.set_running_or_notify_cancel()
 
-    def _queue(self, step: Step) -> Reason | None:
-        self.is_hint = step.verb == "prefetch"
-        gate = Gate(min(self._deadline, time.monotonic() + (self._timeout or step.tier.time_limit(step.verb))))
+    def _start_step(self, step: Step) -> None:
+        if not step.has_work():
+            return
+        now, self._step, self.is_hint = time.monotonic(), step, step.verb == "prefetch"
+        gate = Gate(min(self._deadline, now + (step.fill_seconds or self._timeout or step.tier.time_limit(step.verb))))
         if self._abandoned or not gate.remaining:
-            return "timeout"
-        if not (step.extra_work or step.tier.admits(step.verb, gate)):
-            return "unavailable"
-        active = _ActiveStep(step, gate, self._runner.pools[step.tier, step.verb], step.tier.is_circuit_open(step.verb))
-        self._task = functools.partial(self._run, active)
-        if not active.pool.submit(self._task):
-            self._runner.on_drop(step.verb)
-            return "full"
-        self._active = active
-        halfway = (time.monotonic() + self._deadline) / 2
-        if step.has_fallback and halfway < gate.deadline:
-            active.ticket = self._runner.alarm.set(halfway, lambda: self._end_unless_moving(active))
-        else:
-            self._end_at_deadline(active)
-        return None
+            give_up(step.jobs, "timeout")
+        elif next(work := step.tier.serve(step, gate), None) is not None and self._queue(gate, work, MAIN):
+            self._gate, halfway = gate, (now + self._deadline) / 2
+            when = min(halfway, gate.deadline) if step.has_fallback else gate.deadline
+            self._ticket = self._session.alarm.set(when, partial(self._on_alarm, gate))
 
-    def _end_at_deadline(self, active: _ActiveStep) -> None:
-        active.ticket = self._runner.alarm.set(active.gate.deadline, lambda: self._end(active, "timeout"))
+    def _queue(self, gate: Gate, work: Iterator[str], part: str, may_stay: bool = False) -> bool:
+        """Queue the rest of `work` for the threads of `part`. With `may_stay`, just take a free place among them."""
+        self._part, self._pool = part, self._session.pool(self._step, part)
+        self._seconds, self._pending = 0.0, 0  # the time and the blocks that were left when the part began to work
+        self._task: Task = partial(self._run, gate, work)
+        self._stays = may_stay and self._pool.enter(self._task)
+        if not (queued := self._stays or self._pool.submit(self._task)):
+            self._step.tier.drop(self._step)
+        return queued
 
-    def _end_unless_moving(self, active: _ActiveStep) -> None:
+    def _run(self, gate: Gate, work: Iterator[str]) -> None:
+        """Do a step's work. This thread goes along to another part if that has room, which saves waking a thread."""
+        leave: Callable[[], None] | None = None
+        while self._may_work(gate) and (part := next(work, None)) is not None:
+            with self._lock:
+                if self._gate is gate and part != self._part:
+                    self._pool.leave(self._task)
+                    if not self._queue(gate, work, part, may_stay=True):
+                        break
+                    if not self._stays:
+                        return
+                    leave = partial(self._pool.leave, self._task)
+        if leave:
+            leave()
+        self._end_step(gate, timed_out=not gate.remaining)
+
+    def _may_work(self, gate: Gate) -> bool:
         with self._lock:
-            if self._active is active and (active.gate.held_up or active.count_pending() < active.pending):
-                self._end_at_deadline(active)
-                return
-        self._end(active, "timeout")
+            if self._gate is gate:
+                self._begin()
+                self._seconds, self._pending = gate.remaining, count_pending(self._step.jobs)
+            return self._gate is gate and not self._abandoned
 
-    def _run(self, active: _ActiveStep) -> None:
-        step = active.step
+    def _on_alarm(self, gate: Gate) -> None:
+        """End the step at its deadline, or halfway if it has made no progress and a later tier could do the work."""
         with self._lock:
-            if self._active is not active:
+            if self._gate is gate and gate.remaining and self._is_moving(gate):
+                self._ticket = self._session.alarm.set(gate.deadline, partial(self._on_alarm, gate))
                 return
-            self._begin()
-            pointless = self._abandoned or (step.tier.is_circuit_open(step.verb) and not active.is_trial)
-            if not pointless:
-                active.seconds, active.pending = active.gate.remaining, active.count_pending()
-        if step.extra_work and not pointless:
-            step.tier.run_extra_work(step.extra_work, active.gate)
-        elif not pointless:
-            step.tier.call(step.verb, step.jobs, active.gate)
-        self._end(active, "unavailable" if pointless else None if active.gate.remaining else "timeout")
+        self._end_step(gate)
 
-    def _end(self, active: _ActiveStep, reason: Reason | None) -> None:
-        active.gate.shut()
-        step = active.step
+    def _is_moving(self, gate: Gate) -> bool:
+        return gate.held_up or count_pending(self._step.jobs) < self._pending
+
+    def _end_step(self, gate: Gate, timed_out: bool = True) -> None:
+        gate.shut()
         with self._lock:
-            if self._active is not active:
+            if self._gate is not gate:
                 return
-            self._active = None
-            self._runner.alarm.cancel(active.ticket)
-            if reason:
-                active.pool.abandon(self._task)
-                give_up(step.jobs, reason)
-            if reason == "timeout" and not (self._abandoned or self.is_hint or step.extra_work) and active.stalled():
-                step.tier.count_failure(step.verb, reason, f"a {step.verb} had no answer in time")
-        self.advance()
-
-
-def _nothing() -> None:
-    """Replace a finished call's task, whose reference cycle would keep the call alive."""
+            step, task, self._gate = self._step, self._task, None
+            self._session.alarm.cancel(self._ticket)
+            if timed_out or self._abandoned:
+                self._pool.abandon(task)
+                give_up(step.jobs, "timeout")
+                # It is not the backend's fault if a queue, a lock or the size of the job used up the time.
+                had_time = self._seconds >= min(step.tier.time_limit(step.verb) / 2, _AMPLE)
+                if had_time and not (self._abandoned or self.is_hint or step.extra_work or self._is_moving(gate)):
+                    step.tier.count_failure(step.verb, self._part, "timeout", f"a {step.verb} had no answer in time")
+            del self._task  # its reference cycle would keep the engine's tensors alive
+        self._advance()

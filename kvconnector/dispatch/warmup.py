@@ -5,32 +5,27 @@ from collections.abc import Callable
 
 import numpy as np
 
+from kvconnector.backend import own_blocks
 from kvconnector.backend.group_job import GroupJob
+from kvconnector.backend.own_blocks import BLOCK_SIZE
 from kvconnector.backend.request import Verb
 from kvconnector.keys.identity import ModelIdentity
 from kvconnector.keys.prefix import Prefix
-from kvconnector.keys.scope import Scope
-from kvconnector.memory.cache import PagedCache
 
 _BYTES = 1 << 20
-_BLOCK_SIZE = 16
 _TRIES = 3  # a busy store may evict the block before it is read
 
 
 def run(ask: Callable[[Verb, GroupJob], None], namespace: str, can_remove: bool) -> None:
     """Raise `OSError` unless the store returns what it was given. A store that reports being full also passes."""
     salt = secrets.token_hex(16) if can_remove else None
-    prefix = Prefix.from_tokens(range(_BLOCK_SIZE), _BLOCK_SIZE, salt=salt)
+    prefix = Prefix.from_tokens(range(BLOCK_SIZE), BLOCK_SIZE, salt=salt)
     memory = np.zeros((2, _BYTES), dtype=np.uint8)
     memory[0] = np.resize(np.frombuffer(prefix.keys[0][:31], dtype=np.uint8), _BYTES)
-    regions = [(memory.ctypes.data, _BYTES, _BYTES)]
-    cache = PagedCache.from_addresses(regions, _BLOCK_SIZE, num_blocks=2, dtype="uint8", owner=memory)
-    scope = Scope(namespace, ModelIdentity("warm-up"), None, cache.layout)
 
     def attempt(verb: Verb, block: int) -> str | None:
-        job = GroupJob(scope, prefix, np.array([True]), cache, np.array([block], dtype=np.int64))
-        ask(verb, job)
-        return None if job.done()[0] else job.fault(0) or "miss"
+        ask(verb, job := own_blocks.job(namespace, ModelIdentity("warm-up"), prefix, memory[block : block + 1]))
+        return None if job.done() else job.fault(0) or "miss"
 
     try:
         for _ in range(_TRIES):

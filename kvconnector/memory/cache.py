@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 import re
+import sys
 from collections.abc import Iterable, Sequence, Sized
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
     from kvconnector.memory.gpu.device import DeviceMemory
 
 MAX_REGIONS = 1 << 20
+_DTYPE = operator.attrgetter("dtype")
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,8 +35,7 @@ class PagedCache:
     _regions: NDArray[np.int64] = field(repr=False)  # rows of (address in block 0, stride between blocks, size)
     _owner: object = field(repr=False)  # keeps the memory alive
     _device: DeviceMemory | None = field(default=None, repr=False)
-    _tensors: tuple[Any, ...] = field(default=(), repr=False)  # as the engine holds them, to notice when they move
-    _placement: tuple[Any, ...] = field(default=(), repr=False)
+    _placement: _Placement | None = field(default=None, repr=False)
     _value_dtype: str | None = field(default=None, repr=False)
 
     @classmethod
@@ -84,7 +86,7 @@ class PagedCache:
             from kvconnector.memory.gpu import cuda
 
             device = cuda.of_tensors(owner, regions, counts[0])
-        return cls(layout, counts[0], regions, owner, device, tuple(listed), _placement(listed), value_dtype)
+        return cls(layout, counts[0], regions, owner, device, _Placement(listed), value_dtype)
 
     @classmethod
     def from_addresses(
@@ -136,28 +138,50 @@ class PagedCache:
 
     def _followed(self) -> PagedCache:
         """Return the cache at its tensors' present addresses. Raises `ValueError` if their layout has changed."""
-        if _placement(self._tensors) == self._placement:
+        if self._placement is None or self._placement.is_unchanged():
             return self
         layout, advice = self.layout, "describe the tensors again with PagedCache.from_tensors"
-        for number, tensor in enumerate(self._tensors):
+        for number, tensor in enumerate(tensors := self._placement.tensors):
             if (base := tensor._base) is not None and _storage(base) != _storage(tensor):
                 raise ValueError(f"tensor {number} is a view of one that has been given other memory: {advice}")
         names = {name: getattr(layout, name) for name in ("variant", "group", "shard", "window")}
-        moved = PagedCache.from_tensors(self._tensors, layout.block_size, value_dtype=self._value_dtype, **names)
+        moved = PagedCache.from_tensors(tensors, layout.block_size, value_dtype=self._value_dtype, **names)
         if moved.layout != layout:
             raise ValueError(f"the cache's tensors have changed their shape, dtype or order in memory: {advice}")
         return moved
 
     def _check_in_place(self) -> None:
         """Raise if a tensor has moved since a call began, so that its old memory is neither used nor trusted."""
-        if any(tensor.data_ptr() != placed[0] for tensor, placed in zip(self._tensors, self._placement, strict=True)):
+        if self._placement and self._placement.has_moved():
             raise ValueError("a tensor of the cache moved while its blocks were being copied")
 
 
-def _placement(tensors: Sequence[Any]) -> tuple[Any, ...]:
-    return tuple(
-        (t.data_ptr(), t.shape, t.stride(), t.dtype, None if t._base is None else t._base.data_ptr()) for t in tensors
-    )
+class _Placement:
+    """Where the engine's tensors were when a cache was made, to notice when they move.
+
+    Every load and save asks each tensor, so this uses the cheapest of torch's methods, with no loop in Python.
+    """
+
+    def __init__(self, tensors: Sequence[Any]) -> None:
+        self.tensors, self._class = tensors, sys.modules["torch"].Tensor
+        self._bases = list({id(tensor._base): tensor._base for tensor in tensors if tensor._base is not None}.values())
+        self._addresses, self._forms = list(map(self._class.data_ptr, tensors)), self._read_forms()
+
+    def has_moved(self) -> bool:
+        return list(map(self._class.data_ptr, self.tensors)) != self._addresses
+
+    def is_unchanged(self) -> bool:
+        return not self.has_moved() and self._read_forms() == self._forms
+
+    def _read_forms(self) -> list[Any]:
+        """Return the rest of what must stay the same. The strides and the size stand for a shape, which is slow."""
+        tensors, methods = self.tensors, self._class
+        return [
+            *map(methods.stride, tensors),
+            *map(methods.numel, tensors),
+            *map(_DTYPE, tensors),
+            *map(methods.data_ptr, self._bases),
+        ]
 
 
 def _storage(tensor: Any) -> int:

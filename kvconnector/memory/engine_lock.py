@@ -27,11 +27,8 @@ def check(path: Path) -> None:
 
 
 @contextmanager
-def held(path: Path | None, gate: Gate) -> Iterator[None]:
-    """Hold the lock, if there is one, waiting for it only while `gate` is open."""
-    if path is None:
-        yield
-        return
+def held(path: Path, gate: Gate) -> Iterator[None]:
+    """Hold the lock, waiting for it only while `gate` is open."""
     # A lock belongs to its descriptor: on a shared one, one thread's unlock would free another's hold.
     descriptor = _open(path)
     try:

@@ -2,8 +2,6 @@
 
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 
 class DeadlineExceeded(TimeoutError):
@@ -11,14 +9,19 @@ class DeadlineExceeded(TimeoutError):
 
 
 class Gate:
-    """Allows copies until `deadline`, a `time.monotonic` value, or until `shut` is called."""
+    """Allows copies until `deadline`, a `time.monotonic` value, or until `shut` is called.
+
+    `with gate:` holds it open. `shut` waits for that block, so the code inside must be short or call `check` often.
+    Code that only records a result takes `lock` instead, and does nothing if no time is `remaining`.
+    """
 
     def __init__(self, deadline: float) -> None:
         self.deadline = deadline
         self.held_up = False  # a copy had to wait for the engine, so a timeout is not the backend's fault
-        self._changed = threading.Condition()
+        self.lock = threading.Lock()
         self._inside = 0
         self._shut = False
+        self._emptied: threading.Event | None = None
 
     @property
     def remaining(self) -> float:
@@ -26,25 +29,26 @@ class Gate:
         return 0.0 if self._shut else max(0.0, self.deadline - time.monotonic())
 
     def check(self) -> None:
-        """Raise `Expired` when no time is left."""
+        """Raise `DeadlineExceeded` when no time is left."""
         if not self.remaining:
             raise DeadlineExceeded("the deadline has passed")
 
-    @contextmanager
-    def held_open(self) -> Iterator[None]:
-        """Hold the gate open: `shut` waits for this block, so the code inside must be short or call `check` often."""
-        with self._changed:
+    def __enter__(self) -> None:
+        with self.lock:
             self.check()
             self._inside += 1
-        try:
-            yield
-        finally:
-            with self._changed:
-                self._inside -= 1
-                self._changed.notify_all()
+
+    def __exit__(self, *_: object) -> None:
+        with self.lock:
+            self._inside -= 1
+            if self._emptied and not self._inside:
+                self._emptied.set()
 
     def shut(self) -> None:
         """Refuse new copies, and return once the running ones have finished."""
-        with self._changed:
+        with self.lock:
             self._shut = True
-            self._changed.wait_for(lambda: not self._inside)
+            if self._inside and not self._emptied:
+                self._emptied = threading.Event()
+        if self._emptied:
+            self._emptied.wait()

@@ -43,6 +43,10 @@ class HostCopy:
 
     def run(self, gate: Gate, regions: Int64s, block_bytes: int, blocks: Int64s, batch: Batch) -> Mask:
         """Copy between `blocks` and the batch, and return which succeeded. A load zeroes a block that failed."""
+        if len(blocks) * block_bytes < 2 * _SHARE_BYTES:
+            good = self._step(regions, blocks, batch)
+            gate.check()
+            return good
         good = np.zeros(len(batch), dtype=np.bool_)
         threads = max(1, min(self._threads, len(batch), len(batch) * block_bytes // _SHARE_BYTES))
         step = max(1, min(_STEP_BYTES // block_bytes, -(-len(batch) // threads)))
@@ -50,7 +54,7 @@ class HostCopy:
         team = Gate(gate.deadline)
 
         def work() -> None:
-            with team.held_open():
+            with team:
                 while gate.remaining and team.remaining and (first := next(steps, None)) is not None:
                     part = slice(first, first + step)
                     good[part] = self._step(regions, blocks[part], batch[part])

@@ -31,7 +31,7 @@ class Kernel:
 
 def seeds(keys: Iterable[bytes]) -> Checksums:
     """Return each block's initial checksum. It comes from the key, so that intact bytes under another key fail."""
-    return np.array([google_crc32c.value(key) for key in keys], dtype=np.uint32)
+    return np.fromiter(map(google_crc32c.value, keys), dtype=np.uint32)
 
 
 def checksum(key: bytes, block: bytes | memoryview) -> int:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
-from contextlib import ExitStack
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from kvconnector.memory.gpu.pipeline import Pipeline
 
 _POLL_SECONDS = 0.0002
+_NO_LOCK = nullcontext()
 
 
 class Mover:
@@ -35,19 +36,16 @@ class Mover:
 
         A load zeroes a block that failed its checksum. Raises `DeadlineExceeded` if the gate shuts first.
         """
+        # Wait before entering the gate, so that shutting the gate never waits for a model step.
+        while ready and not ready.query():
+            gate.held_up = True
+            gate.check()
+            time.sleep(_POLL_SECONDS)
         device = cache._device
-        with ExitStack() as held:
-            # Wait before entering the gate, so that shutting the gate never waits for a model step.
-            while ready and not ready.query():
-                gate.held_up = True
-                gate.check()
-                time.sleep(_POLL_SECONDS)
-            if device:
-                pipeline = held.enter_context(self._pipeline(device.runtime, batch.expected is not None).turn(gate))
-            held.enter_context(gate.held_open())
-            held.enter_context(engine_lock.held(self._lock_file, gate))
+        turn = self._pipeline(device.runtime, batch.expected is not None).turn(gate) if device else _NO_LOCK
+        with turn as pipeline, gate, engine_lock.held(self._lock_file, gate) if self._lock_file else _NO_LOCK:
             cache._check_in_place()
-            if device:
+            if device and pipeline:
                 good = pipeline.run(gate, device, blocks, batch)
             else:
                 good = self._host.run(gate, cache._regions, cache.layout.block_bytes, blocks, batch)

@@ -101,7 +101,7 @@ class Client:
         assert not wrong, "blocks that were reported as loaded hold other bytes"
 
     def remove(self, prefix: kvc.Prefix, places: Sequence[int]) -> None:
-        job = GroupJob(self.scope, prefix, np.isin(np.arange(len(prefix.keys)), places))
+        job = GroupJob(self.scope, prefix, len(prefix.keys), sum(1 << place for place in set(places)))
         self.connector._session._tiers[0].call("remove", [job], Gate(time.monotonic() + PATIENCE))
 
     def _settle(self) -> None:

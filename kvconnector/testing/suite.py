@@ -216,7 +216,7 @@ class BackendConformance:
             stack.callback(hang.release)
             call = client.connector._load(prompt(4), client.engine.table, 0, None)
             hang.wait_until_reached()
-            call.abandon()  # what the deadline does, without the wait
+            call.end_by(0)  # what the deadline does, without the wait
             assert call.result().reason == "timeout"
             client.scribble()
         assert (client.engine.memory == SCRIBBLE).all(), "the engine's memory was written after the call was over"
@@ -228,7 +228,7 @@ class BackendConformance:
             stack.callback(hang.release)
             call = client.connector._save(prompt(4), client.compute(prompt(4)), 0, None)
             hang.wait_until_reached()
-            call.abandon()
+            call.end_by(0)
             assert call.result().blocks == 0, "blocks were reported before they were stored"
             other = client.connector.save_async(prompt(4, 1), client.compute(prompt(4, 1)))
             wait([other], _SHORT_TIMEOUT)  # but no longer, as a backend may take one save at a time

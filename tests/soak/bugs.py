@@ -78,7 +78,7 @@ BUGS = (
         "A checksum does not start from its key",
         "objects",
         "wrong bytes",
-        {"[google_crc32c.value(key) for key in keys]": "[0 for key in keys]"},
+        {"map(google_crc32c.value, keys)": "[0 for key in keys]"},
     ),
     Bug(
         "A block is published before it is copied",
@@ -105,29 +105,27 @@ BUGS = (
         "A copy may start after the deadline",
         "processes",
         "stray write",
-        {
-            "good = self._mover.move(self._gate, cache,": "good = self._mover.move(Gate(float('inf')), cache,",
-        },
+        {"return self._mover.move(self._gate, cache,": "return self._mover.move(Gate(float('inf')), cache,"},
     ),
     Bug(
         "A call ends while its copy is running",
         "processes",
         "stray write",
-        {"active.gate.shut()": "active.gate._shut = True"},
+        {"timed_out: bool = True) -> None: gate.shut()": "timed_out: bool = True) -> None:\n    gate._shut = True"},
     ),
     Bug(
         "No alarm is set for the deadline",
         "objects",
         "late",
-        {"alarm.set(active.gate.deadline,": "alarm.set(active.gate.deadline + 3600,"},
+        {"alarm.set(when, partial(": "alarm.set(when + 3600, partial("},
     ),
     Bug(
         "A backend's error is not caught",
         "processes",
         "exception",
         {
-            "Exception as error: # noqa: BLE001 - the backend boundary if gate.remaining: # once time is up": (
-                "ValueError as error:\n    if gate.remaining:  # once time is up"
+            "BaseException as error: # noqa: BLE001 - the backend boundary reason: Reason": (
+                "ValueError as error:\n    reason: Reason"
             )
         },
     ),

@@ -44,7 +44,7 @@ def test_engines_lock_is_taken_only_for_the_engines_memory(monkeypatch, tmp_path
     with engine.connect() as connector:
         monkeypatch.setattr(engine_lock, "held", lambda path, gate: taken.append(path) or held(path, gate))
         assert engine.save(connector, chain(4)).blocks == 4
-    assert taken == [tmp_path / "lock", None]
+    assert taken == [tmp_path / "lock"]
 
 
 def test_chain_written_in_slices_loses_its_tail_before_its_head(monkeypatch):
