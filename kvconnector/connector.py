@@ -162,18 +162,15 @@ class Connector:
 
         Returns how many consecutive blocks were loaded. The engine's blocks after those hold nothing usable.
         """
-        short_interval.hold(holder := object())
-        try:
+        with short_interval.held():
             return self._load(prefix, block_ids, start, timeout).result()
-        finally:
-            short_interval.release(holder)
 
     def load_async(
         self, prefix: Prefix, block_ids: Any, start: int = 0, *, timeout: float | None = None
     ) -> Future[Transfer]:
         """Start a `load`, and return its future. Leave the blocks alone until it is done. Callbacks must not block."""
-        future = self._load(prefix, block_ids, start, timeout).future
-        short_interval.hold(future)
+        with short_interval.held():
+            short_interval.hold(future := self._load(prefix, block_ids, start, timeout).future)
         future.add_done_callback(short_interval.release)
         return future
 

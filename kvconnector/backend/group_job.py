@@ -112,7 +112,12 @@ def give_up(jobs: Sequence[GroupJob], reason: Reason) -> None:
 
 
 def count_pending(jobs: Sequence[GroupJob]) -> int:
-    count = 0
-    for job in jobs:
-        count += job.pending().bit_count()
-    return count
+    return sum(map(int.bit_count, map(GroupJob.pending, jobs)))
+
+
+def count_corrupt(jobs: Sequence[GroupJob]) -> int:
+    return sum([job.failures.get("corrupt", 0).bit_count() for job in jobs if job.failures])
+
+
+def count_unanswered(jobs: Sequence[GroupJob]) -> int:
+    return sum([(job.pending() & ~job.lacking()).bit_count() for job in jobs if job.failures])

@@ -7,6 +7,8 @@ busy thread. That is 5 ms by default, and a load waits many times.
 import os
 import sys
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 _SHORT = 50e-6
 _ROUNDING = 0.5e-6  # Python rounds the interval down to whole microseconds
@@ -19,6 +21,14 @@ class _ShortInterval:
         self._lock = threading.Lock()
         self._holders: set[object] = set()
         self._before = self._ours = 0.0
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        self.hold(holder := object())
+        try:
+            yield
+        finally:
+            self.release(holder)
 
     def hold(self, holder: object) -> None:
         with self._lock:

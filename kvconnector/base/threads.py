@@ -47,9 +47,9 @@ class ThreadPool:
                 return False
             self._waiting.append(task)
             self._hand_out()
-            if not self._has_threads:
+            if not (can_run := self._has_threads or bool(self._running)):  # no thread could start
                 self._waiting.pop()
-            return self._has_threads
+            return can_run
 
     def call(self, function: Callable[[], _T]) -> Future[_T]:
         """Queue `function` and return its future. If it cannot be queued, run it on this thread."""

@@ -10,6 +10,7 @@ _FAILURES_TO_OPEN = 3
 _FIRST_PAUSE = 0.5
 _LONGEST_PAUSE = 4.0
 _WHOLE = ""
+_SHARED = {"remove": "save", "prefetch": "load"}  # these are too rare or too slow to close a circuit of their own
 
 
 @dataclass
@@ -28,7 +29,7 @@ class Breaker:
 
     Each kind of call has its own circuit, since a store may answer lookups while its loads hang. Failed lookups and
     loads also open a circuit for the whole backend. Failed saves do not, since a store that cannot be written can still
-    serve hits.
+    serve hits. A prefetch is never a trial, and its outcome does not count.
     """
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
@@ -46,7 +47,7 @@ class Breaker:
             return True
         with self._lock:
             now, circuits = self._clock(), [circuit for circuit in self._of(verb) if circuit.is_open]
-            if any(now < circuit.next_trial for circuit in circuits):
+            if any(now < circuit.next_trial or verb == "prefetch" for circuit in circuits):
                 return False
             for circuit in circuits:
                 circuit.pause = min(2 * circuit.pause, _LONGEST_PAUSE)
@@ -55,17 +56,19 @@ class Breaker:
 
     def succeeded(self, verb: str = _WHOLE) -> bool:
         """Close the circuits of `verb`, and say whether one was open."""
+        if not self._circuits or verb == "prefetch":
+            return False
         with self._lock:
             was_open = self.is_open(verb)
-            self._circuits.pop(verb, None)
+            self._circuits.pop(_SHARED.get(verb, verb), None)
             self._circuits.pop(_WHOLE, None)
         return was_open
 
     def failed(self, verb: str) -> None:
         with self._lock:
-            for name in (verb, _WHOLE):
+            for name in () if verb == "prefetch" else (_SHARED.get(verb, verb), _WHOLE):
                 circuit = self._circuits[name]
-                circuit.failures += name == verb or verb != "save"
+                circuit.failures += name != _WHOLE or verb in ("lookup", "load")
                 circuit.next_trial = self._clock() + circuit.pause
 
     def trip(self) -> None:
@@ -75,4 +78,5 @@ class Breaker:
             circuit.failures, circuit.next_trial = _FAILURES_TO_OPEN, self._clock() + circuit.pause
 
     def _of(self, verb: str | None) -> list[_Circuit]:
-        return [circuit for name, circuit in self._circuits.copy().items() if not verb or name in (verb, _WHOLE)]
+        names = (_SHARED.get(verb, verb), _WHOLE) if verb else tuple(self._circuits)
+        return [circuit for name in names if (circuit := self._circuits.get(name))]

@@ -46,7 +46,7 @@ class Unasked:
     def take(self) -> Iterator[tuple[GroupJob, Places]]:
         """Yield each job with the places to ask for. Its results must be recorded before the next is taken."""
         for job, unasked in self._places.items():
-            if self._end >= job.ratio and (due := unasked & places.between(0, min(self._end // job.ratio, job.length))):
+            if due := self._end and unasked & places.between(0, min(self._end // job.ratio, job.length)):
                 self._places[job] ^= due
                 yield job, due
                 self._end = min(self._end, self._gap(job))

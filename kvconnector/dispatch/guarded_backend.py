@@ -13,7 +13,7 @@ from functools import partial
 from typing import TypeVar
 
 from kvconnector.backend import Backend
-from kvconnector.backend.group_job import GroupJob, give_up
+from kvconnector.backend.group_job import GroupJob, count_corrupt, give_up
 from kvconnector.backend.places import Places
 from kvconnector.backend.registry import backend_class
 from kvconnector.backend.request import Request, Verb
@@ -137,8 +137,7 @@ class GuardedBackend:
 
     def count_failure(self, verb: Verb, part: str, reason: Reason, message: str) -> None:
         """Count a failed call in the metrics and in the circuit breaker of `part`."""
-        if verb != "prefetch":
-            self._breaker_of(part).failed(_circuit(verb))
+        self._breaker_of(part).failed(verb)
         self._count(reason, f"{part}: {message}" if part else message)
 
     def clear(self) -> bool:
@@ -161,8 +160,7 @@ class GuardedBackend:
     def _admitted(self, verb: Verb, part: str, jobs: Sequence[GroupJob], gate: Gate) -> Generator[str, None, bool]:
         """Go to `part` and return True, unless its breaker is open, or opens while the step is queued."""
         breaker = self._breaker_of(part)
-        is_pointless = verb == "prefetch" and breaker.is_open("load")
-        if not is_pointless and breaker.admits(verb, gate.remaining) and self._is_open():
+        if breaker.admits(verb, gate.remaining) and self._is_open():
             is_trial = breaker.is_open(verb)
             yield part
             if is_trial or not breaker.is_open(verb):
@@ -173,7 +171,7 @@ class GuardedBackend:
 
     def _ask(self, step: Step, gate: Gate, transient: bool) -> Iterator[str]:
         """Ask the main part for every job before any other part, so that one that hangs costs only its own blocks."""
-        verb, corrupt_before = step.verb, _count_corrupt(step.jobs)
+        verb, corrupt_before = step.verb, count_corrupt(step.jobs)
         unasked = cuts.Unasked(step.jobs, step.stops_early)
         left: list[Request] = []  # those that continue in another part
 
@@ -191,7 +189,7 @@ class GuardedBackend:
             if not unasked.any_left():
                 break
             yield MAIN  # the other part has filled the gap at which some jobs were stopped
-        if _count_corrupt(step.jobs) > corrupt_before:
+        if count_corrupt(step.jobs) > corrupt_before:
             self._count("corrupt", "a stored block was damaged, and will be recomputed")
 
     def _send(self, backend: Backend, verb: Verb, job: GroupJob, gate: Gate, transient: bool, among: Places) -> Request:
@@ -228,7 +226,7 @@ class GuardedBackend:
             else:
                 self._count("unavailable", _explain(error))
             return False
-        if verb and verb != "prefetch" and gate.remaining and self._breakers[part].succeeded(_circuit(verb)):
+        if verb and gate.remaining and self._breakers[part].succeeded(verb):
             logger.info("the %s backend is back", self._label(part))
         return True
 
@@ -279,20 +277,18 @@ class GuardedBackend:
 
     def _warm_up(self, backend: Backend) -> dict[Verb, float]:
         limit = max(self._settings.timeout, _LEAST_TO_SET_UP)
-        gate, seconds = Gate(time.monotonic() + limit), dict[Verb, float]()
+        gate = Gate(time.monotonic() + limit)
 
         def ask(verb: Verb, job: GroupJob) -> None:
-            began = time.perf_counter()
             self._send(backend, verb, job, gate, True, job.wanted)._finish_here()
-            seconds[verb] = time.perf_counter() - began
 
         try:
-            self._chores.call_within(limit, partial(warmup.run, ask, self._settings.namespace, backend.can_remove))
+            run = partial(warmup.run, ask, self._settings.namespace, backend.can_remove)
+            return self._chores.call_within(limit, run)
         except TimeoutError as error:
             raise TimeoutError(f"its warm-up did not finish ({printable(error)})") from error
         finally:
             gate.shut()
-        return seconds
 
 
 def open_tiers(settings: Settings, mover: Mover, metrics: Metrics, lookup_only: bool) -> list[GuardedBackend]:
@@ -317,15 +313,6 @@ def open_tiers(settings: Settings, mover: Mover, metrics: Metrics, lookup_only: 
 def _drain(backend: Backend, gate: Gate) -> None:
     while (seconds := gate.remaining) and backend.drain(seconds):
         pass
-
-
-def _circuit(verb: Verb) -> Verb:
-    """Return the circuit for a kind of call. Removals share that of saves, being too rare to close one of their own."""
-    return "save" if verb == "remove" else verb
-
-
-def _count_corrupt(jobs: Sequence[GroupJob]) -> int:
-    return sum([job.failures.get("corrupt", 0).bit_count() for job in jobs if job.failures])
 
 
 def _explain(error: BaseException) -> str:

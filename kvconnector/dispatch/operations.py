@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from kvconnector.backend import places
-from kvconnector.backend.group_job import GroupJob, count_pending
+from kvconnector.backend.group_job import GroupJob, count_pending, count_unanswered
 from kvconnector.backend.request import Verb
 from kvconnector.backend.result import Reason, Transfer
 from kvconnector.dispatch import cuts
@@ -141,9 +141,9 @@ class Operations:
         stops_early: bool = False,
     ) -> Operation[None]:
         """Look up or load from one backend, including the blocks that this model has adopted there."""
-        is_last, failed = tier is self.tiers[-1], _count_failed(jobs) if sampled else 0
+        is_last, failed = tier is self.tiers[-1], count_unanswered(jobs) if sampled else 0
         yield from self._run_step(step := Step(tier, verb, jobs, not is_last, stops_early and is_last))
-        if not (sampled and step.has_work()) or _count_failed(jobs) > failed:
+        if not (sampled and step.has_work()) or count_unanswered(jobs) > failed:
             return
         if (yield from self._adoptions.allows(tier, sampled, step.has_fallback)):
             # The chain's later blocks may be stored under the full digest again, and so on.
@@ -202,8 +202,3 @@ class Operations:
             self.metrics.cut_short(operation, reason).inc()
         for job in moved:
             self.metrics.bytes(operation).inc(job.done().bit_count() * job.scope.layout.block_bytes)
-
-
-def _count_failed(jobs: Sequence[GroupJob]) -> int:
-    """Count the blocks for which a backend failed to answer."""
-    return sum([(job.pending() & ~job.lacking()).bit_count() for job in jobs if job.failures])
