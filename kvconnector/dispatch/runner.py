@@ -215,7 +215,7 @@ class Call(Generic[_T]):
             if self._gate is gate:
                 self._begin()
                 self._seconds, self._pending = gate.remaining, count_pending(self._step.jobs)
-            return self._gate is gate and not self._abandoned
+            return self._gate is gate and self._seconds > 0 and not self._abandoned
 
     def _on_alarm(self, gate: Gate) -> None:
         """End the step at its deadline, or halfway if it has made no progress and a later tier could do the work."""
