@@ -204,6 +204,7 @@ class Settings(EnvSettings):
     dp_id: int = Field(default=0, ge=0)
     rank: int | None = Field(default=None, ge=0)
     cache_output: Flag = True
+    decline_slow_hits: Flag = True
     lock_file: _Path | None = None
     fingerprint: Annotated[Literal["auto", "sampled", "full"], _Lower] = "auto"
     audit: float = Field(default=0.0, ge=0, le=1, allow_inf_nan=False)

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import hashlib
 import itertools
+import struct
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set, Sized
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, TypeGuard
 
 import numpy as np
@@ -18,19 +21,21 @@ from kvconnector.keys.media import Media
 
 MAX_TOKENS = 1 << 24
 _TOKENS_AT_ONCE = 1 << 16
+_KEY_BYTES = 32
+_BEFORE_PARENT = encoding.header("parent", b"b", _KEY_BYTES)
+_NO_TOKENS = np.empty(0, "<i4")
 
 
 @dataclass(frozen=True, repr=False)
 class Prefix:
     """An immutable chain of blocks. Make one with `from_tokens` or `from_hashes`.
 
-    `keys` has one entry per full block. `token_ids` holds just the tokens of those blocks, and is empty for a prefix
-    made from hashes.
+    `keys` has one entry per full block.
     """
 
     block_size: int
     keys: tuple[bytes, ...]
-    token_ids: tuple[int, ...] = field(compare=False)
+    _tokens: NDArray[Any] = field(compare=False)  # may go on into a partial block; 32 bits wide where they all fit
     _media: tuple[Media, ...] = field(compare=False)
     _token_count: int = field(compare=False)
     _prompt_length: int | None = field(compare=False)
@@ -41,11 +46,17 @@ class Prefix:
     _pairs: tuple[digest_pairs.Pair, ...] = field(default=(), compare=False)  # found in `adapter`
     _sampled: Prefix | None = field(default=None, compare=False)  # the same chain under their sampled digests
     _is_hashed: bool = field(default=False, compare=False)  # made by `from_hashes`
+    _root: bytes = field(default=b"", compare=False)  # what stands for the parent of block 0 in a chain of tokens
 
     def __post_init__(self) -> None:
         blocks = min(len(self.keys), self._prompt_tokens // self.block_size - self._first_block)
         if not self._prompt_key and blocks > 0:
             object.__setattr__(self, "_prompt_key", self.keys[blocks - 1])
+
+    @cached_property
+    def token_ids(self) -> tuple[int, ...]:
+        """The tokens of the full blocks. Empty for a prefix made from hashes."""
+        return tuple(self._tokens[: len(self.keys) * self.block_size].tolist())
 
     @property
     def _prompt_tokens(self) -> int:
@@ -76,18 +87,11 @@ class Prefix:
         if _is_paired(adapter):
             options: dict[str, Any] = {"salt": salt, "media": items, "prompt_length": prompt_length}
             return _under_both(adapter, lambda name: cls.from_tokens(tokens, block_size, adapter=name, **options))
-        count = len(tokens) // block_size
-        overlapping = _media_by_block(items, block_size, count)
-        raw, step = tokens.tobytes(), 8 * block_size
-        before_parent, before_tokens = encoding.header("parent", b"b", 32), encoding.header("tokens", b"b", step)
-        key, keys = _root("tokens", block_size, salt, adapter), []
-        for block in range(count):
-            content = before_tokens + raw[block * step : (block + 1) * step] + overlapping.get(block, b"")
-            key = hashlib.sha256(before_parent + key + content).digest()
-            keys.append(key)
-        kept = tuple(tokens[: count * block_size].tolist())
+        root = _root("tokens", block_size, salt, adapter)
+        keys = _chain(root, tokens, block_size, items, 0)
         plain = salt is None and adapter is None and not items
-        return cls(block_size, tuple(keys), kept, items, len(tokens), _optional("prompt_length", prompt_length), plain)
+        prompt_length = _optional("prompt_length", prompt_length)
+        return cls(block_size, keys, _compact(tokens), items, len(tokens), prompt_length, plain, _root=root)
 
     @classmethod
     def from_hashes(
@@ -139,15 +143,64 @@ class Prefix:
             raise ValueError("hashes must be chained, but the same hash stands for two blocks")
         tokens = end * block_size if token_count is None else whole_number("token_count", token_count, end * block_size)
         prompt_length = _optional("prompt_length", prompt_length)
-        return cls(
-            block_size, tuple(keys), (), items, tokens, prompt_length, False, first_block, parent_key, _is_hashed=True
-        )
+        place: dict[str, Any] = {"_first_block": first_block, "_parent": parent_key, "_is_hashed": True}
+        return cls(block_size, tuple(keys), _NO_TOKENS, items, tokens, prompt_length, False, **place)
+
+    def extended(self, token_ids: Iterable[int]) -> Prefix:
+        """Return what `from_tokens` would give with `token_ids` after the request's tokens. Only new blocks are hashed.
+
+        Raises `ValueError` for wrong tokens, and for a prefix that was made from hashes or cut by `head` or `tail`.
+        """
+        if self._is_hashed or len(self._tokens) < self._token_count:
+            raise ValueError("only a whole prefix from Prefix.from_tokens can be extended")
+        more = _token_array(token_ids, self._media, self._token_count)
+        return self._grown(np.concatenate([self._tokens, _compact(more)]))
+
+    def _grown(self, tokens: NDArray[Any]) -> Prefix:
+        size, known = self.block_size, len(self.keys)
+        keys = self.keys + _chain(self.keys[-1] if known else self._root, tokens, size, self._media, known)
+        sampled = self._sampled and replace(self._sampled._grown(tokens), _tokens=_NO_TOKENS)
+        return replace(self, keys=keys, _tokens=tokens, _token_count=len(tokens), _prompt_key=b"", _sampled=sampled)
 
     def head(self, blocks: int) -> Prefix:
         """Return the first `blocks` blocks. They still belong to the same request, so `reusable` answers as before."""
-        blocks = whole_number("blocks", blocks)
-        keys, tokens = self.keys[:blocks], self.token_ids[: blocks * self.block_size]
-        return replace(self, keys=keys, token_ids=tokens, _sampled=self._sampled and self._sampled.head(blocks))
+        if (blocks := whole_number("blocks", blocks)) >= len(self.keys):
+            return self
+        keys, tokens = self.keys[:blocks], self._tokens[: blocks * self.block_size]
+        return replace(self, keys=keys, _tokens=tokens, _sampled=self._sampled and self._sampled.head(blocks))
+
+    def tail(self, start: int) -> Prefix:
+        """Return the blocks from `start` on, to send to a process that has the earlier ones and joins them with `+`."""
+        if not (start := min(whole_number("start", start), len(self.keys))):
+            return self
+        return replace(
+            self,
+            keys=self.keys[start:],
+            _tokens=self._tokens[start * self.block_size :],
+            _plain=False,
+            _first_block=self._first_block + start,
+            _parent=self.keys[start - 1],
+            _sampled=self._sampled and self._sampled.tail(start),
+        )
+
+    def __add__(self, later: Prefix) -> Prefix:
+        """Join the `tail` that begins where this prefix ends. Raises `ValueError` for any other prefix."""
+        if not isinstance(later, Prefix):
+            return NotImplemented
+        end, last = self._first_block + len(self.keys), self.keys[-1] if self.keys else self._parent
+        if (later._first_block, later._parent) != (end, last):
+            raise ValueError("the second prefix does not begin where the first ends")
+        if not self.keys:
+            return later
+        return replace(
+            later,
+            keys=self.keys + later.keys,
+            _tokens=np.concatenate([self._tokens[: len(self.keys) * self.block_size], later._tokens]),
+            _plain=self._plain,
+            _first_block=self._first_block,
+            _parent=self._parent,
+            _sampled=self._sampled and later._sampled and self._sampled + later._sampled,
+        )
 
     def reusable(self, matched: int) -> int:
         """Return how many of the `matched` leading blocks an engine may skip.
@@ -167,9 +220,41 @@ class Prefix:
             return self
         return self.head(max(0, self._prompt_length // self.block_size - self._first_block))
 
+    def __getstate__(self) -> dict[str, Any]:
+        state = vars(self) | {"keys": b"".join(self.keys), "_tokens": (self._tokens.tobytes(), self._tokens.dtype.str)}
+        state.pop("token_ids", None)
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        keys = tuple(np.frombuffer(state["keys"], f"V{_KEY_BYTES}").tolist())
+        vars(self).update(state, keys=keys, _tokens=np.frombuffer(*state["_tokens"]))
+
     def __repr__(self) -> str:
         # Tokens give away the prompt, so they stay out of logs and tracebacks.
         return f"Prefix({len(self.keys)} blocks of {self.block_size} tokens)"
+
+
+def _chain(key: bytes, tokens: NDArray[Any], block_size: int, items: Sequence[Media], first: int) -> tuple[bytes, ...]:
+    """Return the keys of the full blocks of `tokens` from block `first` on, given the `key` before them."""
+    end = len(tokens) // block_size
+    if first >= end:
+        return ()
+    header = encoding.header("tokens", b"b", 8 * block_size)
+    rows = np.empty(end - first, [("header", f"V{len(header)}"), ("tokens", "<i8", (block_size,))])
+    rows["header"], rows["tokens"] = header, tokens[first * block_size : end * block_size].reshape(-1, block_size)
+    contents = rows.view(f"V{rows.itemsize}").tolist()
+    later = [item for item in items if item.offset + item.length > first * block_size]
+    for block, encoded in _media_by_block(later, block_size, end).items():
+        if block >= first:
+            contents[block - first] += encoded
+    sha256, before = hashlib.sha256, _BEFORE_PARENT
+    return tuple([key := sha256(before + key + content).digest() for content in contents])
+
+
+def _compact(tokens: NDArray[np.int64]) -> NDArray[Any]:
+    """Return a copy that the caller cannot change, at half the size if every token fits."""
+    narrow = tokens.astype("<i4")
+    return narrow if (narrow == tokens).all() else tokens.copy()
 
 
 def _is_paired(adapter: object) -> TypeGuard[str]:
@@ -177,7 +262,7 @@ def _is_paired(adapter: object) -> TypeGuard[str]:
 
 
 def _under_both(adapter: str, chain: Callable[[str], Prefix]) -> Prefix:
-    sampled = replace(chain(digest_pairs.as_sampled(adapter)), token_ids=())
+    sampled = replace(chain(digest_pairs.as_sampled(adapter)), _tokens=_NO_TOKENS)
     return replace(chain(digest_pairs.as_full(adapter)), _pairs=digest_pairs.pairs_in(adapter), _sampled=sampled)
 
 
@@ -240,6 +325,9 @@ def _media_by_block(items: Sequence[Media], block_size: int, end: int) -> dict[i
 
 
 def _integers(token_ids: Any) -> NDArray[np.int64]:
+    if type(token_ids) in (list, tuple) and 0 < len(token_ids) <= MAX_TOKENS // 16 and type(token_ids[0]) is int:
+        with suppress(struct.error, TypeError):  # several times faster than NumPy, but it copies the list
+            return np.frombuffer(struct.Struct(f"<{len(token_ids)}q").pack(*token_ids), "<i8")
     given = np.asarray(token_ids)
     if given.ndim != 1 or (given.size and (given.dtype.kind not in "iu" or given.max() >= 1 << 63)):
         raise ValueError("token_ids must be one flat sequence of integers below 2**63")
@@ -255,7 +343,8 @@ def _drain(token_ids: Iterator[Any]) -> NDArray[np.int64]:
     return np.concatenate(pieces)
 
 
-def _token_array(token_ids: Any, items: Sequence[Media]) -> NDArray[np.int64]:
+def _token_array(token_ids: Any, items: Sequence[Media], before: int = 0) -> NDArray[np.int64]:
+    """Check the tokens that follow the request's first `before`, and return them as an array."""
     if token_ids is None:
         token_ids = ()
     if isinstance(token_ids, str | bytes | set | dict) or not isinstance(token_ids, Iterable):
@@ -264,12 +353,12 @@ def _token_array(token_ids: Any, items: Sequence[Media]) -> NDArray[np.int64]:
         token_ids = _drain(iter(token_ids))
     if getattr(token_ids, "ndim", 1) != 1:
         raise ValueError(f"token_ids must be one flat sequence, not of shape {tuple(token_ids.shape)}")
-    _check_length(_length(token_ids))
+    _check_length(before + _length(token_ids))
     tokens = _integers(token_ids.cpu() if is_tensor(token_ids) else token_ids)
     # Engines write a negative id where a token is not known yet; only a media digest can say what it stands for.
     unknown = tokens < 0
     for item in items:
-        unknown[item.offset : item.offset + item.length] = False
+        unknown[max(0, item.offset - before) : max(0, item.offset + item.length - before)] = False
     if unknown.any():
-        raise ValueError(f"token {int(unknown.argmax())} has a negative id, and no media item covers it")
+        raise ValueError(f"token {before + int(unknown.argmax())} has a negative id, and no media item covers it")
     return tokens

@@ -1,5 +1,6 @@
 import dataclasses
 import hashlib
+import pickle
 import struct
 
 import numpy as np
@@ -167,3 +168,70 @@ def test_keys_follow_the_documented_encoding():
     root = hashlib.sha256(root + field(b"salt", b"s", b"x") + field(b"adapter", b"n", b"")).digest()
     key = hashlib.sha256(field(b"parent", b"b", root) + field(b"tokens", b"b", struct.pack("<2q", 7, 8))).digest()
     assert kvc.Prefix.from_tokens([7, 8], 2, salt="x").keys == (key,)
+
+
+def everything(prefix):
+    """All that the core can read of a prefix, with the chain under an adapter's sampled digest."""
+    facts = {field.name: getattr(prefix, field.name) for field in dataclasses.fields(prefix)}
+    return facts | {"_tokens": prefix.token_ids, "_sampled": prefix._sampled and everything(prefix._sampled)}
+
+
+REQUESTS = st.fixed_dictionaries(
+    {
+        "salt": st.sampled_from([None, "tenant"]),
+        "adapter": st.sampled_from([None, "adapter", f"{'a' * 64}+sampled:{'b' * 64}"]),
+        "media": st.sampled_from([None, items((2, 7), (9, 1), (22, 3))]),
+        "prompt_length": st.none() | st.integers(0, 40),
+    }
+)
+TOKENS = st.lists(st.integers(0, 3) | st.integers(0, 2**63 - 1), max_size=40)
+
+
+@given(TOKENS, st.lists(st.integers(0, 40), min_size=1, max_size=4), REQUESTS)
+def test_extended_prefix_is_the_one_made_from_all_the_tokens(tokens, cuts, options):
+    cuts = sorted(cuts)
+    prefix = kvc.Prefix.from_tokens(tokens[: cuts[0]], 4, **options)
+    for start, end in zip(cuts, [*cuts[1:], None], strict=True):
+        prefix = prefix.extended(tokens[start:end])
+        assert everything(prefix) == everything(kvc.Prefix.from_tokens(tokens[:end], 4, **options))
+
+
+@given(TOKENS, st.integers(0, 40), st.integers(0, 11), REQUESTS)
+def test_head_and_a_tail_sent_later_join_to_the_whole(tokens, known, cut, options):
+    earlier = kvc.Prefix.from_tokens(tokens[:known], 4, **options).head(cut)
+    whole = kvc.Prefix.from_tokens(tokens, 4, **options)
+    sent = pickle.loads(pickle.dumps(whole.tail(len(earlier.keys))))
+    assert everything(earlier + sent) == everything(whole)
+
+
+def test_pickled_tail_carries_only_its_own_blocks():
+    prefix = kvc.Prefix.from_tokens(range(32768), 16)
+    assert len(prefix.token_ids) == 32768
+    assert len(pickle.dumps(prefix.tail(2047))) < 600
+    assert len(pickle.dumps(prefix.head(1))) < 600
+    assert len(pickle.dumps(prefix)) < 600 + 2048 * (32 + 16 * 4)
+
+
+def test_parts_that_do_not_meet_are_not_joined():
+    ours, other = kvc.Prefix.from_tokens(range(16), 4), kvc.Prefix.from_tokens(range(1, 17), 4)
+    for later in (ours.tail(1), ours.tail(3), ours, other.tail(2)):
+        with pytest.raises(ValueError, match="does not begin where"):
+            ours.head(2) + later
+
+
+def test_only_a_whole_prefix_of_tokens_is_extended():
+    prefix = kvc.Prefix.from_tokens(range(9), 4, media=items((10, 2)))
+    for cut in (prefix.head(1), prefix.tail(1), kvc.Prefix.from_hashes([], 4)):
+        with pytest.raises(ValueError, match="only a whole prefix"):
+            cut.extended([1])
+    assert prefix.extended([9, -1, -1]).token_ids[8:] == (8, 9, -1, -1)
+    with pytest.raises(ValueError, match="token 12 has a negative id"):
+        prefix.extended([9, -1, -1, -1])
+
+
+@pytest.mark.parametrize("first", [1, 2**40])
+def test_prefix_keeps_its_tokens_when_the_callers_array_changes(first):
+    tokens = np.array([first, 2, 3, 4])
+    prefix = kvc.Prefix.from_tokens(tokens, 4)
+    tokens[:] = 0
+    assert prefix.token_ids == (first, 2, 3, 4)
