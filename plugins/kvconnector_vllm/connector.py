@@ -47,7 +47,8 @@ class KVConnectorPlugin(KVConnectorBase_V1, SupportsHMA):
         return False
 
     def get_kv_connector_stats(self) -> Stats | None:
-        return self._side.take_stats()
+        # vLLM's scheduler calls this once for each step's output, which holds for no other method.
+        return self._side.end_step()
 
     def shutdown(self) -> None:
         self._side.close()

@@ -36,20 +36,23 @@ class Shard(KVConnectorHandshakeMetadata):
 
 @dataclass(frozen=True)
 class Job:
-    """A load or a save of `prefix` from block `start` on, with all that a worker needs to know about the request.
+    """A load or a save of blocks `start` to `end` of a request's prefix, which the workers keep under `serial`.
 
     A job is identified by `number`, since a request keeps its id through preemption and can have many jobs. `tables`
-    has one block table for each cache group.
+    has each cache group's block ids from `start` on.
     """
 
     number: int
     request_id: str
-    prefix: kvc.Prefix
+    serial: int
     start: int
+    end: int
     tables: tuple[list[int | None], ...]
     adapter: Adapter | None
     audit: bool = False
     """Whether this saves blocks that are stored already, which are first to be compared with the stored ones."""
+    awaited: bool = False
+    """Whether this saves blocks that a decode instance waits for."""
 
 
 @dataclass(frozen=True)
@@ -58,17 +61,18 @@ class Step(KVConnectorMetadata):
 
     loads: list[Job]
     saves: list[Job]
+    tails: dict[int, tuple[int, kvc.Prefix]]
+    """By serial, how many blocks of a request's prefix the workers have, and the further ones that the jobs need."""
+    ended: list[int]
+    """The serials of the requests that have no job after this step."""
     awaited: set[str]
     """The requests whose saves, from this step and earlier ones, must end before the step does."""
     model: kvc.ModelIdentity | None
     """The new model identity after a weight update, which applies to these jobs and all later ones."""
     idle: bool
     """Whether the engine has nothing to compute until the store answers."""
-
-    @property
-    def postpones_metrics(self) -> bool:
-        """Whether this step only loads a hit. Gathering metrics would add to its TTFT, so that waits for the next."""
-        return self.idle and bool(self.loads)
+    flushes_metrics: bool
+    """Whether the engine may soon stop taking steps, so that the metrics cannot wait for their next second."""
 
 
 @dataclass(frozen=True)
@@ -77,6 +81,8 @@ class Outcome:
 
     job: int
     by_tier: dict[str, int] | None
+    seconds: float | None = None
+    """How long a load took, unless it stopped early for a reason that says nothing about speed."""
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ import kvconnector as kvc
 _TOKENS = {
     "tokens_asked": ("Tokens that the store could have supplied", ()),
     "tokens_matched": ("Tokens that lookups found", ()),
+    "tokens_declined": ("Tokens that were found, but would have taken longer to load than to compute", ()),
     "tokens_loaded": ("Tokens that every worker loaded and verified, and the engine skipped", ("tier",)),
 }
 _FROM_CORE = {
@@ -68,6 +69,7 @@ class EventBuffer:
         self._rows: deque[Any] = deque()
         self._reported: dict[tuple[str, ...], float] = {}
         self._read_at = 0.0
+        self._is_behind = False  # events were sent without the core's counts that go with them
 
     def add(self, name: str, number: float, *labels: str) -> None:
         """Record a count or a duration for the metric `name`. Any thread may call this."""
@@ -80,18 +82,28 @@ class EventBuffer:
         future.add_done_callback(lambda _: self.add("call_seconds", time.monotonic() - began, operation))
         return future
 
-    def take(self, store: kvc.Connector | None) -> Stats | None:
-        """Return the events since the last call, or None if there were none.
+    def take(self, store: kvc.Connector | None, *, at_once: bool) -> Stats | None:
+        """Return the events that have not been returned yet, or None.
 
-        Reading the core's metrics is too slow to do at every step, so steps without events do it only once a second.
+        Gathering and sending them is too slow for every step, so it is done once a second. Pass `at_once` if the engine
+        may take no further step.
         """
-        if store and (self._rows or time.monotonic() - self._read_at > _READ_EVERY):
+        now = time.monotonic()
+        if now - self._read_at < _READ_EVERY and not (at_once and (self._rows or self._is_behind)):
+            return None
+        if store:
             self._read(store)
+        stats = self.take_own()
+        self._read_at, self._is_behind = now, False
+        return stats
+
+    def take_own(self) -> Stats | None:
+        """Return the events so far without reading the core's metrics, which is the slow part."""
         rows = [self._rows.popleft() for _ in range(len(self._rows))]
+        self._is_behind |= bool(rows)
         return Stats({"rows": rows}) if rows else None
 
     def _read(self, store: kvc.Connector) -> None:
-        self._read_at = time.monotonic()
         for family in store.metrics.collect():
             name = family.name.removeprefix("kvconnector_")
             for sample in family.samples:

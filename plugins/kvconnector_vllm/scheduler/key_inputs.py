@@ -69,6 +69,10 @@ class KeyInputs:
             prompt_length=self.covered(prompt_length),
         )
 
+    def extended(self, prefix: kvc.Prefix, token_ids: Sequence[int], known: int) -> kvc.Prefix:
+        """Return the prefix of `token_ids`, given the `prefix` of their first `known`, which is over `lookahead`."""
+        return prefix.extended(token_ids[known : self.end])
+
 
 class KeyInputsReader:
     """Reads the `KeyInputs` of one engine's requests."""
@@ -91,8 +95,6 @@ class KeyInputsReader:
         """Return the request's key inputs, or None if its KV depends on something that cannot be identified."""
         # A streaming session overwrites the KV of its last token, and a pooling model's extra inputs are not tokens.
         if request.resumable or (request.pooling_params is not None and request.pooling_params.extra_kwargs):
-            return None
-        if min(request.all_token_ids[:], default=0) < 0:
             return None
         adapter = None
         if request.lora_request is not None and (adapter := self._adapters.identify(request.lora_request)) is None:

@@ -23,10 +23,11 @@ class Provenance:
         self._pool, self._groups = blocks.block_pool, groups
         self._authors: dict[bytes, KeyInputs | None] = {}  # None: the KV matches no key
         self._prune_at = self._pool.num_gpu_blocks
-        cache_blocks = blocks.coordinator.cache_blocks
+        cache_blocks, size = blocks.coordinator.cache_blocks, self._pool.hash_block_size
 
+        # vLLM calls this for every request in every step, and most calls complete no block.
         def note_and_cache(request: Any, tokens: int, *more: Any, **named: Any) -> Any:
-            if tracked := find(request.request_id):
+            if (tracked := find(request.request_id)) and (tokens // size > tracked.noted or tracked.is_sound is None):
                 self._note(tracked, tokens)
             return cache_blocks(request, tokens, *more, **named)
 
@@ -60,15 +61,15 @@ class Provenance:
         """Record the request as the author of the blocks that vLLM is about to cache, up to `tokens`."""
         inputs = tracked.inputs if self.is_sound(tracked) and tracked.has_inputs() else None
         size = self._pool.hash_block_size
-        hashes = tracked.request.block_hashes[tracked.noted : tokens // size]
-        first, tracked.noted = tracked.noted, tracked.noted + len(hashes)
+        first, hashes = tracked.noted, tracked.request.block_hashes
+        tracked.noted = max(first, min(tokens // size, len(hashes)))
         is_plain = inputs is not None and inputs.is_plain
         if is_plain and not self._authors:
             return
         if len(self._authors) > self._prune_at:
             self._authors = {known: author for known, author in self._authors.items() if self._is_cached(known)}
             self._prune_at = 2 * len(self._authors) + self._pool.num_gpu_blocks
-        for end, block_hash in enumerate(hashes, first + 1):
+        for end, block_hash in enumerate(hashes[first : tracked.noted], first + 1):
             if block_hash in self._authors and self._is_cached(block_hash):
                 # vLLM keeps both blocks, and may serve either.
                 if not _agree(self._authors[block_hash], inputs, end * size):

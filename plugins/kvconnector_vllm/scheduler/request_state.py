@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import time
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,8 +12,10 @@ import kvconnector as kvc
 from kvconnector_vllm.scheduler.key_inputs import KeyInputs
 from kvconnector_vllm.scheduler.lookup import Lookup
 
+_SERIALS = itertools.count()
 
-@dataclass(eq=False)
+
+@dataclass(eq=False, slots=True)
 class RequestState:
     """One request's state. All positions are in tokens.
 
@@ -19,12 +23,22 @@ class RequestState:
     """
 
     request: Any
+    serial: int = field(default_factory=_SERIALS.__next__)
+    """Names the request to the workers. Its id would not do, since a later request may have the same."""
+    arrived_at: float = field(default_factory=time.monotonic)
     pending_inputs: Future[KeyInputs | None] | None = None
     inputs: KeyInputs | None = None
     lookup: Lookup | None = None
     prefetch: kvc.Prefetch | None = None
     give_up_at: float | None = None
     """When to stop answering vLLM with "ask again later", and go on with what has been found."""
+    deferred_in: int = -1
+    """The last scheduling pass that got that answer."""
+    leader: RequestState | None = None
+    """The request whose load this one waits for, and `local_before_wait` is what `local` was when that began."""
+    local_before_wait: int = 0
+    follows_until: float | None = None
+    """When to stop waiting for other requests' loads."""
     local: int = 0
     """The length of the hit in vLLM's own prefix cache, when vLLM last asked about the request."""
     is_sound: bool | None = None
@@ -33,6 +47,11 @@ class RequestState:
     """How many of the request's block hashes `Provenance` has checked or recorded."""
     offered: int = 0
     """How many tokens after `local` vLLM was told can be loaded."""
+    offered_by_tier: dict[str, int] = field(default_factory=dict)
+    queued_by_tier: dict[str, int] = field(default_factory=dict)
+    """The tokens that were being loaded for other requests when the offer was made."""
+    declined: int = 0
+    """How many further tokens are stored, but would take longer to load than to compute."""
     audit_until: int | None = None
     """The end of a hit that is recomputed for an audit, 0 if the hit was not chosen for one, or None if undecided."""
     admitted: bool = False
@@ -40,6 +59,8 @@ class RequestState:
     """Whether it has been scheduled since it was admitted, which means that no load is still filling its blocks."""
     planned: int = 0
     """How far its blocks are filled once the steps sent so far have run."""
+    due_at: float = 0
+    """Until a step reaches this position, the request only generates tokens and has nothing to save."""
     may_load: bool = True
     may_save: bool = False
     saves_from_step: int = 0
@@ -48,6 +69,8 @@ class RequestState:
     """The blocks before this position are stored, or are being saved."""
     restorable: int = 0
     """The furthest cut at which an engine could resume from those blocks."""
+    sent: int = 0
+    """How many blocks of its prefix the workers have."""
     _prefix: kvc.Prefix | None = field(default=None, repr=False)
     _prefix_tokens: int = 0
 
@@ -58,19 +81,29 @@ class RequestState:
             self.inputs = None if done.exception() else done.result()
         return self.inputs is not None
 
-    def prefix(self, tokens: int | None = None) -> kvc.Prefix:
-        """Return the prefix of all known tokens, or of the first `tokens`. It is rebuilt only if it lacks some."""
-        assert self.inputs is not None
-        size, known = self.inputs.block_size, self.request.num_tokens
-        if self._prefix is None or (
-            known != self._prefix_tokens if tokens is None else tokens > len(self._prefix.keys) * size
-        ):
-            self._prefix = self.inputs.prefix(self.request.all_token_ids, self.request.num_prompt_tokens)
-            self._prefix_tokens = known
-        return self._prefix if tokens is None else self._prefix.head(tokens // size)
+    def has_keys(self) -> bool:
+        """Return whether the request's blocks have keys, after extending its prefix to all the known tokens."""
+        if not self.has_inputs() or (inputs := self.inputs) is None:
+            return False
+        request, known = self.request, self._prefix_tokens
+        try:
+            if self._prefix is None or known <= inputs.lookahead:
+                self._prefix = inputs.prefix(request.all_token_ids, request.num_prompt_tokens)
+            elif known < request.num_tokens:
+                self._prefix = inputs.extended(self._prefix, request.all_token_ids, known)
+        except ValueError:  # a negative token id, which stands for content that is not known
+            self.inputs = None
+            return False
+        self._prefix_tokens = request.num_tokens
+        return True
+
+    def prefix(self) -> kvc.Prefix:
+        """Return the prefix as of the last call of `has_keys`, which must have returned True."""
+        assert self._prefix is not None
+        return self._prefix
 
     def leave_queue(self) -> None:
         """Withdraw the prefetch and forget the lookup, which only a waiting request needs."""
         if self.prefetch:
             self.prefetch.withdraw()
-        self.lookup = self.prefetch = self.give_up_at = None
+        self.lookup = self.prefetch = self.give_up_at = self.leader = self.follows_until = None

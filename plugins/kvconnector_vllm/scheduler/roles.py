@@ -23,14 +23,16 @@ class Role:
         """Return whether the request's first token must wait until a decode instance can read its prompt's KV."""
         return self.name == "prefill" or bool(self._marks(request).get("do_remote_decode"))
 
+    def decodes(self, request: Any) -> bool:
+        """Return whether another instance computes this request's prompt."""
+        return self.name == "decode" or bool(self._marks(request).get("do_remote_prefill"))
+
     def awaits_prefill(self, request: Any) -> bool:
         """Return whether a prefill instance may still be saving this request's prompt.
 
         If the request carries the marks from the prefill instance's response, that instance has finished saving.
         """
-        marks = self._marks(request)
-        is_decoding = self.name == "decode" or bool(marks.get("do_remote_prefill"))
-        return is_decoding and not request.num_preemptions and _STORED not in marks
+        return self.decodes(request) and not request.num_preemptions and _STORED not in self._marks(request)
 
     def response_marks(self, request: Any, stored: int) -> dict[str, Any] | None:
         """Return the `kv_transfer_params` for a finished request's response, which go on to the decode instance."""

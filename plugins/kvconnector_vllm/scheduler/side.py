@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import random
 import time
 from collections.abc import Mapping
@@ -17,23 +16,25 @@ from kvconnector_vllm.common.metrics import EventBuffer, Stats
 from kvconnector_vllm.messages import Step
 from kvconnector_vllm.scheduler.jobs import Jobs
 from kvconnector_vllm.scheduler.key_inputs import KeyInputsReader
+from kvconnector_vllm.scheduler.loads_in_flight import LoadsInFlight
 from kvconnector_vllm.scheduler.lookup import Lookup
 from kvconnector_vllm.scheduler.provenance import Provenance
 from kvconnector_vllm.scheduler.request_state import RequestState
 from kvconnector_vllm.scheduler.roles import Role
+from kvconnector_vllm.scheduler.speeds import PrefillSpeed
 from kvconnector_vllm.scheduler.store import Store
+from kvconnector_vllm.scheduler.waiting import Waiting
 
 # How many seconds one scheduling pass may wait in all for lookups in the `local` backend. That backend answers in far
 # less time than the extra engine step that asking again would cost.
 _LOCAL_WAIT_SECONDS = 0.002
-_QUEUED_PER_STEP = 8
 
 
 class SchedulerSide:
     """The connector's work in vLLM's scheduler.
 
     A new request goes to `arrive`, then to `match` until that gives a hit length, and to `admit` once it has
-    blocks. Each step then has a `plan` before it and a `take_reports` after it. `finish` ends a request.
+    blocks. Each step then has a `plan` before it and `take_reports` and `end_step` after it. `finish` ends a request.
 
     Every load is asynchronous. In a hybrid model vLLM can recover from the failure of no other kind, and this way
     nothing is computed from blocks whose load may still fail.
@@ -50,19 +51,21 @@ class SchedulerSide:
         self._readers = ThreadPoolExecutor(2, "kvconnector-keys")
         self._events = EventBuffer("scheduler")
         self._tracked: dict[str, RequestState] = {}
-        self._arrivals: dict[str, RequestState] = {}
-        self._asking: dict[str, RequestState] = {}
+        self._waiting = Waiting(self._look_up)
+        self._prefilling: dict[RequestState, None] = {}
+        self._prefill = PrefillSpeed(config.max_concurrent_batches, config.model_config.get_hidden_size())
         self._admissions: list[RequestState] = []
         self._chance = random.Random()  # vLLM seeds the global generator alike in every engine
         self._step = self._saves_from_step = 0
         self._wait_left = self._wait_per_pass = _LOCAL_WAIT_SECONDS if self.store.settings.backend == "local" else 0.0
-        self._has_deferred = self._postpones_metrics = False
+        self._has_deferred = self._flushes_metrics = False
         self._local_is_empty, self._local_is_stale = True, False
 
     def bind(self, blocks: Any) -> None:
         """Attach to vLLM's `KVCacheManager`, which is `blocks`."""
         self._blocks = blocks
-        self.jobs = Jobs(self._config, self._groups, blocks, self.store.settings.cache_output, self._events)
+        self.jobs = Jobs(self._config, self._groups, blocks, self.store.settings, self._events)
+        self._loads = LoadsInFlight(blocks, self._groups, self.store.settings.timeout)
         self._provenance = Provenance(blocks, len(self._groups.members), self._tracked.get)
         reset = blocks.reset_prefix_cache
 
@@ -80,7 +83,8 @@ class SchedulerSide:
 
     def arrive(self, request: Any) -> RequestState:
         """Start tracking a new request."""
-        tracked = self._tracked[request.request_id] = self._arrivals[request.request_id] = RequestState(request)
+        tracked = self._tracked[request.request_id] = RequestState(request)
+        self._waiting.add(tracked)
         if self._key_inputs.is_slow(request):
             tracked.pending_inputs = self._readers.submit(self._key_inputs.make, request)
         else:
@@ -93,16 +97,25 @@ class SchedulerSide:
         # vLLM asks only about a request that has no blocks, so this one was preempted.
         if tracked.admitted:
             tracked.admitted = tracked.has_run = tracked.may_save = False
-        tracked.local, tracked.offered, tracked.is_sound = local, 0, None
+        tracked.local, tracked.offered, tracked.declined, tracked.is_sound = local, 0, 0, None
+        self._prefilling.pop(tracked, None)
+        self._loads.discard(tracked)
         if not tracked.may_load or request.skip_reading_prefix_cache:
             return 0
         if tracked.give_up_at is None:
             tracked.give_up_at = time.monotonic() + self.store.settings.timeout
+            self._waiting.note_asked(tracked)
+            if tracked.lookup and local < tracked.lookup.most:  # it was made while the request was further back
+                tracked.lookup.forget_if_outdated(has_moved=tracked.prefetch is not None)
         found, is_final = self._find(tracked)
-        if not is_final and time.monotonic() < tracked.give_up_at:
-            self._has_deferred = True
+        is_hit = found > local
+        if (not is_final and time.monotonic() < tracked.give_up_at) or (
+            is_hit and self._loads.should_wait(tracked, found)
+        ):
+            self._has_deferred, tracked.deferred_in = True, self._step
             return None
-        tracked.offered = 0 if found <= local or self._audits(tracked, found) else found - local
+        if is_hit and not self._audits(tracked, found):
+            self._offer(tracked, found)
         return tracked.offered
 
     def admit(self, request: Any, external: int) -> None:
@@ -113,7 +126,7 @@ class SchedulerSide:
         tracked.admitted, self._local_is_empty = True, False
         is_sound = self._provenance.is_sound(tracked) and not (self._local_is_stale and tracked.local)
         tracked.may_save = self._config.kv_transfer_config.is_kv_producer and is_sound
-        tracked.planned = tracked.local + external
+        tracked.planned, tracked.due_at = tracked.local + external, 0
         self._admissions.append(tracked)
         if lookup := tracked.lookup:
             # If vLLM's own cache has the whole prompt, no lookup is made and the store is assumed to have it too. That
@@ -124,43 +137,46 @@ class SchedulerSide:
                 stored = min(stored, tracked.local // self._groups.stride * self._groups.stride)
             tracked.saved = tracked.restorable = stored
             self._events.add("tokens_asked", lookup.most - tracked.local)
-            self._events.add("tokens_matched", tracked.offered)
+            self._events.add("tokens_matched", tracked.offered + tracked.declined)
+            if tracked.declined:
+                self._events.add("tokens_declined", tracked.declined)
+                self._events.add("cut_short", 1, "load", "declined")
         if external:
             self.jobs.load(tracked, tracked.local + external)
-        self._dequeue(tracked)
+        else:
+            self._prefilling[tracked] = None
+        self._waiting.remove(tracked)
 
     def plan(self, output: Any) -> Step:
         """Return the workers' jobs for the step in `output`, which vLLM has just scheduled."""
         self._step += 1
         self._postpone_unconfirmed_saves(output)
-        model, stride, awaited = self.store.take_new_model(), self._groups.stride, set()
+        model, work = self.store.take_new_model(), 0.0
+        awaited: set[str] = set()
         for request_id in output.preempted_req_ids or ():
             if tracked := self._tracked.get(request_id):
+                self._prefilling.pop(tracked, None)
                 self._uncache_unwritten(tracked)
+        requests = self._tracked
         for request_id, scheduled in output.num_scheduled_tokens.items():
-            tracked = self._tracked[request_id]
-            if not tracked.has_run and tracked.request.num_computed_tokens > tracked.planned:
-                self._check_foreign_hit(tracked)
-            tracked.planned = tracked.request.num_computed_tokens + scheduled
-            if not self.store.connector:
-                continue
-            request, tracked.has_run = tracked.request, True
-            before, computed = request.num_computed_tokens, tracked.planned
-            needed = before < request.num_prompt_tokens and self._role.hands_over(request)
-            if needed and computed >= request.num_prompt_tokens:
-                awaited.add(request_id)
-            if computed - tracked.saved >= stride and tracked.saves_from_step <= self._step and tracked.has_inputs():
-                self.jobs.save(tracked, computed, needed=needed)
-        self._serve_waiting_requests()
-        loads, saves = self.jobs.take()
+            tracked = requests[request_id]
+            computed = tracked.request.num_computed_tokens + scheduled
+            if computed >= tracked.due_at:
+                work += self._advance(tracked, computed, awaited)
+            tracked.planned = computed
+        if connector := self.store.connector:
+            self._waiting.serve(connector, self._step - 1)
+        loads, saves, tails, ended = self.jobs.take()
         if self._awaits_saves:
             awaited.update(job.request_id for job in saves)
         waiting = self._has_deferred or bool(self.jobs) or self.store.awaits_digest
         idle = waiting and not output.num_scheduled_tokens and not self._is_computing()
         self._wait_left, self._has_deferred = self._wait_per_pass, False
-        step = Step(loads, saves, awaited, model, idle)
-        self._postpones_metrics = step.postpones_metrics
-        return step
+        # Gathering metrics in a step that loads or computes a prompt would add to its TTFT.
+        only_generates = bool(output.num_scheduled_tokens) and not (work or loads)
+        self._flushes_metrics = not requests or (only_generates and self._may_stop())
+        self._prefill.begin_step(work)
+        return Step(loads, saves, tails, ended, awaited, model, idle, self._flushes_metrics)
 
     def take_reports(self, output: Any) -> None:
         """Process what the workers reported in a `KVConnectorOutput`."""
@@ -174,7 +190,10 @@ class SchedulerSide:
         """Save the rest of a finished request and forget it. Returns the `kv_transfer_params` for its response."""
         if (tracked := self._tracked.pop(request.request_id, None)) is None:
             return None
-        self._dequeue(tracked)
+        self._waiting.remove(tracked)
+        self._loads.discard(tracked)
+        self._prefilling.pop(tracked, None)
+        self.jobs.forget(tracked)
         if tracked.pending_inputs:
             tracked.pending_inputs.cancel()
         answered = request.status in (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED)
@@ -193,8 +212,11 @@ class SchedulerSide:
             tracked.may_save, tracked.saved, tracked.restorable = False, 0, 0
             tracked.leave_queue()
 
-    def take_stats(self) -> Stats | None:
-        return None if self._postpones_metrics else self._events.take(self.store.connector)
+    def end_step(self) -> Stats | None:
+        """Record that vLLM has the output of a step, and return the metrics if they are due."""
+        self._prefill.end_step()
+        stats = self._events.take(self.store.connector, at_once=self._flushes_metrics)
+        return stats if stats or self._tracked else self._events.take_own()
 
     def close(self) -> None:
         self._readers.shutdown(wait=False, cancel_futures=True)
@@ -202,16 +224,39 @@ class SchedulerSide:
             tracked.leave_queue()
         self.store.close()
 
+    def _advance(self, tracked: RequestState, computed: int, awaited: set[str]) -> float:
+        """Plan the save for a step that takes a request to token `computed`. Returns the step's work on its prompt."""
+        request = tracked.request
+        before, prompt = request.num_computed_tokens, request.num_prompt_tokens
+        if not tracked.has_run and before > tracked.planned:
+            self._check_foreign_hit(tracked)
+        if computed >= prompt:
+            self._prefilling.pop(tracked, None)
+        if self.store.connector:
+            tracked.has_run = True
+            needed = before < prompt and self._role.hands_over(request)
+            if needed and computed >= prompt:
+                awaited.add(request.request_id)
+            has_block = computed - tracked.saved >= self._groups.stride
+            if has_block and tracked.saves_from_step <= self._step and tracked.has_inputs():
+                self.jobs.save(tracked, computed, needed=needed)
+            if computed >= prompt:
+                tracked.due_at = self.jobs.next_due(tracked)
+        return self._prefill.work(before, computed) if before < prompt else 0.0
+
+    def _look_up(self, tracked: RequestState) -> Lookup | None:
+        """Return the request's lookup, which is made once its keys and the store are there."""
+        if tracked.lookup is None and (connector := self.store.connector) and tracked.has_keys():
+            tracked.lookup = Lookup(connector, tracked.prefix(), self._groups.stride, self._events)
+        return tracked.lookup
+
     def _find(self, tracked: RequestState) -> tuple[int, bool]:
         """Return the cut known to be stored, and whether that answer is final, so that waiting would not improve it."""
         if not tracked.has_inputs():
             return 0, tracked.pending_inputs is None
-        if tracked.lookup is None:
-            if (connector := self.store.connector) is None:
-                return 0, not self.store.will_open_soon
-            tracked.lookup = Lookup(connector, tracked.prefix(), self._groups.stride, self._events)
-            self._asking[tracked.request.request_id] = tracked
-        lookup = tracked.lookup
+        is_opening = self.store.will_open_soon  # read first, since it may open at any moment
+        if (lookup := self._look_up(tracked)) is None:
+            return 0, not is_opening
         if tracked.local >= lookup.most:
             return 0, True
         began = time.monotonic()
@@ -223,6 +268,34 @@ class SchedulerSide:
             return found, True
         lookup.refresh(urgent=True)
         return found, False
+
+    def _offer(self, tracked: RequestState, found: int) -> None:
+        """Offer vLLM the hit up to token `found`, less the part that would be computed sooner than it is loaded."""
+        assert tracked.lookup is not None
+        lookup, start, end, queued = tracked.lookup, tracked.local, found, self._loads.tokens_by_tier()
+        # A decode instance is there so as not to compute prompts, which would hold up all the tokens it generates.
+        may_decline = self.store.settings.decline_slow_hits and not self._role.decodes(tracked.request)
+        hit = lookup.by_tier(start, end)
+        if may_decline and self._is_too_slow(hit, queued, start, end):
+            # The hit's head may lie in a faster tier. A window would have to be looked up again for the earlier cut.
+            slowest = self.jobs.slowest(hit)
+            end = max(start, lookup.cut_before(slowest)) if self._groups.resumes_anywhere else start
+            hit = lookup.by_tier(start, end)
+            if slowest in hit or self._is_too_slow(hit, queued, start, end):
+                end, hit = start, {}
+        tracked.offered, tracked.declined = end - start, found - end
+        tracked.offered_by_tier, tracked.queued_by_tier = hit, queued
+        if tracked.offered:
+            self._loads.add(tracked)
+
+    def _is_too_slow(self, hit: Mapping[str, int], queued: Mapping[str, int], start: int, end: int) -> bool:
+        def recompute() -> float:
+            ahead = ((other.planned, other.request.num_prompt_tokens) for other in self._prefilling)
+            return self._prefill.seconds(
+                sum(self._prefill.work(*span) for span in ((start, end), *ahead) if span[0] < span[1])
+            )
+
+        return self.jobs.speeds.is_too_slow(hit, queued, recompute)
 
     def _audits(self, tracked: RequestState, found: int) -> bool:
         """Return whether to report this hit as a miss, so that its KV is computed again and compared."""
@@ -238,25 +311,6 @@ class SchedulerSide:
         """
         if tracked.request.lora_request is not None or tracked.request.prompt_embeds is not None:
             self._provenance.distrust(tracked)
-
-    def _serve_waiting_requests(self) -> None:
-        """For the first few waiting requests, prefetch the new ones' blocks and refresh the lookups."""
-        if (connector := self.store.connector) is None:
-            return
-        for tracked in list(itertools.islice(self._arrivals.values(), _QUEUED_PER_STEP)):
-            if tracked.has_inputs() and not tracked.request.skip_reading_prefix_cache:
-                tracked.prefetch = connector.prefetch(tracked.prefix())
-            if tracked.pending_inputs is None:
-                del self._arrivals[tracked.request.request_id]
-        for tracked in itertools.islice(self._asking.values(), _QUEUED_PER_STEP):
-            if tracked.lookup and tracked.local < tracked.lookup.most:
-                tracked.lookup.poll()
-                tracked.lookup.refresh()
-
-    def _dequeue(self, tracked: RequestState) -> None:
-        tracked.leave_queue()
-        self._arrivals.pop(tracked.request.request_id, None)
-        self._asking.pop(tracked.request.request_id, None)
 
     def _postpone_unconfirmed_saves(self, output: Any) -> None:
         """Postpone new requests' saves while another connector's synchronous load may yet be reported as failed."""
@@ -286,6 +340,11 @@ class SchedulerSide:
         for request_id, tracked in self._tracked.items():
             if tracked.request.status == RequestStatus.RUNNING:
                 tracked.may_save &= all(bad.isdisjoint(table) for table in self._blocks.get_block_ids(request_id))
+
+    def _may_stop(self) -> bool:
+        """Return whether one request is left, which any token may end, or all are about to reach their length."""
+        requests = self._tracked.values()
+        return len(requests) == 1 or all(each.planned >= self.jobs.last_step_from(each.request) for each in requests)
 
     def _is_computing(self) -> bool:
         return any(tracked.request.num_in_flight_tokens for tracked in self._tracked.values())

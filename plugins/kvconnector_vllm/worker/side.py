@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 import secrets
 import socket
 import sys
 import time
 from collections.abc import Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import dataclass
 from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
@@ -29,6 +29,24 @@ logger = init_logger("vllm.kvconnector")
 _IDLE_SECONDS = 0.02
 _IDLE_YIELD_SECONDS = 0.0005
 _NOTHING = kvc.Transfer(0, 0, {}, "unavailable")
+
+
+@dataclass
+class _Task:
+    """A job with its prefix, and the times at which its transfer began and ended."""
+
+    job: Job
+    prefix: kvc.Prefix
+    began: float = 0.0
+    ended: float | None = None
+
+    def note_end(self, _: object) -> None:
+        self.ended = time.monotonic()
+
+    @property
+    def seconds(self) -> float:
+        # A future is done a moment before its callbacks run.
+        return (self.ended or time.monotonic()) - self.began
 
 
 class WorkerSide:
@@ -52,12 +70,13 @@ class WorkerSide:
         self._has_moved: bool | None = None
         self._name, self._must_resend_shard = secrets.token_hex(8), False
         self._store: kvc.Connector | None = None
-        self._due_loads: list[Job] = []
-        self._due_saves: list[Job] = []
-        self._loads: dict[Future[kvc.Transfer], Job] = {}
-        self._saves: dict[Future[kvc.Transfer], Job] = {}
+        self._prefixes: dict[int, kvc.Prefix] = {}  # by the request's serial
+        self._due_loads: list[_Task] = []
+        self._due_saves: list[_Task] = []
+        self._loads: dict[Future[kvc.Transfer], _Task] = {}
+        self._saves: dict[Future[kvc.Transfer], _Task] = {}
         self._awaited: set[str] = set()
-        self._idle = self._postpones_metrics = self._is_in_step = False
+        self._idle = self._flushes_metrics = self._is_in_step = False
         self._error_before_step: BaseException | None = None
         self._report = Report()
         self._bad_blocks: set[int] = set()
@@ -100,22 +119,27 @@ class WorkerSide:
             self._adapters.forget_replaced()
             if self._store:
                 self._store.switch_model(step.model)
-        self._due_loads += step.loads
-        self._due_saves += step.saves
-        self._awaited, self._idle, self._postpones_metrics = step.awaited, step.idle, step.postpones_metrics
+        # Every worker gets every step in order, so it has each prefix up to where the tail begins.
+        for serial, (known, tail) in step.tails.items():
+            self._prefixes[serial] = self._prefixes[serial] + tail if known else tail
+        for due, jobs in ((self._due_loads, step.loads), (self._due_saves, step.saves)):
+            due.extend(_Task(job, self._prefixes[job.serial].head(job.end)) for job in jobs)
+        for serial in step.ended:
+            del self._prefixes[serial]
+        self._awaited, self._idle, self._flushes_metrics = step.awaited, step.idle, step.flushes_metrics
 
     def start_loads(self) -> None:
         while self._due_loads:
-            job = self._due_loads.pop(0)
-            self._loads[self._start("load", job)] = job
+            task = self._due_loads.pop(0)
+            self._loads[self._start("load", task)] = task
 
     def finish_computing(self) -> None:
         """Start the step's saves, now that all the GPU work that writes their blocks has been queued."""
         if self._is_failing():
             return
         self._start_saves()
-        if awaited := [future for future, job in self._saves.items() if job.request_id in self._awaited]:
-            wait(awaited)
+        if self._awaited:
+            wait([future for future, task in self._saves.items() if task.job.request_id in self._awaited])
 
     def results(self) -> KVConnectorTransferResults:
         """Return the loads that have ended, and add every ended job to the next report."""
@@ -130,7 +154,9 @@ class WorkerSide:
         for future in [future for future in self._loads if future.done()]:
             self._end_load(self._loads.pop(future), future.result(), results)
         for future in [future for future in self._saves if future.done()]:
-            self._report.outcomes.append(Outcome(self._saves.pop(future).number, future.result().by_tier))
+            task = self._saves.pop(future)
+            self._time("save", task)
+            self._report.outcomes.append(Outcome(task.job.number, future.result().by_tier))
         return results
 
     def take_bad_blocks(self) -> set[int]:
@@ -143,12 +169,13 @@ class WorkerSide:
         report, self._report = self._report, Report()
         return report
 
-    def take_stats(self) -> Stats | None:
-        return None if self._postpones_metrics else self._events.take(self._store)
+    def end_step(self) -> Stats | None:
+        """Return the metrics if they are due."""
+        return self._events.take(self._store, at_once=self._flushes_metrics)
 
     def settle(self) -> None:
         """Wait until no transfer uses the engine's memory. Each job's deadline limits that wait."""
-        self._saves.update((_ended(_NOTHING), job) for job in self._due_saves)
+        self._saves.update((_ended(_NOTHING), task) for task in self._due_saves)
         self._due_saves.clear()
         wait([*self._loads, *self._saves])
 
@@ -176,35 +203,51 @@ class WorkerSide:
 
     def _start_saves(self) -> None:
         while self._due_saves:
-            job = self._due_saves.pop(0)
-            self._saves[self._start("save", job) if self._may_save else _ended(_NOTHING)] = job
+            task = self._due_saves.pop(0)
+            self._saves[self._start("save", task) if self._may_save else _ended(_NOTHING)] = task
 
-    def _start(self, verb: str, job: Job) -> Future[kvc.Transfer]:
+    def _start(self, verb: str, task: _Task) -> Future[kvc.Transfer]:
+        job, size = task.job, self._groups.block_size
         if self._store is None:
-            blocks = len(job.prefix.keys) - job.start
-            return _ended(kvc.Transfer(blocks, blocks * job.prefix.block_size, {}, None))
+            return _ended(kvc.Transfer(job.end - job.start, (job.end - job.start) * size, {}, None))
         if job.adapter and self._adapters.contradicts(job.adapter):
             logger.warning_once("A LoRA adapter's files changed after it was loaded, so kvconnector leaves it out.")
             return _ended(_NOTHING)
         if not self._is_in_place():
             return _ended(_NOTHING)
-        call = self._store.load_async if verb == "load" else functools.partial(self._store.save_async, audit=job.audit)
+        skipped = [job.start * size // group.block_size for group in self._groups.members]
+        tables = [[None] * skipped[group] + job.tables[group] for group in self._caches]
+        began = time.monotonic()
         try:
-            return self._events.timed(verb, call(job.prefix, [job.tables[group] for group in self._caches], job.start))
+            if verb == "load":
+                future = self._store.load_async(task.prefix, tables, job.start)
+            else:
+                future = self._store.save_async(task.prefix, tables, job.start, audit=job.audit, awaited=job.awaited)
         except ValueError as error:
             logger.warning_once("kvconnector could not start a %s: %s", verb, str(error))
             return _ended(_NOTHING)
+        task.began = began
+        future.add_done_callback(task.note_end)
+        return future
 
-    def _end_load(self, job: Job, loaded: kvc.Transfer, results: KVConnectorTransferResults) -> None:
+    def _time(self, verb: str, task: _Task) -> float:
+        """Count and return how long a task that has ended took. That is 0 if the store was never called."""
+        seconds = task.seconds if task.began else 0.0
+        self._events.add("call_seconds", seconds, verb)
+        return seconds
+
+    def _end_load(self, task: _Task, loaded: kvc.Transfer, results: KVConnectorTransferResults) -> None:
+        job, seconds, shows_speed = task.job, self._time("load", task), loaded.reason in (None, "timeout")
         results.finished_recving.add(job.request_id)
-        if job.start + loaded.blocks < len(job.prefix.keys):
+        if job.start + loaded.blocks < job.end:
             if self._groups.resumes_anywhere:
-                loaded = loaded.head(max(0, job.prefix.reusable(job.start + loaded.blocks) - job.start))
-                self._bad_blocks.update(block for block in job.tables[0][job.start + loaded.blocks :] if block)
+                loaded = loaded.head(max(0, task.prefix.reusable(job.start + loaded.blocks) - job.start))
+                self._bad_blocks.update(block for block in job.tables[0][loaded.blocks :] if block)
             else:
                 loaded = _NOTHING
                 results.failed_recving.add(job.request_id)
-        self._report.outcomes.append(Outcome(job.number, loaded.by_tier if self._store else None))
+        by_tier = loaded.by_tier if self._store else None
+        self._report.outcomes.append(Outcome(job.number, by_tier, seconds if shows_speed else None))
 
     def _yield_to_transfers(self) -> None:
         """Pause briefly. An idle engine steps in a busy loop, which would keep the GIL from the transfer threads."""

@@ -17,6 +17,7 @@ os.environ.update(ENVIRONMENT)
 @pytest.fixture(autouse=True)
 def settings(store, monkeypatch):
     monkeypatch.setenv("KVC_DRAM_SIZE", "256MB")
+    monkeypatch.setenv("KVC_DECLINE_SLOW_HITS", "off")  # or the machine's load would decide what hits
 
 
 @pytest.fixture(scope="session")

@@ -5,6 +5,7 @@ import os
 import random
 import signal
 import sys
+import time
 import traceback
 from contextlib import suppress
 from dataclasses import dataclass
@@ -151,6 +152,15 @@ class _Inside:
         from kvconnector_vllm.scheduler.provenance import Provenance
 
         Provenance.is_sound = lambda *_: True
+
+    def throttle(self, seconds):
+        """Make each load from the `local` backend take this much longer, and probe a slow tier only if it is 0."""
+        from kvconnector.local.backend import LocalBackend
+        from kvconnector_vllm.scheduler import speeds
+
+        load = vars(self).setdefault("_load", LocalBackend.load)
+        LocalBackend.load = lambda *arguments: (time.sleep(seconds), load(*arguments))[1]
+        speeds._PROBE_SECONDS, speeds._PROBE_RATIO = PATIENCE if seconds else 0, 0
 
     def reset(self, **options):
         return self._llm.reset_prefix_cache(**options)

@@ -43,6 +43,7 @@ def start(llama_config, faults, monkeypatch, store):
     raise_time_floors(monkeypatch.setattr)
     monkeypatch.setenv("KVC_DRAM_SIZE", "64MB")
     monkeypatch.setenv("KVC_DISK_SIZE", "0")
+    monkeypatch.setenv("KVC_DECLINE_SLOW_HITS", "off")  # or the machine's load would decide what hits
     for name in ("freeze_gc_heap", "enable_envs_cache"):  # for a process that runs one engine
         monkeypatch.setattr(f"vllm.v1.engine.core.{name}", lambda: None)
     connectors, create = [], KVConnectorFactory.create_connector

@@ -1,6 +1,9 @@
 """The counts that reach vLLM's Prometheus logger."""
 
+import math
+
 import msgspec
+import pytest
 from prometheus_client import REGISTRY
 from vllm.v1.metrics.loggers import PrometheusStatLogger
 from vllm.v1.metrics.stats import SchedulerStats
@@ -33,6 +36,20 @@ def test_tokens_are_counted_once_for_a_request_and_bytes_for_every_rank(start, f
     assert (sample("saves_dropped_total"), sample("breaker_open", backend="local")) == (0, 0)
 
 
+@pytest.mark.parametrize("requests", [1, 3])
+def test_counts_are_gathered_once_and_arrive_with_the_last_answer(start, monkeypatch, requests):
+    monkeypatch.setattr("kvconnector_vllm.common.metrics._READ_EVERY", math.inf)
+    monkeypatch.setenv("KVC_CACHE_OUTPUT", "off")
+    start().run(TEXT)
+    rig = start()
+    names = [rig.add(TEXT, 30) for _ in range(requests)]
+    rig.until(lambda: any(rig.generated[name] for name in names))
+    assert not rig.stats
+    rig.until(lambda: len(rig.ended) == requests)
+    assert (rig.count("tokens_loaded"), rig.count("bytes", "load")) == (requests * 192, requests * 12 * 1024)
+    assert len(rig.stats) == 1
+
+
 def test_breaker_that_one_process_opens_shows(start, faults):
     rig = start()
     faults.fail("save")
@@ -58,6 +75,7 @@ def test_the_released_names_and_labels_are_kept(start):
     assert {each._name.removeprefix("vllm:kvconnector_"): each._labelnames[2:] for each in ours.values()} == {
         "tokens_asked": (),
         "tokens_matched": (),
+        "tokens_declined": (),
         "tokens_loaded": ("tier",),
         "bytes": ("operation",),
         "cut_short": ("operation", "reason"),

@@ -35,6 +35,15 @@ def test_prefill_answers_only_once_every_ranks_blocks_can_be_read(start, faults,
     assert decode.run(TEXT, 5) == 192
 
 
+def test_store_is_told_which_saves_a_decode_instance_waits_for(start, faults):
+    rig, awaited = start(chunk=64), []
+    faults.before["save"] = lambda request: awaited.append(request.awaited)
+    rig.run(TEXT, 1, marks={"do_remote_decode": True})
+    assert awaited == [True] * 3
+    rig.run(prompt(200, seed=1), 1)
+    assert awaited[3:] == [False] * 3
+
+
 @pytest.mark.parametrize("marked", [False, True], ids=["by role", "by request"])
 def test_decode_that_is_asked_first_waits_for_the_slowest_rank(start, faults, marked):
     prefill, decode = start(parallel=TP2), start(parallel=TP2, transfer=settings(role="mixed" if marked else "decode"))

@@ -84,6 +84,7 @@ def play(rig, faults, seed):
     assert rig.ended.keys() | aborted == set(names)
     assert Counter(rig.completions) == +waits
     assert not rig.connector._scheduler._tracked
+    assert not any(worker.connector._worker._prefixes for worker in rig.workers)
 
 
 @pytest.mark.parametrize("asynchronous", [False, True], ids=["sync", "async"])

@@ -10,7 +10,6 @@ from vllm.v1.request import Request, RequestStatus
 
 from tests.plugins.vllm.interface.kinds import BLOCK
 from tests.plugins.vllm.interface.rig import prompt
-from tests.support import eventually
 
 TEXT = prompt(200)
 TP2 = {"tensor_parallel_size": 2}
@@ -195,25 +194,61 @@ def test_pass_shares_one_short_wait_among_all_lookups_of_the_embedded_store(star
     assert 0 < sum(waits) <= 0.002
 
 
-def test_queued_request_is_prefetched_until_it_ends(start, faults):
-    def hold(request):
-        if request.token_ids[0] != TEXT[0]:  # the first request may be hinted too, at any moment
-            hints.append(request)
-            released.wait()
-
-    rig, hints, released = start(chunk=16), [], threading.Event()
+def test_queued_hit_is_prefetched_until_its_request_ends(start, faults, monkeypatch):
+    monkeypatch.setattr("kvconnector_vllm.scheduler.waiting._AT_RISK_SECONDS", 0)
+    start().run(prompt(100, seed=1))
+    rig, hints, released = start(), [], threading.Event()
     faults.holds.append(released)
-    faults.before["prefetch"] = hold
-    first = rig.add(TEXT)
-    rig.until(lambda: rig.scheduler.running)
+    faults.before["prefetch"] = lambda request: (hints.append(request), released.wait())
+    rig.scheduler.max_num_active_reqs = 0
+    rig.add(TEXT)
     queued = rig.add(prompt(100, seed=1))
-    rig.step()
-    eventually(lambda: hints)
+    rig.until(lambda: hints)
     assert hints[0].token_ids == tuple(prompt(100, seed=1)[:96]) and hints[0].remaining
     rig.abort(queued)
     assert not hints[0].remaining
+
+
+@pytest.mark.parametrize("tier", ["dram", "disk"])
+def test_only_a_waiting_hit_that_can_move_is_prefetched_at_once(start, monkeypatch, tier):
+    monkeypatch.setattr("kvconnector_vllm.scheduler.waiting._AT_RISK_SECONDS", 600)
+    if tier == "disk":
+        monkeypatch.setenv("KVC_DRAM_SIZE", "0")
+        monkeypatch.setenv("KVC_DISK_SIZE", "64MB")
+    rig, prefetched = start(), []
+    side = rig.connector._scheduler
+    prefetch = side.store.connector.prefetch
+    monkeypatch.setattr(side.store.connector, "prefetch", lambda prefix: prefetched.append(prefix) or prefetch(prefix))
+    assert [rig.run(TEXT), rig.run(TEXT)] == [0, 192] and not prefetched
+    rig.scheduler.max_num_active_reqs = 0
+    waiting = [side._tracked[rig.add(text)] for text in (prompt(100, seed=1), TEXT)]
+    rig.until(lambda: all(each.lookup and each.lookup.found is not None for each in waiting))
+    assert [prefix.token_ids for prefix in prefetched] == ([tuple(TEXT[:192])] if tier == "disk" else [])
+
+
+def test_request_that_was_looked_up_far_back_in_the_queue_is_looked_up_again(start, monkeypatch):
+    monkeypatch.setattr("kvconnector_vllm.scheduler.lookup._FRESH_SECONDS", 0)
+    rig = start()
+    rig.scheduler.max_num_active_reqs = 0
+    waiting = rig.connector._scheduler._tracked[name := rig.add(TEXT)]
+    rig.until(lambda: waiting.lookup and waiting.lookup.found == 0)
+    start().run(TEXT)
+    rig.scheduler.max_num_active_reqs = 8
     rig.drain()
-    assert list(rig.ended) == [first]
+    assert rig.cached[name] == 192
+
+
+def test_workers_are_sent_each_block_of_a_prefix_once(start):
+    rig, steps = start(chunk=64, parallel={"pipeline_parallel_size": 2}), []
+    plan = rig.connector.build_connector_meta
+    rig.connector.build_connector_meta = lambda output: steps.append(plan(output)) or steps[-1]
+    name = rig.add(TEXT, 100)
+    rig.until(lambda: len(rig.generated[name]) >= 30)
+    assert rig.core.reset_prefix_cache(reset_running_requests=True)  # preempts
+    rig.drain()
+    sent = [key for step in steps for _, tail in step.tails.values() for key in tail.keys]
+    assert len(sent) == len(set(sent)) == 299 // BLOCK
+    assert rig.run(TEXT + rig.generated[name]) == 288
 
 
 def test_request_that_waited_in_the_queue_finds_what_was_saved_meanwhile(start):
@@ -300,9 +335,10 @@ def test_stalled_store_gets_no_more_than_about_half_of_the_pool(start, faults):
     for seed in range(30):
         name = rig.add(prompt(70, seed))
         rig.until(lambda name=name: name in rig.ended)
-    assert rig.free == 39 - 6 * 4 and rig.count("saves_dropped") == 24
+    assert rig.free == 39 - 6 * 4
     released.set()
     rig.drain()
+    assert rig.count("saves_dropped") == 24
 
 
 def test_request_that_was_never_scheduled_ends_without_delay(start):
