@@ -1,11 +1,14 @@
-.PHONY: bench bench-vllm
-bench: bench-vllm bench-sglang
+.PHONY: bench bench-vllm bench-scheduler
+bench: bench-vllm bench-scheduler bench-sglang
 
 VLLM_REQUIREMENTS := tests/plugins/vllm/requirements
 
 bench-vllm: .venv-peers/bench.done
 	scripts/system-packages.sh
 	.venv-peers/bin/python -m tests.benchmarks.vllm_peers $(ARGS)
+
+bench-scheduler: .venv-vllm/test.done
+	.venv-vllm/bin/python -m tests.benchmarks.vllm_scheduler $(ARGS)
 
 # Parts of vLLM ask for the version of a distribution named vllm, which this build goes without.
 .venv-peers/bench.done: $(BUILD) $(wildcard $(VLLM_REQUIREMENTS)/*.txt) tests/benchmarks/overrides.txt

@@ -1,10 +1,15 @@
-"""Each contender's servers and settings. All keep their blocks in memory, in a store of the same size."""
+"""Each contender's servers and settings. All keep their blocks in memory, in a store of the same size.
+
+kvconnector's `local` backend also writes them to the disk, as it does by default.
+"""
 
 import json
+import os
 import shutil
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from contextlib import contextmanager, suppress
@@ -53,8 +58,12 @@ def _no_connector(folder, size):
 
 @contextmanager
 def _local(folder, size):
-    store = {"KVC_DRAM_DIR": str(folder / "dram"), "KVC_DRAM_SIZE": str(size), "KVC_DISK_SIZE": "0"}
-    yield Setup(_transfer("kvconnector"), store | {"KVC_BACKEND": "local", "KVC_DISK_DIR": str(folder / "disk")})
+    """The settings are the defaults, with the disk tier on. Only the folders and the size of DRAM are chosen."""
+    # `folder` is in memory, and /tmp may be too. The disk tier belongs where it is by default.
+    (cache := Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")).mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="kvc-bench-", dir=cache) as disk:
+        store = {"KVC_DRAM_DIR": str(folder / "dram"), "KVC_DRAM_SIZE": str(size), "KVC_DISK_DIR": disk}
+        yield Setup(_transfer("kvconnector"), store)
 
 
 @contextmanager
