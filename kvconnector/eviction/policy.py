@@ -8,11 +8,13 @@ last use. For `default` it is the time at which the block stops being worth its 
 from __future__ import annotations
 
 import math
-from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
 
 from kvconnector.eviction.history import History, Mark, key_id
 from kvconnector.eviction.lifetimes import ReuseModel, Traits, is_shared
@@ -67,6 +69,7 @@ class Visit:
     found: int  # how many leading blocks were already stored
     is_load: bool
     is_prefetch: bool = False
+    is_awaited: bool = False  # a decode instance is waiting for this save
 
 
 @dataclass(frozen=True)
@@ -80,15 +83,17 @@ class Ranking:
     shared: int = 0  # this many leading blocks are used by other requests too, so their ranks are never lowered
     marks: Sequence[Mark] = ()  # the marks that the visit added to the history or changed
 
-    def ranks(self, places: Sequence[int]) -> list[int]:
+    def ranks(self, places: NDArray[np.int64]) -> NDArray[np.int64]:
         """Return the eviction rank of each of `places`.
 
         A block is useless without those before it, so among blocks with equal times the last of a chain is evicted
-        first. A window or state group needs only the blocks just before the cut, so there the first is.
+        first. A window or state group needs only the blocks just before the cut, so there the first is. A
+        place past the visit's end belongs to its last stretch.
         """
         step, first = (1, self.visit.first) if self.visit.windowed else (-1, _DEPTHS - 1 - self.visit.first)
-        bases, ends = [(sum(self.now) + lifetime) * _DEPTHS + first for lifetime in self.lifetimes], self.ends
-        return [bases[bisect_right(ends, place)] + step * place for place in places]
+        bases = np.array([(sum(self.now) + lifetime) * _DEPTHS + first for lifetime in self.lifetimes])
+        ranks: NDArray[np.int64] = bases[np.array(self.ends[:-1]).searchsorted(places, "right")] + step * places
+        return ranks
 
     def after_evicting(self, rank: int) -> Now:
         """Return the store's time after a block with this `rank` was evicted for this visit.
@@ -99,20 +104,19 @@ class Ranking:
         """
         return self.now if self.visit.is_prefetch else self.now.advanced_towards(rank, 0.5)
 
-    def ceilings(self, places: Sequence[int], written: int, capacity: int) -> list[int]:
+    def ceilings(self, places: NDArray[np.int64], written: int, capacity: int) -> NDArray[np.int64]:
         """Return, for each of `places`, the highest eviction rank that may be evicted to store it.
 
         `written` is how many blocks the call has already stored. Until it has an eighth of `capacity`, it may evict any
         block; after that, only blocks that expire no later than its own. So one large save that is unlikely to be
-        reused does not evict the chains that are likely to be. A prefetch may always evict any block, because its
-        request is about to run.
+        reused does not evict the chains that are likely to be. A prefetch and an awaited save may always evict any
+        block, because theirs are about to be loaded.
         """
-        if self.visit.is_prefetch:
-            return [_ANY_RANK] * len(places)
+        ceilings = np.full(len(places), _ANY_RANK)
         guaranteed = max(0, -(-capacity // (_GUARANTEED_SHARE * self.visit.block_bytes)) - written)
-        return [_ANY_RANK] * min(guaranteed, len(places)) + [
-            rank | _DEPTHS - 1 for rank in self.ranks(places[guaranteed:])
-        ]
+        if guaranteed < len(places) and not (self.visit.is_prefetch or self.visit.is_awaited):
+            ceilings[guaranteed:] = self.ranks(places[guaranteed:]) | _DEPTHS - 1
+        return ceilings
 
 
 class Policy(Protocol):

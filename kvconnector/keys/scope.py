@@ -1,9 +1,10 @@
 """Combines a namespace, a model and a layout, and turns a prefix's keys into the keys that a backend stores."""
 
-import hashlib
 import json
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from hashlib import sha256
+from itertools import chain
 from typing import Any
 
 from kvconnector.base.lazy import cached_property
@@ -12,6 +13,7 @@ from kvconnector.keys.identity import ModelIdentity
 from kvconnector.keys.layout import Layout
 
 _MOST_KEPT = 1 << 16
+_AT_ONCE = 2048
 
 
 @dataclass(frozen=True)
@@ -56,24 +58,41 @@ class Scope:
         )
 
     def stored_keys(self, prefix_keys: Sequence[bytes]) -> Sequence[bytes]:
-        """Return the key under which each of `Prefix.keys` is stored in this scope."""
-        before = encoding.field("scope", self.digest) + encoding.header("block", b"b", 32)
-        if len(prefix_keys) > _MOST_KEPT:
-            return _Derived(before, prefix_keys)
-        return [hashlib.sha256(before + key).digest() for key in prefix_keys]
+        """Return the key under which each of `Prefix.keys` is stored in this scope. Each is derived when it is read."""
+        return _StoredKeys(self._key_header, prefix_keys)
+
+    @cached_property
+    def _key_header(self) -> bytes:
+        return encoding.field("scope", self.digest) + encoding.header("block", b"b", 32)
 
 
-@dataclass(frozen=True)
-class _Derived(Sequence[bytes]):
-    """Derives each key when it is asked for, so that a very long chain takes no memory."""
+class _StoredKeys(Sequence[bytes]):
+    """Derives keys on demand, since most calls read only a few. A slice is a list.
 
-    before: bytes
-    prefix_keys: Sequence[bytes] = field(repr=False)
+    The keys of slices are remembered, unless the chain is so long that they would take much memory.
+    """
+
+    def __init__(self, header: bytes, prefix_keys: Sequence[bytes]) -> None:
+        self._header, self._prefix_keys = header, prefix_keys
+        self._known: list[Any] | None = None
 
     def __len__(self) -> int:
-        return len(self.prefix_keys)
+        return len(self._prefix_keys)
 
     def __getitem__(self, place: Any) -> Any:
-        if isinstance(place, slice):
-            return _Derived(self.before, self.prefix_keys[place])
-        return hashlib.sha256(self.before + self.prefix_keys[place]).digest()
+        if not isinstance(place, slice):
+            return (self._known and self._known[place]) or sha256(self._header + self._prefix_keys[place]).digest()
+        if self._known and all(keys := self._known[place]):
+            return keys
+        header = self._header
+        keys = [sha256(header + key).digest() for key in self._prefix_keys[place]]
+        if len(self._prefix_keys) <= _MOST_KEPT:
+            self._known = self._known or [None] * len(self._prefix_keys)
+            self._known[place] = keys
+        return keys
+
+    def __iter__(self) -> Iterator[bytes]:
+        return chain.from_iterable(self[first : first + _AT_ONCE] for first in range(0, len(self), _AT_ONCE))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, list | _StoredKeys) and list(self) == list(other)

@@ -3,25 +3,29 @@
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
+import numpy as np
+
 from kvconnector.backend import Backend, Request, Scope, Status
 from kvconnector.base.errors import ConfigError
 from kvconnector.local import staging
-from kvconnector.local.blocks import Blocks, clock_of, scope_id, within
+from kvconnector.local.access import Access, Verb
+from kvconnector.local.blocks import Blocks, clock_of, scope_id, wanted_places, within
 from kvconnector.local.claims import record
 from kvconnector.local.disk.store import Disk
 from kvconnector.local.dram.allocation import Evict
-from kvconnector.local.dram.ranking import Access, Verb
 from kvconnector.local.dram.store import Dram, Written
+from kvconnector.local.entries import leading, without
 from kvconnector.local.folder import Folder
-from kvconnector.local.index import tables
+from kvconnector.local.index import runs, tables
 from kvconnector.local.inventory import TierInventory
 from kvconnector.local.prefetch import Prefetcher
-from kvconnector.local.reader import Reader
+from kvconnector.local.reader import Load, Reader
 from kvconnector.local.recovery import RecoveringStore, raise_if_all_down
 from kvconnector.local.writeback import BRIEF_SECONDS, Writeback
+from kvconnector.memory.kernel import Int64s
 from kvconnector.settings import Settings
 
-_WRITE_BYTES = 128 << 20
+_WRITE_BYTES = 256 << 20
 _OPEN_SECONDS = 4.0
 _CLEAR_SECONDS = 280.0
 
@@ -43,66 +47,76 @@ class LocalBackend(Backend):
         self._dram.open(within(_OPEN_SECONDS))
         self._disk.open(within(_OPEN_SECONDS))
         raise_if_all_down(self._dram, self._disk)
-        self._writeback = Writeback(self._dram, self._disk)
+        self._writeback = Writeback(self._dram, self._disk, stands=not self.lookup_only)
         self._reader = Reader(self._dram, self._disk, self._writeback)
         self._prefetcher = Prefetcher(self._dram, self._reader, self._writeback)
 
     def lookup(self, request: Request) -> None:
-        for in_dram, on_disk in self._reader.locate(request, Blocks.of(request)):
-            request.report(list(in_dram), Status.OK, "dram")
-            request.report(list(on_disk), Status.OK, "disk")
+        blocks, places, remaining = Blocks.of(request), wanted_places(request), clock_of(request)
+        found = np.concatenate([entries.places for entries in self._reader.in_dram(blocks, places, remaining)])
+        request.report(found, Status.OK, "dram")
+
+        def look_further() -> None:
+            for in_dram, on_disk in self._reader.locate(blocks, without(places, found), remaining):
+                request.report(in_dram.places, Status.OK, "dram")
+                request.report(on_disk.places, Status.OK, "disk")
+
+        self._continue(request, look_further if len(found) < len(places) else None)
 
     def load(self, request: Request) -> None:
-        access, damaged, located = Access.of(request, Verb.LOAD), False, False
+        load, places = Load(request, Access.of(request, Verb.LOAD)), wanted_places(request)
+        blocks, remaining = load.access.blocks, clock_of(request)
         # The load continues after a corrupt block. Corruption is found only by reading, and a later save replaces only
         # the blocks that are known to be corrupt.
-        for in_dram, on_disk in self._reader.locate(request, access.blocks):
-            if in_dram or on_disk:
-                access.found, located = max([*in_dram, *on_disk]) + 1, True
-            good, bad = self._reader.read_dram(request, access.blocks, in_dram)
-            rest = sorted({*in_dram, *on_disk} - set(good))
-            recovered, bad_on_disk = self._reader.read_disk(request, access, rest, request.scatter)
-            corrupt = {*bad, *bad_on_disk} - set(recovered)
-            request.report(sorted(corrupt), Status.CORRUPT)
-            if bad and not corrupt:
-                self.count_fault("corrupt", "a block in DRAM was damaged, and was read from the disk instead")
-            damaged = damaged or bool(bad or corrupt)
-        if damaged:
-            self._writeback.commit_deferred(within(BRIEF_SECONDS, clock_of(request)))
-        self._prefetcher.note_load(access)
-        if located and not request.transient:
-            self._writeback.note_access(access)
+        for entries in self._reader.in_dram(blocks, places, remaining):
+            self._reader.read_dram(load, entries)
+
+        def load_the_rest() -> None:
+            # A block that failed in DRAM counts as found, so that the blocks after it are not left out.
+            self._reader.read_disk(load, rest[load.corrupt[rest]])
+            for in_dram, on_disk in self._reader.locate(blocks, rest[~load.corrupt[rest]], remaining):
+                self._reader.read_dram(load, in_dram)
+                self._reader.read_disk(load, np.union1d(in_dram.places[~load.loaded[in_dram.places]], on_disk.places))
+            self._end_load(load)
+
+        rest = places[~load.loaded[places]]
+        if not self._continue(request, load_the_rest if len(rest) else None):
+            self._end_load(load)
 
     def save(self, request: Request) -> None:
         access, remaining = Access.of(request, Verb.SAVE), clock_of(request)
+        if request.awaited and not access.saves_output:
+            access.hold_seconds = self.settings.prefetch_timeout
         blocks = access.blocks
         overflow = 0  # blocks that went straight to the disk
-        for wanted in blocks.batches(request.wanted):
-            known = self._dram.find(blocks, wanted, remaining)
-            request.report(list(known), Status.OK, "dram")
-            while access.found in known:
-                access.found += 1
-            waiting = [place for place in wanted if place not in known]
-            while waiting and not overflow:
+        for wanted in blocks.batches(wanted_places(request)):
+            if len(known := self._dram.find(blocks, wanted, remaining).places):
+                request.report(known, Status.OK, "dram")
+                access.found += leading(np.arange(access.found, access.found + len(known)), known)
+            waiting = without(wanted, known)
+            while len(waiting) and not overflow:
                 batch = waiting[: max(1, _WRITE_BYTES // blocks.slot)]
                 waiting = waiting[(written := self._write_dram(request, access, batch)) :]
                 if written < len(batch):
                     break
-            written = self._write_disk(request, blocks, waiting, overflow) if waiting else 0
+            written = self._write_disk(request, blocks, waiting, overflow) if len(waiting) else 0
             overflow += written
             if written < len(waiting):
                 raise_if_all_down(self._dram, self._disk)
                 request.report(waiting[written:], Status.FULL)
                 break
+        if access.hold_seconds and access.hold_id is None:
+            self._dram.attempt(lambda dram: dram.hold(access, remaining), remaining)
         if not request.transient:
             self._writeback.note_access(access)
 
     def remove(self, request: Request) -> None:
-        blocks, remaining = Blocks.of(request), clock_of(request)
+        blocks, places, remaining = Blocks.of(request), wanted_places(request), clock_of(request)
 
         def remove_from(store: Dram | Disk) -> None:
-            store.schedule_removal(list(store.find(blocks, request.wanted, remaining).values()))
-            store.commit_deferred(remaining)
+            for _ in range(2):  # the disk can hold a second copy
+                store.to_remove.add(store.find(blocks, places, remaining).serials)
+                store.commit_deferred(remaining)
 
         self._dram.attempt(remove_from, remaining)
         if not request.transient:  # a transient block is never written back, so there is no copy to cancel
@@ -118,15 +132,16 @@ class LocalBackend(Backend):
 
     def clear(self) -> bool:
         remaining = within(_CLEAR_SECONDS)
+        query = "SELECT * FROM runs WHERE scope IN (SELECT value FROM json_each(:scopes)) LIMIT 1024"
 
         def clear(store: Dram | Disk) -> bool:
             while remaining():  # in batches, so that running engines can take the write lock in between
                 with store.database.writing(remaining) as txn:
                     tables.prune_scopes(txn)
-                    entries = tables.in_namespace(txn, self.settings.namespace)
-                store.schedule_removal(entries)
+                    serials = runs.serials_of(txn, query, scopes=tables.scopes_in(txn, self.settings.namespace))
+                store.to_remove.add(serials)
                 store.commit_deferred(remaining)
-                if not entries:
+                if not len(serials):
                     return True
             return False
 
@@ -162,7 +177,25 @@ class LocalBackend(Backend):
         # The claim is recorded even in an empty store, because an engine of an older release may be about to fill it.
         return record([folder for folder, _ in seen], claims) and any(holds for _, holds in seen)
 
-    def _write_dram(self, request: Request, access: Access, places: Sequence[int]) -> int:
+    def _continue(self, request: Request, rest: Callable[[], None] | None) -> bool:
+        """Leave the `rest` of a request, which needs the disk, to the disk's threads. Says whether it did."""
+        if rest and self._disk.enabled:
+            request.continue_in("disk", rest)
+            return True
+        raise_if_all_down(self._dram, self._disk)
+        return False
+
+    def _end_load(self, load: Load) -> None:
+        if load.corrupt.any():
+            load.request.report(lost := (load.corrupt & ~load.loaded).nonzero()[0], Status.CORRUPT)
+            if not len(lost):
+                self.count_fault("corrupt", "a block in DRAM was damaged, and was read from the disk instead")
+            self._writeback.commit_deferred(within(BRIEF_SECONDS, clock_of(load.request)))
+        self._prefetcher.note_load(load.access)
+        if load.located and not load.request.transient:
+            self._writeback.note_access(load.access)
+
+    def _write_dram(self, request: Request, access: Access, places: Int64s) -> int:
         """Store as many leading `places` in DRAM as possible, and return how many.
 
         If the blocks that must be evicted are not on the disk yet, they are written there first.
@@ -175,15 +208,15 @@ class LocalBackend(Backend):
             return dram.write(access, places[done:], request.gather, remaining, dirty=dirty, evict=evict)
 
         while done < len(places) and (written := self._dram.attempt(write, remaining)):
-            request.report(written.places, Status.OK, "dram")
-            done += len(written.places)
-            if written.blocked_by_dirty and remaining():
+            request.report(places[done : done + written.blocks], Status.OK, "dram")
+            done += written.blocks
+            if written.blocked_by_dirty and done < len(places) and remaining():
                 self._writeback.flush_next_victims(remaining)
-            elif not written.places:
+            elif not written.blocks:
                 break
         return done
 
-    def _write_disk(self, request: Request, blocks: Blocks, places: Sequence[int], earlier: int) -> int:
+    def _write_disk(self, request: Request, blocks: Blocks, places: Int64s, earlier: int) -> int:
         """Store leading `places` directly on the disk, and return how many.
 
         `earlier` is the number of blocks that this save has put there already. It stops before it would evict those.
@@ -196,11 +229,12 @@ class LocalBackend(Backend):
                 places[: max(0, disk.usable_bytes() // blocks.slot - earlier)], staging.BATCH_BYTES
             ):
                 stored = disk.far_from_eviction(blocks, batch, remaining)
-                if waiting := [place for place in batch if place not in stored]:
+                if len(waiting := without(batch, stored)):
                     with staging.staged(blocks, waiting) as staged:
-                        crcs = dict(zip(waiting, request.gather(waiting, staged.addresses(waiting)), strict=True))
-                        stored.update(disk.append(blocks, crcs, staged, remaining, evict=not request.transient))
-                request.report(sorted(stored), Status.OK, "disk")
+                        crcs = np.array(request.gather(waiting, staged.addresses(waiting)), dtype=np.int64)
+                        added = disk.append(blocks, waiting, crcs, staged, remaining, evict=not request.transient)
+                    stored = np.union1d(stored, added)
+                request.report(stored, Status.OK, "disk")
                 if len(stored) < len(batch):
                     break
                 done += len(batch)

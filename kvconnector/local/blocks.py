@@ -1,21 +1,27 @@
-"""Defines the values that the DRAM tier and the disk tier exchange: blocks, their locations, and deadlines."""
+"""Defines the values that the DRAM tier and the disk tier exchange: blocks, ways to copy them, and deadlines."""
 
 from __future__ import annotations
 
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, TypeVar
+
+import numpy as np
 
 from kvconnector.backend import Request
 from kvconnector.base.pages import whole_pages
+from kvconnector.local.entries import Entries, spans
+from kvconnector.memory.kernel import Int64s, Mask
 
 BATCH_BLOCKS = 2048  # the most blocks in one batch
+SECTION_BLOCKS = 64  # part of the stored format
+_Sliced = TypeVar("_Sliced", Int64s, Entries)
 
-Source = Callable[[Sequence[int], Sequence[int]], list[int]]
+Source = Callable[[Any, Any], Sequence[int] | Int64s]
 """Takes places and addresses, copies each block to its address and returns the checksums, like `Request.gather`."""
 
-Sink = Callable[[Sequence[int], Sequence[int], Sequence[int]], list[bool]]
+Sink = Callable[[Any, Any, Any], Sequence[bool] | Mask]
 """Takes places, addresses and checksums, copies each block in and says which matched, like `Request.scatter`."""
 
 Clock = Callable[[], float]
@@ -42,16 +48,9 @@ def batch_length(block_bytes: int, most_bytes: int) -> int:
     return max(1, min(most_bytes // whole_pages(block_bytes), BATCH_BLOCKS))
 
 
-class Entry(NamedTuple):
-    """A block's location and checksum in one tier.
-
-    A block that is later stored at the same `position` has another `generation`. That is how a reader notices that its
-    block was replaced during the copy.
-    """
-
-    position: int
-    crc: int
-    generation: int
+def wanted_places(request: Request) -> Int64s:
+    wanted = request.wanted
+    return np.arange(wanted.start, wanted.stop) if isinstance(wanted, range) else np.array(wanted, dtype=np.int64)
 
 
 @dataclass(frozen=True)
@@ -60,6 +59,10 @@ class Blocks:
 
     `size` is the bytes of one block. `windowed` says that the cache group has a sliding window or a state. `parent_of`
     returns the key before a place, and a block's depth is the number of blocks before it in its chain.
+
+    The index finds a block from the first key of its section, and `sections_of` returns the place of that key for each
+    of some places. A chain that is always given whole has sections of `SECTION_BLOCKS`. In any other chain each block
+    is a section, because a later request may begin with it.
     """
 
     scope: int
@@ -69,18 +72,21 @@ class Blocks:
     keys: Sequence[bytes] = field(repr=False)
     parent_of: Callable[[int], bytes | None] = field(repr=False)
     depths: Sequence[int] = field(repr=False)
+    sections_of: Callable[[Int64s], Int64s] = field(repr=False)
 
     @classmethod
     def of(cls, request: Request) -> Blocks:
-        keys, first, parent = request.keys, request.first_block, request.parent
+        keys, first, parent, layout = request.keys, request.first_block, request.parent, request.layout
+        mask = -SECTION_BLOCKS if request.whole_chain else -1
         return cls(
             scope=scope_id(request.scope),
             description=request.description,
-            size=request.layout.block_bytes,
-            windowed=request.layout.window is not None,
+            size=layout.block_bytes,
+            windowed=layout.window is not None,
             keys=keys,
             parent_of=lambda place: keys[place - 1] if place else parent,
             depths=range(first, first + len(keys)),
+            sections_of=lambda places: places & mask,
         )
 
     @property
@@ -88,10 +94,10 @@ class Blocks:
         """The bytes that one block takes in a file: its size, rounded up to whole pages."""
         return whole_pages(self.size)
 
-    def keys_at(self, places: Sequence[int]) -> list[bytes]:
-        return [self.keys[place] for place in places]
+    def keys_at(self, places: Int64s) -> list[bytes]:
+        return [key for first, end in spans(places) for key in self.keys[first:end]]
 
-    def batches(self, places: Sequence[int], most_bytes: int = 1 << 60) -> list[Sequence[int]]:
-        """Split `places` into batches of at most `most_bytes`. A block that is larger than that gets its own batch."""
+    def batches(self, places: _Sliced, most_bytes: int = 1 << 60) -> list[_Sliced]:
+        """Split places or entries into batches of at most `most_bytes`. A larger block gets its own batch."""
         count = batch_length(self.size, most_bytes)
         return [places[first : first + count] for first in range(0, len(places), count)]

@@ -19,14 +19,19 @@ from kvconnector.base.file_lock import try_lock
 from kvconnector.local.blocks import Clock
 from kvconnector.settings import Settings
 
-FORMAT = 1
+FORMAT = 2
 _STORE = re.compile(r"v([0-9]+)-[0-9a-f]+")
 _SCRAP = re.compile(r"scrap-[0-9a-f]+")
 
 
-def open_private(path: Path, flags: int) -> int:
+def open_private(path: Path | str, flags: int) -> int:
     """Open `path` without following a symbolic link, and return the descriptor. A new file gets mode 0600."""
     return os.open(path, flags | os.O_NOFOLLOW, 0o600)
+
+
+def is_current(store: Path) -> bool:
+    """Say whether `store` is named as one of today's format."""
+    return store.name.startswith(f"v{FORMAT}-")
 
 
 def is_own(path: Path) -> bool:
@@ -66,29 +71,53 @@ class Folder:
     def store(self, create: Callable[[Path], None], remaining: Clock) -> Path:
         """Return the path of the store. If there is none, `create` is called to fill an empty folder with one.
 
+        A store of an older format is renamed, so that older releases leave it alone. Opening it then converts it.
+
         Raises `ConfigError` if the folder cannot be made, belongs to another user or has a store of a newer format.
         Raises `TimeoutError` if another process is still creating the store at the deadline.
         """
         self._prepare()
         stores = self.existing_stores()
-        if len(stores) == 1:
+        if len(stores) == 1 and is_current(stores[0]):
             return stores[0]
         with self._locked(remaining):
-            stores = self.existing_stores()
-            for leftover in [*stores[1:], *(path for path in self.path.iterdir() if _SCRAP.fullmatch(path.name))]:
-                shutil.rmtree(leftover, ignore_errors=True)
-            if stores:
-                return stores[0]
+            if store := self._tidied():
+                return store
             name = secrets.token_hex(8)
             draft = self.path / f"scrap-{name}"
             draft.mkdir(0o700)
             create(draft)
             return draft.rename(self.path / f"v{FORMAT}-{name}")
 
+    def as_current(self, remaining: Clock) -> Path | None:
+        """Return the path of the store, renamed as by `store`, or None if there is none."""
+        with self._locked(remaining):
+            return self._tidied()
+
     def discard(self, store: Path) -> None:
         """Delete a damaged `store`. It is renamed first, so that no process opens a half-deleted store."""
         with suppress(FileNotFoundError):
             shutil.rmtree(store.rename(self.path / f"scrap-{secrets.token_hex(8)}"), ignore_errors=True)
+
+    def kept_capacity(self) -> int | None:
+        """Return the capacity that `keep_capacity` recorded, if its file is sound."""
+        with suppress(OSError, ValueError), open(self.path / "capacity", "rb", opener=open_private) as file:
+            capacity, again = map(int, file.read(64).split())
+            return capacity if 0 < capacity == again < 1 << 60 else None
+        return None
+
+    def keep_capacity(self, capacity: int) -> None:
+        """Record the store's capacity beside it, for a store that may have to replace it."""
+        if capacity != self.kept_capacity():
+            with suppress(OSError), open(self.path / "capacity", "w", opener=open_private) as file:
+                file.write(f"{capacity} {capacity}\n")
+
+    def _tidied(self) -> Path | None:
+        """Delete all stores but one, and return that one under a name of today's format."""
+        stores = self.existing_stores()
+        for leftover in [*stores[1:], *(path for path in self.path.iterdir() if _SCRAP.fullmatch(path.name))]:
+            shutil.rmtree(leftover, ignore_errors=True)
+        return stores[0].rename(self.path / f"v{FORMAT}-{stores[0].name.partition('-')[2]}") if stores else None
 
     def _prepare(self) -> None:
         for folder in (self.root, self.path):
@@ -107,7 +136,7 @@ class Folder:
             self.path.chmod(0o700)
 
     def existing_stores(self) -> list[Path]:
-        """Return the paths of the stores here, sorted. Raises `ConfigError` if one has a newer format."""
+        """Return the paths of the stores here, newest format first. Raises `ConfigError` if one has a newer format."""
         found = [(int(match[1]), path) for path in self.path.iterdir() if (match := _STORE.fullmatch(path.name))]
         for version, path in found:
             if version > FORMAT:
@@ -115,7 +144,7 @@ class Folder:
                     f"the store {str(path)!r} has format {version}, which is newer than format {FORMAT}: "
                     f"upgrade kvconnector, or set {self.variable} to another folder"
                 )
-        return sorted(path for _, path in found)
+        return [path for _, path in sorted(found, key=lambda store: (-store[0], store[1]))]
 
     @contextmanager
     def _locked(self, remaining: Clock) -> Iterator[None]:

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
+import numpy as np
+
 from kvconnector.backend import BlockCount, Health, Inventory, Scope, Status
 from kvconnector.base.lazy import cached_property
 from kvconnector.base.pages import whole_pages
@@ -33,20 +35,19 @@ class TierInventory(Inventory):
         return [_count(*held) for held in self._index.counts().items()] if self._index else []
 
     def verify(self, drop: bool) -> Iterator[BlockCount]:
-        if not self._index:
+        if not (index := self._index_to_change() if drop else self._index):
             return
-        maintenance = Maintenance(self._index)
+        maintenance = Maintenance(index)
         for scope in self.scopes():
             for checked in maintenance.check(scope):
                 if drop and checked.bad:
-                    maintenance.drop(list(checked.bad.values()))
+                    maintenance.drop(np.array(list(checked.bad.values())))
                 yield _count(scope, len(checked.good) + len(checked.bad), len(checked.bad))
 
     def verify_keys(self, scope: Scope, keys: Sequence[bytes]) -> list[Status]:
         found: dict[bytes, Status] = {}
         if self._index:
-            listed = [keys[place] for place in self._index.present(keys)]
-            for checked in Maintenance(self._index).check_keys(scope, listed):
+            for checked in Maintenance(self._index).check(scope, set(keys)):
                 found |= dict.fromkeys(checked.good, Status.OK) | dict.fromkeys(checked.bad, Status.CORRUPT)
         return [found.get(key, Status.MISS) for key in keys]
 
@@ -54,9 +55,9 @@ class TierInventory(Inventory):
         return bool(self._index and self._index.has_successor(scope, depth, parent))
 
     def remove(self, is_chosen: Callable[[Scope], bool]) -> Iterator[BlockCount]:
-        if not self._index:
+        if not (index := self._index_to_change()):
             return
-        maintenance = Maintenance(self._index)
+        maintenance = Maintenance(index)
         maintenance.cancel_writebacks()
         for scope in filter(is_chosen, self.scopes()):
             for blocks in maintenance.remove(scope):
@@ -64,6 +65,10 @@ class TierInventory(Inventory):
 
     def health(self) -> Health:
         return health.check(self._folder, self._index, self._size)
+
+    def _index_to_change(self) -> IndexQueries | None:
+        self._index = IndexQueries.of(self._folder, to_change=True)
+        return self._index
 
     @cached_property
     def _index(self) -> IndexQueries | None:

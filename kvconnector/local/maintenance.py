@@ -2,24 +2,26 @@
 
 import errno
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from typing import cast
+
+import numpy as np
 
 from kvconnector.backend import Scope, checksum
 from kvconnector.base.lazy import cached_property
 from kvconnector.local import staging
-from kvconnector.local.blocks import BATCH_BLOCKS, Blocks, Entry, batch_length, scope_id
+from kvconnector.local.blocks import Blocks, scope_id
 from kvconnector.local.disk.store import Disk
 from kvconnector.local.dram.store import Dram
-from kvconnector.local.index import tables
+from kvconnector.local.entries import Entries
+from kvconnector.local.index import runs, tables
 from kvconnector.local.index.database import Damaged
 from kvconnector.local.index.queries import IndexQueries
 from kvconnector.memory import kernel
+from kvconnector.memory.kernel import Int64s, Mask
 
-_NEXT = (
-    "SELECT * FROM blocks WHERE scope = :id AND position > :after AND position <= :last ORDER BY position LIMIT :count"
-)
+_NEXT = "SELECT * FROM runs WHERE scope = :id AND serial > :after AND serial <= :last ORDER BY serial LIMIT 128"
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,7 @@ class Checked:
     """The keys of the good and the corrupt blocks of one batch. A block evicted during the read is in neither."""
 
     good: list[bytes]
-    bad: dict[bytes, Entry]
+    bad: dict[bytes, int]  # with each one's serial number
 
 
 class Maintenance:
@@ -39,24 +41,17 @@ class Maintenance:
     def __init__(self, index: IndexQueries) -> None:
         self._index = index
 
-    def check(self, scope: Scope) -> Iterator[Checked]:
-        """Compare every block of `scope` with its checksum, and yield the result of each batch."""
-        for blocks, entries in self._batches(scope, _batch_size(scope)):
-            yield self._check(blocks, entries)
+    def check(self, scope: Scope, only: Container[bytes] | None = None) -> Iterator[Checked]:
+        """Compare every block of `scope`, or those with `only` some keys, with its checksum, a batch at a time."""
+        for blocks, entries in self._batches(scope):
+            if only is not None:
+                entries = entries[np.array([key in only for key in blocks.keys_at(entries.places)])]
+            for batch in blocks.batches(entries, staging.BATCH_BYTES):
+                yield self._check(blocks, batch)
 
-    def check_keys(self, scope: Scope, keys: Sequence[bytes]) -> Iterator[Checked]:
-        """Do the same as `check` for those of `keys` that are stored."""
-        query = f"SELECT blocks.* FROM json_each(:places) AS item CROSS JOIN blocks ON blocks.key = {tables.KEY}"
-        for first in range(0, len(keys), count := _batch_size(scope)):
-            some = keys[first : first + count]
-            with self._index.reading() as txn:
-                found = tables.describe(txn, query, places=list(range(len(some))), keys=b"".join(some))
-            if found:
-                yield self._check(*found)
-
-    def drop(self, entries: Sequence[Entry]) -> None:
-        """Remove the blocks at `entries`. A block that has since been stored at the same position is kept."""
-        self._store.schedule_removal(entries)
+    def drop(self, serials: Int64s) -> None:
+        """Remove the blocks with these serial numbers."""
+        self._store.to_remove.add(serials)
         self._index.retry_on_timeout(self._store.commit_deferred)
 
     def cancel_writebacks(self) -> None:
@@ -69,8 +64,8 @@ class Maintenance:
 
     def remove(self, scope: Scope) -> Iterator[int]:
         """Remove the blocks of `scope`, and yield how many each batch removed."""
-        for _, entries in self._batches(scope, BATCH_BLOCKS):
-            self.drop(list(entries.values()))
+        for _, entries in self._batches(scope):
+            self.drop(entries.serials)
             yield len(entries)
         # The scope's description names the model and the namespace, which the user may also want to erase.
         self._index.locked(tables.prune_scopes)
@@ -82,61 +77,57 @@ class Maintenance:
         with self._index.with_remedy() as remaining:
             return Dram(path, None, remaining, disk=0) if self._index.tier == "dram" else Disk(path, None, remaining)
 
-    def _batches(self, scope: Scope, count: int) -> Iterator[tuple[Blocks, dict[int, Entry]]]:
-        """Yield the scope's blocks by position, up to the last one in use at the start, as engines may keep adding."""
+    def _batches(self, scope: Scope) -> Iterator[tuple[Blocks, Entries]]:
+        """Yield the scope's blocks in order, up to the last one stored at the start, as engines may keep adding."""
         with self._index.reading() as txn:
-            after, last = -1, txn.run("SELECT max(position) FROM blocks")
+            after, last = -1, txn.run("SELECT serial + count FROM runs ORDER BY serial DESC LIMIT 1")
         while True:
             with self._index.reading() as txn:
-                found = tables.describe(txn, _NEXT, id=scope_id(scope.digest), after=after, last=last, count=count)
-            if not found:
-                return
+                chosen = runs.select(txn, _NEXT, id=scope_id(scope.digest), after=after, last=last)
+                if not chosen:
+                    return
+                found = runs.describe(txn, chosen)
             yield found
-            after = max(entry.position for entry in found[1].values())
+            after = chosen[-1].end - 1
 
-    def _check(self, blocks: Blocks, entries: dict[int, Entry]) -> Checked:
+    def _check(self, blocks: Blocks, entries: Entries) -> Checked:
         with self._index.with_remedy():
             good = self._intact(blocks, entries)
-        if suspects := {place: entry for place, entry in entries.items() if place not in good}:
+        if suspects := entries[~good]:
             if not self._index.database.intact():
                 raise OSError(f"the {self._index.tier} tier was deleted or replaced meanwhile: try again")
             # Eviction deletes a file before it commits, so the write lock is needed to tell an evicted block from a
             # corrupt one.
-            kept = self._index.locked(lambda txn: tables.still_there(txn, list(suspects.values())))
+            kept = self._index.locked(lambda txn: runs.still_there(txn, suspects.serials))
             with self._index.with_remedy():
                 first = cast(Disk, self._store).first_position() if self._index.tier == "disk" else 0
-            suspects = {
-                place: entry for place, entry in suspects.items() if entry.position in kept and entry.position >= first
-            }
-        return Checked(blocks.keys_at(sorted(good)), {blocks.keys[place]: entry for place, entry in suspects.items()})
+            suspects = suspects[kept & (suspects.positions >= first)]
+        bad = dict(zip(blocks.keys_at(suspects.places), suspects.serials.tolist(), strict=True))
+        return Checked(blocks.keys_at(entries.places[good]), bad)
 
-    def _intact(self, blocks: Blocks, entries: dict[int, Entry]) -> set[int]:
-        with staging.staged(blocks, sorted(entries, key=entries.__getitem__)) as staged:
+    def _intact(self, blocks: Blocks, entries: Entries) -> Mask:
+        with staging.staged(blocks, entries.places[entries.positions.argsort()]) as staged:
             whole = self._read(entries, staged)
-            views = (kernel.bytes_at(address, blocks.size).data for address in staged.addresses(whole))
-            crcs = map(checksum, blocks.keys_at(whole), views)
-            return {place for place, crc in zip(whole, crcs, strict=True) if crc == entries[place].crc}
+            views = (kernel.bytes_at(at, blocks.size).data for at in staged.addresses(entries.places).tolist())
+            intact: Mask = whole & (entries.crcs == list(map(checksum, blocks.keys_at(entries.places), views)))
+            return intact
 
-    def _read(self, entries: dict[int, Entry], staged: staging.Staged) -> list[int]:
+    def _read(self, entries: Entries, staged: staging.Staged) -> Mask:
         if self._index.tier == "dram":
             try:
                 descriptor = os.open(self._index.store / "arena", os.O_RDONLY)
             except FileNotFoundError:
                 raise Damaged("the arena is gone") from None
             try:
-                return staged.read(descriptor, {place: entry.position for place, entry in entries.items()})
+                return staged.read(descriptor, entries.places, entries.positions)
             finally:
                 os.close(descriptor)
-        disk = cast(Disk, self._store)
         try:
-            return disk.read(entries, staged)
+            return cast(Disk, self._store).read(entries, staged)
         except OSError as error:
             if error.errno != errno.EIO:
                 raise
         # A bad sector affects only the blocks on it, so read them one at a time.
-        singly = entries.items() if len(entries) > 1 else ()
-        return [whole for place, entry in singly for whole in self._read({place: entry}, staged)]
-
-
-def _batch_size(scope: Scope) -> int:
-    return batch_length(scope.layout.block_bytes, staging.BATCH_BYTES)
+        return np.array(
+            [len(entries) > 1 and self._read(entries[at : at + 1], staged)[0] for at in range(len(entries))]
+        )

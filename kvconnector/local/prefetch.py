@@ -6,14 +6,18 @@ import time
 from collections import OrderedDict
 from functools import partial
 
+import numpy as np
+
 from kvconnector.backend import Request
-from kvconnector.local.blocks import Blocks, clock_of
+from kvconnector.local.access import Access, Verb
+from kvconnector.local.blocks import Blocks, Clock, clock_of, wanted_places
 from kvconnector.local.dram import leases
-from kvconnector.local.dram.ranking import Access, Verb
 from kvconnector.local.dram.store import Dram
+from kvconnector.local.entries import Entries, among, without
 from kvconnector.local.reader import Reader
 from kvconnector.local.recovery import RecoveringStore
 from kvconnector.local.writeback import Writeback
+from kvconnector.memory.kernel import Int64s
 
 _POLL_SECONDS = 0.05  # how often a waiting prefetch checks whether there is room for its lease
 _MOST_LOADS = 4096
@@ -49,42 +53,47 @@ class Prefetcher:
 
         lease = leases.Lease(secrets.randbits(62), access.request_id, leases.now() + int(1000 * request.remaining))
         try:
-            chosen = None
-            while (
-                self._dram.enabled and remaining() and (chosen := self._places_to_lease(request, access.blocks)) is None
-            ):
-                time.sleep(_POLL_SECONDS)
-            for places in access.blocks.batches(chosen or ()):
-                in_dram = self._dram.find(access.blocks, places, remaining)
-                self._reader.read_disk(request, access, [place for place in places if place not in in_dram], None)
-                entries = list(self._dram.find(access.blocks, places, remaining).values())
-                if entries and remaining():
-                    self._dram.attempt(
-                        partial(Dram.add_lease, lease=lease, entries=entries, remaining=remaining), remaining
-                    )
+            waited = False
+            while self._dram.enabled and remaining():
+                if chosen := self._choose(request, access.blocks, waited):
+                    self._lease(access, lease, *chosen, remaining)
+                    break
+                time.sleep(_POLL_SECONDS * waited)
+                waited = True
         finally:
             request.on_withdrawal(lambda: self._withdraw(lease))
             if not remaining():
                 self._withdraw(lease)
 
-    def _places_to_lease(self, request: Request, blocks: Blocks) -> list[int] | None:
-        """Return the places to lease, or None while the leases of earlier requests leave too little room."""
+    def _lease(self, access: Access, lease: leases.Lease, places: Int64s, known: Entries, remaining: Clock) -> None:
+        for batch in access.blocks.batches(places):
+            if len(entries := known[among(known.places, batch)]) < len(batch):
+                self._reader.promote(access, without(batch, entries.places), remaining)
+                entries = self._dram.find(access.blocks, batch, remaining)
+            if entries and remaining():
+                add = partial(Dram.add_lease, lease=lease, entries=entries, remaining=remaining)
+                self._dram.attempt(add, remaining)
+
+    def _choose(self, request: Request, blocks: Blocks, exact: bool) -> tuple[Int64s, Entries] | None:
+        """Return the places to lease and the entries in DRAM, or None while other leases leave too little room."""
         remaining, hint, layout = clock_of(request), request.hint, request.layout
         assert hint is not None
         window_blocks = -(-(layout.window or 0) // layout.block_size)
-        located = list(self._reader.locate(request, blocks))
-        places = sorted(place for batch in located for tier in batch for place in tier)[-window_blocks:]
-        held = [entry for in_dram, _ in located for entry in in_dram.values()]
-        ask = partial(Dram.lease_budget, held=held, remaining=remaining)
-        if not (budget := self._dram.attempt(ask, remaining) if places else None):
-            return []
+        located = list(self._reader.locate(blocks, wanted_places(request), remaining))
+        places = np.sort(np.concatenate([tier.places for batch in located for tier in batch]))[-window_blocks:]
+        held = Entries.joined([in_dram for in_dram, _ in located])
+        ask = partial(Dram.lease_budget, held=held, slot=blocks.slot, remaining=remaining, exact=exact)
+        if not (budget := self._dram.attempt(ask, remaining) if len(places) else None):
+            return places[:0], held
         # The engine needs these blocks on every shard and in every cache group. So the prefetch's first request waits
         # until there is room for all of them, and the later ones take their share without waiting.
         cost = blocks.slot * (1 if blocks.windowed else hint.token_bytes / (layout.block_bytes / layout.block_size))
         count = min(len(places), int(budget.total / cost))
         if request.scope == hint.first_scope and count * cost > budget.free:
             return None
-        return places[: min(count, budget.free // blocks.slot)]
+        if not exact and count * blocks.slot > budget.free:
+            return None
+        return places[: min(count, budget.free // blocks.slot)], held
 
     def _withdraw(self, lease: leases.Lease) -> None:
         if dram := self._dram.opened:

@@ -4,17 +4,19 @@ import errno
 import threading
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from kvconnector.backend import DeadlineExceeded
 from kvconnector.base.errors import ConfigError
-from kvconnector.local.blocks import Blocks, Clock, Entry
+from kvconnector.local.blocks import Blocks, Clock
 from kvconnector.local.disk.store import Disk
 from kvconnector.local.dram.store import Dram
+from kvconnector.local.entries import NO_ENTRIES, Entries
 from kvconnector.local.folder import Folder
 from kvconnector.local.index.database import Damaged
+from kvconnector.memory.kernel import Int64s
 
 _S = TypeVar("_S", Dram, Disk)
 _T = TypeVar("_T")
@@ -38,6 +40,7 @@ class RecoveringStore(Generic[_S]):
         self._folder, self._size, self._on_fault = folder, size, on_fault
         self._options = options
         self._store: _S | None = None
+        self._last_capacity: int | None = None
         self._lock = threading.Lock()
 
     @property
@@ -62,9 +65,10 @@ class RecoveringStore(Generic[_S]):
             self._on_fault("unavailable", self.outage)
             return None
 
-    def find(self, blocks: Blocks, places: Sequence[int], remaining: Clock) -> dict[int, Entry]:
+    def find(self, blocks: Blocks, places: Int64s, remaining: Clock) -> Entries:
         """Return the entries of those of `places` that are stored. A tier that is off or fails has none."""
-        return (places and self.attempt(lambda store: store.find(blocks, places, remaining), remaining)) or {}
+        found = self.attempt(lambda store: store.find(blocks, places, remaining), remaining) if len(places) else None
+        return found or NO_ENTRIES
 
     def close(self) -> None:
         self.enabled, self._store = False, None
@@ -110,12 +114,15 @@ class RecoveringStore(Generic[_S]):
             self._discard(store, "one of its files was deleted or cut")
         path = self._folder.store(self._kind.create, remaining)
         try:
-            opened = self._kind(path, self._size, remaining, **self._options)
+            inherited = self._folder.kept_capacity() or self._last_capacity
+            opened = self._kind(path, self._size, remaining, inherited=inherited, **self._options)
         except OSError as error:
             if not isinstance(error, Damaged | FileNotFoundError) and path.exists():
                 raise
             self._restart(path, str(error))
             raise Damaged(str(error)) from None
+        self._folder.keep_capacity(opened.capacity)
+        self._last_capacity = opened.capacity
         with self._lock:
             store = self._store or opened
             self._store = store if self.enabled else None

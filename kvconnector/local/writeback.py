@@ -1,23 +1,26 @@
 """Moves blocks between the tiers: writes dirty blocks from DRAM to the disk, and promotes disk blocks to DRAM.
 
-A dirty block is one that is in DRAM and still has to be written to the disk. The background thread that writes them
-also commits the index updates that calls have deferred.
+A dirty block is one that is in DRAM and still has to be written to the disk. One elected process does that for all, on
+a background thread. In every process, that thread also commits the index updates that calls have deferred.
 """
 
 import threading
 import time
-from collections import deque
-from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
 
 from kvconnector.base.threads import start_thread
 from kvconnector.local import staging
-from kvconnector.local.blocks import Blocks, Clock, Entry, within
+from kvconnector.local.access import Access, Backlog, Verb
+from kvconnector.local.blocks import Blocks, Clock, within
 from kvconnector.local.disk.store import Disk
 from kvconnector.local.dram.allocation import Evict
-from kvconnector.local.dram.ranking import Access, Verb, append_bounded, take_all
 from kvconnector.local.dram.store import Dram
+from kvconnector.local.entries import Entries, among
 from kvconnector.local.recovery import RecoveringStore
 from kvconnector.local.staging import Staged
+from kvconnector.memory.kernel import Int64s
 
 BRIEF_SECONDS = 0.5
 """Seconds to wait for an index's lock when the work is optional."""
@@ -26,17 +29,24 @@ _IDLE_SECONDS = 1.0
 _BATCHING_SECONDS = 0.05  # a delay that lets a burst of calls share one transaction
 _BACKGROUND_SECONDS = 2.0  # the timeout of one step of background work
 _BACKOFF_SECONDS = 2.0  # how long write-back pauses after a failure
+_TURN_SECONDS = 1.0  # a process that has the turn and cleans nothing for this long is probably stopped
+_POLL_SECONDS = 0.002
 _AMPLE_SECONDS = 1.0  # a flush that had this long and timed out counts as a failure of the disk
 
 
 class Writeback:
-    """Owns the background thread. Dirty flags are in the DRAM index, so any process can finish a killed one's work."""
+    """Owns the background thread. Dirty flags are in the DRAM index, so any process can finish a killed one's work.
 
-    def __init__(self, dram: RecoveringStore[Dram], disk: RecoveringStore[Disk]) -> None:
-        self._dram, self._disk = dram, disk
+    A process that only looks up does not stand for election, since it is usually an engine's scheduler.
+    """
+
+    def __init__(self, dram: RecoveringStore[Dram], disk: RecoveringStore[Disk], *, stands: bool) -> None:
+        self._dram, self._disk, self._stands = dram, disk, stands
         self._both = dram.enabled and disk.enabled
         self._flushing = threading.Lock()  # without it, two threads would write the same blocks
-        self._accesses: deque[Access] = deque(maxlen=1024)
+        self._accesses = Backlog()
+        self._saved_bytes = 0  # since the background thread was last woken
+        self._turn_is_stuck = False
         self._backoff_until = 0.0
         self._left_to_drain: int | None = None
         self._wanted, self._stopped = threading.Event(), threading.Event()
@@ -47,11 +57,17 @@ class Writeback:
         """Queue `access` for the background thread, which records it in the indexes. This never waits for a lock."""
         if dram := self._dram.opened:
             dram.note_access(access)
-        if self._both:
-            append_bounded(self._accesses, access)
-        # A load does not wake the thread, because the engine now needs the GIL to compute its first token. The access
-        # is recorded in the thread's next round.
-        if access.verb is not Verb.LOAD and (self._both or not access.ranked):
+        self._stands |= access.verb is Verb.SAVE
+        if self._both and access.found:
+            self._accesses.add(access, supersedes=True)
+        # Waking the thread takes the GIL from the engine, so little work waits for the thread's next round.
+        self._saved_bytes += access.written * access.blocks.slot * (self._both and access.verb is Verb.SAVE)
+        if (
+            self._saved_bytes >= staging.BATCH_BYTES
+            or self._accesses.is_half_full
+            or (dram and dram.accesses.is_half_full)
+        ):
+            self._saved_bytes = 0
             self._wanted.set()
 
     def wake(self) -> None:
@@ -66,26 +82,26 @@ class Writeback:
         """Write the dirty blocks that will be evicted next to the disk, using at most half of the time left."""
         self._flush(within(remaining() / 2))
 
-    def promote(self, access: Access, entries: dict[int, Entry], staged: Staged, remaining: Clock) -> None:
+    def promote(self, access: Access, entries: Entries, staged: Staged, remaining: Clock) -> None:
         """Copy the blocks of `entries` from `staged`, into which they were read from the disk, to DRAM.
 
         If not all of them fit, this sets `access.overflowed`, and promotes no more blocks for that access.
         """
 
-        def source(places: Sequence[int], addresses: Sequence[int]) -> list[int]:
+        def source(places: Int64s, addresses: Int64s) -> Int64s:
             staged.gather(places, addresses)
-            return [entries[place].crc for place in places]  # keep the stored checksums: the bytes may be corrupt
+            return entries.crcs[entries.places.searchsorted(places)]  # the stored ones: the bytes may be corrupt
 
         def write(dram: Dram) -> bool:
-            waiting = list(entries)
+            waiting = entries.places
             while True:
                 written = dram.write(access, waiting, source, remaining, dirty=False, evict=Evict.CLEAN)
-                waiting = waiting[len(written.places) :]
+                waiting = waiting[written.blocks :]
                 # Only a prefetch has the time to write dirty blocks to the disk to make room. A load has a caller
                 # waiting.
-                is_blocked = bool(waiting) and written.blocked_by_dirty and access.verb is Verb.PREFETCH
+                is_blocked = len(waiting) and written.blocked_by_dirty and access.verb is Verb.PREFETCH
                 if not (is_blocked and remaining() and self._flush(within(_BACKGROUND_SECONDS))):
-                    return not waiting
+                    return not len(waiting)
 
         if entries and not access.overflowed:
             access.overflowed = not self._dram.attempt(write, remaining)
@@ -102,9 +118,9 @@ class Writeback:
         because other processes may keep adding some.
         """
         if self._left_to_drain is None:
-            self.stop()
+            self.stop(seconds)
             self._write_deferred()
-            counted = self._dram.attempt(lambda dram: dram.count_dirty(within(BRIEF_SECONDS)), within(BRIEF_SECONDS))
+            counted = self._dram.attempt(lambda dram: dram.dirty.count(within(BRIEF_SECONDS)), within(BRIEF_SECONDS))
             self._left_to_drain = (counted or 0) if self._both else 0
         remaining = within(seconds)
         while self._left_to_drain > 0 and remaining():
@@ -112,49 +128,63 @@ class Writeback:
             self._left_to_drain = self._left_to_drain - flushed if flushed else 0
         return self._left_to_drain > 0
 
-    def stop(self) -> None:
-        """Stop the background thread, and wait briefly for its current step to end."""
+    def stop(self, seconds: float = 0) -> None:
+        """Stop the background thread, wait up to `seconds` for its current step, and let another process take over."""
         self._stopped.set()
         self._wanted.set()
-        if self._working.acquire(timeout=_BACKGROUND_SECONDS):
+        if self._working.acquire(timeout=seconds):
             self._working.release()
+        self._resign()
 
     def _work(self) -> None:
-        while not self._stopped.wait(_BATCHING_SECONDS):
+        while not self._stopped.is_set():
+            if self._wanted.wait(_IDLE_SECONDS):
+                self._stopped.wait(_BATCHING_SECONDS)
             with self._working:
                 self._wanted.clear()
                 while not self._stopped.is_set():
                     self._write_deferred()
-                    if not (self.is_keeping_up() and self._flush(within(_BACKGROUND_SECONDS))):
+                    if not (self._is_elected() and self._flush(within(_BACKGROUND_SECONDS))):
                         break
-            if not self._stopped.is_set():
-                self._wanted.wait(_IDLE_SECONDS)
+        self._resign()
+
+    def _is_elected(self) -> bool:
+        if not (self._stands and self.is_keeping_up()):
+            self._resign()  # its fault may be its own, such as a limit on the size of its files
+            return False
+        return bool(self._dram.attempt(lambda dram: dram.dirty.election.acquire(), within(BRIEF_SECONDS)))
+
+    def _resign(self) -> None:
+        if dram := self._dram.opened:
+            dram.dirty.resign()
 
     def _write_deferred(self) -> None:
         self.commit_deferred(within(BRIEF_SECONDS))
-        for access in take_all(self._accesses):
+        for access in self._accesses.take_all():
             self._rewrite_at_risk(access.blocks, access.end, within(BRIEF_SECONDS))
 
     def _rewrite_at_risk(self, blocks: Blocks, end: int, remaining: Clock) -> None:
         """Mark the first `end` blocks of a chain in use as dirty if the disk lacks them or will soon evict them."""
 
+        def refresh(dram: Dram, places: Int64s) -> None:
+            if (found := dram.find(blocks, places, remaining)) and (clean := dram.dirty.only_clean(found, remaining)):
+                safe = self._disk.attempt(
+                    lambda disk: disk.far_from_eviction(blocks, clean.places, remaining), remaining
+                )
+                if safe is not None and len(safe) < len(clean):
+                    dram.dirty.make_dirty(clean.serials[~among(clean.places, safe)], remaining)
+
         # Only as many as fit in half of the disk tier: rewriting a longer chain would evict its own blocks each time.
         fit = (self._disk.attempt(Disk.usable_bytes, remaining) or 0) // 2 // blocks.slot
-
-        def refresh(places: Sequence[int]) -> None:
-            safe = self._disk.attempt(lambda disk: disk.far_from_eviction(blocks, places, remaining), remaining)
-            if safe is not None and (at_risk := sorted(set(places) - safe)):
-                self._dram.attempt(lambda dram: dram.make_dirty(blocks, at_risk, remaining), remaining)
-
-        for places in blocks.batches(range(min(end, fit))):
-            refresh(places)
+        for places in blocks.batches(np.arange(min(end, fit))):
+            self._dram.attempt(partial(refresh, places=places), remaining)
 
     def _flush(self, remaining: Clock) -> int:
-        """Write one batch of dirty blocks to the disk, and return how many were marked clean."""
+        """Have one batch of dirty blocks written to the disk, and return how many were marked clean."""
         flushed, had_time = None, remaining() >= _AMPLE_SECONDS
         if self._flushing.acquire(timeout=remaining()):
             try:
-                flushed = self._dram.attempt(lambda dram: self._flush_from(dram, remaining), remaining)
+                flushed = self._dram.attempt(lambda dram: self._flush_in_turn(dram, remaining), remaining)
             finally:
                 self._flushing.release()
         # During a back-off, saves may evict blocks that are not on the disk yet. So a flush that failed only because
@@ -163,32 +193,55 @@ class Writeback:
             self._backoff_until = time.monotonic() + _BACKOFF_SECONDS
         return flushed or 0
 
-    def _flush_from(self, dram: Dram, remaining: Clock) -> int | None:
-        """Do the work of `_flush`, but return None if the disk failed or the time ran out."""
-        while dirty := dram.dirty_blocks(staging.BATCH_BYTES, remaining):
-            blocks, entries = dirty
-            went_through = self._copy_to_disk(dram, blocks, list(entries), remaining)
-            if went_through:
-                dram.make_clean(list(entries.values()), remaining)
-                return len(entries)
-            if went_through is None or not remaining():
+    def _flush_in_turn(self, dram: Dram, remaining: Clock) -> int | None:
+        """Write a batch, or wait for the process that is writing one. None means a failed disk, or no time."""
+        patience, before = within(_TURN_SECONDS * (not self._turn_is_stuck)), None
+        while not (has_turn := dram.dirty.turn.acquire()) and patience():
+            if before is None:
+                before = dram.dirty.cleaned(remaining)
+            elif cleaned := dram.dirty.cleaned(remaining) - before:
+                return cleaned
+            if not remaining():
                 return None
-        return 0
+            time.sleep(_POLL_SECONDS)
+        self._turn_is_stuck = not has_turn
+        try:
+            while dirty := dram.dirty.next_victims(staging.BATCH_BYTES, remaining):
+                if (flushed := self._flush_runs(dram, *dirty, remaining)) != 0:
+                    return flushed
+                if not remaining():
+                    return None
+            return 0
+        finally:
+            dram.dirty.turn.release()
 
-    def _copy_to_disk(self, dram: Dram, blocks: Blocks, places: Sequence[int], remaining: Clock) -> bool | None:
+    def _flush_runs(self, dram: Dram, blocks: Blocks, entries: Entries, remaining: Clock) -> int | None:
+        """Copy `entries` to the disk for as long as there is time, and mark them clean together, so runs stay whole."""
+        done, went_through = 0, None
+        for batch in blocks.batches(entries, staging.BATCH_BYTES):
+            if not (went_through := self._copy_to_disk(dram, blocks, batch, remaining)):
+                break
+            done += len(batch)
+            if not remaining():
+                break
+        if done:
+            dram.dirty.make_clean(entries.serials[:done], within(max(BRIEF_SECONDS, remaining())))
+        return None if went_through is None else done
+
+    def _copy_to_disk(self, dram: Dram, blocks: Blocks, entries: Entries, remaining: Clock) -> bool | None:
         """Verify blocks in DRAM, and append the good ones to the disk. Returns None if the disk failed.
 
         Returns False if a removal happened meanwhile. Nothing was written then, and the batch must be chosen again.
         """
         if (removals := self._disk.attempt(lambda disk: disk.removals(remaining), remaining)) is None:
             return None
-        readable = dram.find(blocks, places, remaining)
-        with staging.staged(blocks, list(readable)) as staged:
-            good = dram.read(blocks, readable, staged.scatter, remaining)[0] if readable else []
-            crcs = {place: readable[place].crc for place in good}
+        readable = dram.readable(blocks, entries)
+        with staging.staged(blocks, readable.places) as staged:
+            if not (good := readable and readable[dram.read(blocks, readable, staged.scatter, remaining)[0]]):
+                return True
 
             def append(disk: Disk) -> bool:
-                stored = disk.append(blocks, crcs, staged, remaining, removals=removals)
-                return bool(stored) or disk.removals(remaining) == removals
+                stored = disk.append(blocks, good.places, good.crcs, staged, remaining, removals=removals)
+                return bool(len(stored)) or disk.removals(remaining) == removals
 
             return self._disk.attempt(append, remaining)

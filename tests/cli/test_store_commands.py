@@ -127,7 +127,7 @@ def test_verify_counts_the_blocks_of_a_cut_file_and_of_a_bad_sector(cli, store, 
     read = Disk.read
 
     def read_all_but_one(disk, entries, staged):
-        if any(entry.position == last - SLOT for entry in entries.values()):
+        if last - SLOT in entries.positions:
             raise OSError(errno.EIO, "Input/output error")
         return read(disk, entries, staged)
 
@@ -146,7 +146,7 @@ def test_a_block_replaced_while_verify_reads_it_is_neither_bad_nor_dropped(cli, 
             connector.clear()
             engine.save(connector, chain(4, name=1))
         good = intact(*arguments)
-        assert not good
+        assert not good.any()
         return good
 
     monkeypatch.setattr(Maintenance, "_intact", replace_first)
@@ -157,7 +157,7 @@ def test_a_block_replaced_while_verify_reads_it_is_neither_bad_nor_dropped(cli, 
 def test_a_segment_whose_eviction_is_not_committed_yet_is_not_bad(cli, store, monkeypatch):
     put(chain(4), dram_size=0)
     with closing(sqlite3.connect(files(store["disk"], "index.db")[0], isolation_level=None)) as evicting:
-        evicting.executescript("BEGIN IMMEDIATE; DELETE FROM blocks;")
+        evicting.executescript("BEGIN IMMEDIATE; DELETE FROM runs;")
         for segment in files(store["disk"], "segment-*"):
             segment.unlink()
         with monkeypatch.context() as patch:
@@ -221,7 +221,7 @@ def test_clear_takes_prefetched_blocks_too_and_their_room_is_used_again(cli, sto
     with (engine := Engine()).connect(LLAMA, dram_size=16 * SLOT, eviction="lru") as connector:
         engine.save(connector, chain(2))
         hint = connector.prefetch(chain(2))
-        eventually(lambda: query(store["dram"], "SELECT 1 FROM blocks WHERE pins"))
+        eventually(lambda: query(store["dram"], "SELECT 1 FROM blocks WHERE leases"))
         assert cli("clear", "--yes", "--json").json["removed_blocks"] == {"dram": 2}
         assert engine.save(connector, chain(16, name=1)).blocks == 16
         hint.withdraw()

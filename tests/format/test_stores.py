@@ -54,14 +54,17 @@ def outside_the_catalog(values):
 
 
 def schema(folder):
-    (index,) = folder.glob("*/v1-*/index.db")
+    (index,) = folder.glob("*/v2-*/index.db")
     with closing(sqlite3.connect(index)) as connection:
         columns = "SELECT m.name, c.* FROM sqlite_master AS m, pragma_table_info(m.name) AS c"
-        return [sorted(connection.execute(query)) for query in (columns, "SELECT name FROM counters")]
+        return [
+            sorted(connection.execute(query))
+            for query in (columns, "SELECT name FROM counters", "SELECT name FROM sqlite_master")
+        ]
 
 
 def test_store_serves_every_block_then_takes_new_ones_and_evicts_the_old(old):
-    before = list(old["dram_dir"].glob("*/v1-*"))
+    before = [path.name.replace("v1-", "v2-") for path in old["dram_dir"].glob("*/v1-*")]
     assert hits(**old) == [case.name for case in cases()]
     new = [Case(f"new {number}", tokens(first=number)) for number in range(60)]
     with new[0].connect(**old) as connector:
@@ -75,12 +78,13 @@ def test_store_serves_every_block_then_takes_new_ones_and_evicts_the_old(old):
             assert case.save(connector.with_cache(case.paged[0])) == BLOCKS
         assert served(new[-1], connector) and not any(served(case, connector) for case in plain)
         assert faults(connector) == 0
-    assert list(old["dram_dir"].glob("*/v1-*")) == before
+    assert [path.name for path in old["dram_dir"].glob("*/v*-*")] == before
 
 
-def test_new_store_has_the_tables_columns_and_counters_of_the_old(old, tmp_path):
+def test_converted_store_has_the_tables_columns_and_counters_of_a_new_one(old, tmp_path):
     new = tmp_path / "new"
     Case("new").connect(**old | {"dram_dir": new, "disk_dir": new}).close()
+    Case("old").connect(**old).close()
     assert schema(new) == schema(old["dram_dir"])
 
 

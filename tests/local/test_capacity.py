@@ -180,10 +180,10 @@ class TestFolders:
             Engine().connect(disk_dir=tmp_path / "file")
 
     def test_a_newer_store_is_refused_and_left_untouched(self, store):
-        newer = store["disk"] / "disk" / "v2-abc"
+        newer = store["disk"] / "disk" / "v3-abc"
         newer.mkdir(parents=True)
         (newer / "index.db").write_text("from the future")
-        with pytest.raises(kvc.ConfigError, match=r"v2-abc.*format 2"):
+        with pytest.raises(kvc.ConfigError, match=r"v3-abc.*format 3"):
             Engine().connect()
         assert [(path, path.read_text()) for path in files(store["disk"])] == [(newer / "index.db", "from the future")]
 

@@ -55,12 +55,13 @@ def test_a_block_damaged_in_dram_is_read_from_the_disk(store):
 def test_intact_bytes_under_the_wrong_key_fail(store, tier):
     engine = Engine()
     with engine.connect(**ONLY[tier]) as connector:
-        engine.save(connector, chain(2))
+        engine.save(connector, chain(1))
+        engine.save(connector, chain(1, 1))
         with closing(sqlite3.connect(files(store[tier], "index.db")[0], isolation_level=None)) as index:
-            first, second = (key for (key,) in index.execute("SELECT key FROM blocks ORDER BY depth").fetchall())
+            first, second = (key for (key,) in index.execute("SELECT key FROM runs").fetchall())
             for old, new in ((first, b"spare"), (second, first), (b"spare", second)):
-                index.execute("UPDATE blocks SET key = ? WHERE key = ?", (new, old))
-        assert engine.load(connector, chain(2)) == kvc.Transfer(0, 0, {}, "corrupt")
+                index.execute("UPDATE runs SET key = ? WHERE key = ?", (new, old))
+        assert engine.load(connector, chain(1)) == kvc.Transfer(0, 0, {}, "corrupt")
 
 
 def test_a_block_evicted_in_the_middle_of_its_load_is_a_miss(monkeypatch):

@@ -12,6 +12,7 @@ import pytest
 from kvconnector.local import writeback
 from kvconnector.local.blocks import within
 from kvconnector.local.dram.arena import Arena
+from kvconnector.local.entries import NO_ENTRIES
 from kvconnector.local.index.database import Damaged, Database, Transaction
 from kvconnector.memory.gate import DeadlineExceeded
 from tests.local import SLOT, files
@@ -53,13 +54,13 @@ def test_a_bus_error_outside_a_query_still_ends_the_process(tmp_path):
     code = """
         import mmap, resource
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        from kvconnector.local.index.sigbus import sigbus_guard
+        from kvconnector.local.index.sigbus import lower_shield, raise_shield
         with open(sys.argv[1], "w+b") as file:
             file.truncate(4096)
             mapped = mmap.mmap(file.fileno(), 0)
             file.truncate(0)
-        with sigbus_guard(print):
-            pass
+        raise_shield()
+        lower_shield()
         if not os.fork():
             os._exit(mapped[0])
         print(os.waitstatus_to_exitcode(os.wait()[1]))
@@ -166,5 +167,10 @@ def test_a_locked_index_is_a_fault_only_if_the_call_had_time_to_wait(store, seco
         backend._writeback.stop()  # it would wait for the lock too
         with closing(sqlite3.connect(files(store["dram"], "index.db")[0], timeout=100)) as other:
             other.execute("BEGIN IMMEDIATE")
-            assert backend._dram.attempt(lambda dram: dram.lease_budget([], remaining), remaining) is None
+            assert (
+                backend._dram.attempt(
+                    lambda dram: dram.lease_budget(NO_ENTRIES, SLOT, remaining, exact=True), remaining
+                )
+                is None
+            )
         assert metric(connector, "backend_faults_total", backend="local", kind="timeout") == faults

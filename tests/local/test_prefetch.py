@@ -29,7 +29,7 @@ def connector(engine):
 @pytest.fixture
 def await_leases(store):
     """Waits until the blocks' lease counts add up to a number."""
-    return lambda count: eventually(lambda: query(store["dram"], "SELECT total(pins) FROM blocks") == [(count,)])
+    return lambda count: eventually(lambda: query(store["dram"], "SELECT total(leases) FROM blocks") == [(count,)])
 
 
 def flood(engine, connector, name):
@@ -152,7 +152,6 @@ def test_a_load_ends_no_lease_that_came_after_it(engine, connector, await_leases
 @pytest.mark.parametrize(
     ("step", "ending", "faults"),
     [
-        ("lease_budget", "withdrawn", 0),
         ("add_lease", "withdrawn", 0),
         ("add_lease", "overtaken", 0),
         ("add_lease", "never", 1),

@@ -99,7 +99,7 @@ HALT = """
     [
         "dram.space.reserve",
         "dram.arena.Arena.write",
-        "index.tables.insert",
+        "index.runs.add",
         "dram.store.Dram.write",
         "staging.Staged.write",
         "disk.store.Disk.append",

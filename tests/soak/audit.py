@@ -19,7 +19,7 @@ _TOLERATED = {"MiB": 12, "descriptors": 20, "threads": 8}
 
 def taken(mount, tier):
     """Return the bytes that count toward a tier's cap. Of two looks, each file counts with its smaller size."""
-    pattern = f"store/{tier}/v1-*/{'arena' if tier == 'dram' else '*'}"
+    pattern = f"store/{tier}/v*-*/{'arena' if tier == 'dram' else '*'}"
     first, second = _sizes(mount, pattern), _sizes(mount, pattern)
     return sum(min(size, second.get(path, 0)) for path, size in first.items())
 
@@ -75,7 +75,7 @@ def leftovers(mounts, settings):
     for folder in (dram, disk):
         if (verdict := query(folder, "PRAGMA integrity_check")) != [("ok",)]:
             yield f"damaged index: {verdict}"
-    for held in ("reservations", "pins", "blocks WHERE pins"):
+    for held in ("reservations", "leases", "runs WHERE leases OR holds"):
         if count := query(dram, f"SELECT count(*) FROM {held}")[0][0]:
             yield f"leak: {count} are left in {held}"
     if owners := files(dram, "owner-*"):

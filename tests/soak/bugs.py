@@ -44,27 +44,25 @@ BUGS = (
         "files",
         "wrong bytes",
         {
-            "good = dram.read(blocks, readable, staged.scatter, remaining)[0] if readable else []": (
+            "if not (good := readable and readable[dram.read(blocks, readable, staged.scatter, remaining)[0]]):": (
                 "def sink(places, addresses, _):\n"
-                "    fresh.update(zip(places, staged._move(True, places, addresses)[0].tolist()))\n"
+                "    readable.crcs[:] = staged._move(True, places, addresses)[0]\n"
                 "    return [True] * len(places)\n"
-                "fresh = {}\n"
-                "good = dram.read(blocks, readable, sink, remaining)[0] if readable else []"
+                "if not (good := readable and readable[dram.read(blocks, readable, sink, remaining)[0]]):"
             ),
-            "crcs = {place: readable[place].crc for place in good}": "crcs = {place: fresh[place] for place in good}",
         },
     ),
     Bug(
-        "A read skips the generation check",
-        "processes",
-        "wrong bytes",
-        {"return [place for place in kept if place in verified], corrupt": "return sorted(verified), corrupt"},
-    ),
-    Bug(
-        "A reused slot keeps its generation",
+        "A read skips the check that its blocks are still there",
         "processes",
         "wrong bytes|false alarm",
-        {"place: Entry(position, crc, generation) for": "place: Entry(position, crc, 1) for"},
+        {"kept = runs.still_there(txn, entries.serials)": "kept = np.ones(len(entries), dtype=bool)"},
+    ),
+    Bug(
+        "A reused slot keeps its serial number",
+        "processes",
+        "wrong bytes|false alarm",
+        {"serial=first + at * SECTION_BLOCKS)": "serial=int.from_bytes(run.positions[:8], 'little'))"},
     ),
     _key_without("salt", _ROOT, "block_size=block_size, adapter=adapter"),
     _key_without("adapter", _ROOT, "block_size=block_size, salt=salt"),
@@ -85,13 +83,13 @@ BUGS = (
         "processes",
         "wrong bytes|false alarm",
         {
-            "crcs = self._arena.write(blocks, positions, source)": (
-                "scratch = __import__('numpy').empty(blocks.slot, 'u1')\n"
-                "crcs = source(list(positions), [scratch.ctypes.data] * len(positions))"
+            "crcs = self._arena.write(access.blocks, places, reserved.positions, source)": (
+                "scratch = np.empty(access.blocks.slot, 'u1')\n"
+                "crcs = np.array(source(places, [scratch.ctypes.data] * len(places)))"
             ),
-            "published = self._publish(blocks, ranked, positions, crcs, dirty, owner.id, remaining)": (
-                "published = self._publish(blocks, ranked, positions, crcs, dirty, owner.id, remaining)\n"
-                "self._arena.write(blocks, positions, source)"
+            "is_stored = self._publish(access, places, reserved, crcs, dirty, remaining)": (
+                "is_stored = self._publish(access, places, reserved, crcs, dirty, remaining)\n"
+                "self._arena.write(access.blocks, places, reserved.positions, source)"
             ),
         },
     ),
@@ -99,7 +97,7 @@ BUGS = (
         "A live writer's slots are reclaimed",
         "processes",
         "wrong bytes|false alarm",
-        {"if other != owner.id and not owner.is_alive(other): freed": "if other != owner.id:\n    freed"},
+        {"if other != owner.id and not owner.is_alive(other): space": "if other != owner.id:\n    space"},
     ),
     Bug(
         "A copy may start after the deadline",
@@ -145,7 +143,7 @@ BUGS = (
         "A dead writer's slots are never reclaimed",
         "processes",
         "leak: .* reservations",
-        {"freed |= space.unreserve(txn, other)": "pass"},
+        {"space.cancel(txn, other)": "pass"},
     ),
     Bug(
         "A segment's descriptor is leaked",

@@ -247,13 +247,13 @@ class _Run:
                 self._ledger.write("findings", f"over the cap: the {tier} tier took {taken:,} of {cap:,} bytes")
             outcome.fullest[tier] = max(outcome.fullest[tier], taken)
             with suppress(FileNotFoundError):
-                outcome.stores.update(self._mounts[tier].glob("store/*/v1-*"))
+                outcome.stores.update(self._mounts[tier].glob("store/*/v*-*"))
 
 
 def _contents(mounts):
     """Yield a digest of each file of blocks. The index is left out, as SQLite salts its log at random."""
     for mount in mounts.values():
-        for path in sorted([*mount.glob("store/*/v1-*/arena"), *mount.glob("store/*/v1-*/segment-*")]):
+        for path in sorted([*mount.glob("store/*/v*-*/arena"), *mount.glob("store/*/v*-*/segment-*")]):
             yield f"{path.relative_to(mount)}: {hashlib.sha256(path.read_bytes()).hexdigest()}"
 
 

@@ -200,7 +200,7 @@ class Faults:
     def _harm(self, patterns, harm, tiers=None):
         with suppress(FileNotFoundError):  # the store moves on meanwhile
             mount = self._mounts[self._random.choice(tiers or list(self._mounts))]
-            if files := sorted(path for pattern in patterns for path in mount.glob(f"store/*/v1-*/{pattern}")):
+            if files := sorted(path for pattern in patterns for path in mount.glob(f"store/*/v*-*/{pattern}")):
                 path = self._random.choice(files)
                 self.target = f"{mount.name} {path.name}"
                 return harm(path) is not False

@@ -5,6 +5,8 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Protocol
 
+import numpy as np
+
 from kvconnector.cli.replay.trace import Chain
 from kvconnector.eviction import policy
 from kvconnector.eviction.history import key_id
@@ -60,13 +62,13 @@ class RankedCache:
     def _store(self, ranking: Ranking) -> None:
         self._now, self._tick = ranking.now, self._tick + 1
         keys, blocks = ranking.visit.keys, self._blocks
-        ranks, lacking = ranking.ranks(range(len(keys))), []
+        ranks, lacking = ranking.ranks(np.arange(len(keys))).tolist(), []
         for place, (key, rank) in enumerate(zip(keys, ranks, strict=True)):
             if entry := blocks.get(key):
                 blocks[key] = (max(rank, entry[0]) if place < ranking.shared else rank, self._tick, key)
             else:
                 lacking.append(place)
-        ceilings = ranking.ceilings(lacking, 0, self.capacity)
+        ceilings = ranking.ceilings(np.array(lacking, dtype=np.int64), 0, self.capacity).tolist()
         for place, ceiling in zip(lacking, ceilings, strict=True):
             if len(blocks) >= self.capacity:
                 if (evicted := self._evict(ceiling)) is None:

@@ -5,21 +5,28 @@ import fcntl
 import os
 import re
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
 
 from kvconnector.base import defaults
-from kvconnector.local.blocks import Blocks, Clock, Entry
-from kvconnector.local.folder import open_private
-from kvconnector.local.index import tables
+from kvconnector.local.blocks import Blocks, Clock
+from kvconnector.local.entries import Entries, among, without
+from kvconnector.local.folder import is_current, open_private
+from kvconnector.local.index import runs, search, tables, upgrade
 from kvconnector.local.index.database import Damaged, Database, Transaction
+from kvconnector.local.removals import Removals
 from kvconnector.local.staging import Staged
+from kvconnector.memory.kernel import Int64s, Mask
 
-_SCHEMA = "CREATE TABLE segments (id INTEGER PRIMARY KEY, size INTEGER NOT NULL);"
 _SPAN = 1 << 36  # a block's position is its segment's id times this, plus its offset in the file
 _MOST_SEGMENTS = 4096
+_T = TypeVar("_T")
 _HEADROOM = 8 << 20
+_LEAST_DIRECT_WRITE = 1 << 20
 _INDEX_GROWTH = 512 << 10  # the least that is set aside for the index to grow in one transaction
 _SEGMENT = re.compile(r"segment-([0-9]{8,})")
 
@@ -27,93 +34,98 @@ _SEGMENT = re.compile(r"segment-([0-9]{8,})")
 class Disk:
     """An open disk store. Appends happen inside the index's write transaction, so one process appends at a time.
 
-    `store` is its folder. If `size` is None, the store keeps the capacity that it has, or gets the default. Methods
-    raise `Damaged` if the store must be replaced, and another `OSError` for any other failure.
+    `store` is its folder. If `size` is None, the store keeps its capacity, and a new one gets the `inherited` capacity
+    or the default. Methods raise `Damaged` if the store must be replaced, and another `OSError` for any other failure.
     """
 
     @staticmethod
     def create(store: Path) -> None:
-        Database.create(store / "index.db", tables.SCHEMA + _SCHEMA)
+        Database.create(store / "index.db", tables.SCHEMAS["disk"])
 
-    def __init__(self, store: Path, size: int | None, remaining: Clock) -> None:
+    def __init__(self, store: Path, size: int | None, remaining: Clock, *, inherited: int | None = None) -> None:
         self.store = store
         self.database = Database(store / "index.db", remaining)
+        if is_current(store):
+            upgrade.convert(self.database, "disk", remaining)
         with self.database.reading(remaining) as txn:
             stored = tables.counter(txn, "capacity")
-        self.capacity = size or stored or defaults.default_disk_size(store)
+        self.capacity = size or stored or inherited or defaults.default_disk_size(store)
         self._capacity_unrecorded = self.capacity != stored
-        self._to_remove: set[Entry] = set()
+        self.to_remove = Removals()
 
     def intact(self) -> bool:
         return self.database.intact()
 
-    def find(self, blocks: Blocks, places: Sequence[int], remaining: Clock) -> dict[int, Entry]:
+    def find(self, blocks: Blocks, places: Int64s, remaining: Clock) -> Entries:
         """Return the entries of `places`, except those scheduled for removal or in a truncated or missing file."""
         with self.database.reading(remaining) as txn:
-            return self._find(txn, blocks, places)
+            return self._readable(blocks, search.find(txn, blocks, places))
 
-    def far_from_eviction(self, blocks: Blocks, places: Sequence[int], remaining: Clock) -> set[int]:
+    def far_from_eviction(self, blocks: Blocks, places: Int64s, remaining: Clock) -> Int64s:
         """Return those of `places` that are stored in the newest three quarters of the log.
 
         Blocks in use that are not among them are appended again, so the log evicts roughly in LRU order.
         """
         with self.database.reading(remaining) as txn:
-            return self._far_from_eviction(txn, blocks, places)
+            return self._far_from_eviction(txn, blocks, search.find(txn, blocks, places))
 
-    def read(self, entries: dict[int, Entry], staged: Staged, uncached: set[int] | None = None) -> list[int]:
-        """Read `entries` into `staged` without verifying them, and return the places that were read completely.
+    def read(self, entries: Entries, staged: Staged, uncached: set[int] | None = None) -> Mask:
+        """Read `entries` into `staged` without verifying them, and say which were read completely.
 
         Segments that are not in the page cache are added to `uncached`, so that later reads can skip that test.
         """
-        whole, uncached = [], set() if uncached is None else uncached
-        for segment in {entry.position // _SPAN for entry in entries.values()}:
-            offsets = {place: at % _SPAN for place, (at, _, _) in entries.items() if at // _SPAN == segment}
+        whole, uncached = np.zeros(len(entries), dtype=np.bool_), set() if uncached is None else uncached
+        segments, offsets = np.divmod(entries.positions, _SPAN)
+        for segment in set(segments.tolist()):
+            places, at = entries.places[here := segments == segment], offsets[here]
             try:
                 with suppress(FileNotFoundError), self._opened(segment, os.O_RDONLY) as descriptor:
-                    if segment not in uncached and not _seems_cached(descriptor, min(offsets.values())):
+                    if segment not in uncached and not _seems_cached(descriptor, int(at.min())):
                         uncached.add(segment)
-                    direct = segment in uncached
-                    whole += _read_directly(descriptor, offsets, staged) if direct else staged.read(descriptor, offsets)
+                    whole[here] = _transfer(staged.read, descriptor, places, at, direct=segment in uncached)
             except OSError as error:
                 if error.errno == errno.EIO:  # a bad sector: the next save must store these blocks elsewhere
-                    self.schedule_removal([entries[place] for place in offsets])
+                    self.to_remove.add(entries.serials[here])
                 raise
-        return sorted(whole)
+        return whole
 
     def append(
         self,
         blocks: Blocks,
-        crcs: dict[int, int],
+        places: Int64s,
+        crcs: Int64s,
         staged: Staged,
         remaining: Clock,
         *,
         evict: bool = True,
         removals: int | None = None,
-    ) -> list[int]:
-        """Store the blocks of `staged` whose checksums `crcs` gives, as many as fit. Returns the places now stored.
+    ) -> Int64s:
+        """Store `places` of `staged`, which ascend, as many as fit. Returns those that are now stored.
 
         Without `evict`, nothing is added unless all of it fits in free space. `removals` is an earlier result of the
-        method of that name: if there has been a removal since, nothing is stored.
+        method of that name, given in a write-back: if there has been a removal since, nothing is stored.
         """
         with self._writing(remaining) as (txn, segments):
             if removals not in (None, tables.counter(txn, "removals")):
-                return []
-            stored = self._far_from_eviction(txn, blocks, list(crcs))
-            waiting = [place for place in crcs if place not in stored]
-            if not evict and sum(segments.values()) + len(waiting) * blocks.slot > self._budget():
-                waiting = []
-            generation = tables.next_tick(txn)
-            while waiting and (room := self._make_room(txn, segments, blocks.slot, len(waiting))):
-                segment, start = max(segments.items())
-                offsets = {place: start + at * blocks.slot for at, place in enumerate(waiting[:room])}
+                return places[:0]
+            old, slot = search.find(txn, blocks, places), blocks.slot
+            waiting = without(places, self._far_from_eviction(txn, blocks, old))
+            if not evict and sum(segments.values()) + len(waiting) * slot > self._budget():
+                return without(places, waiting)
+            first_segment = None
+            while len(waiting) and (room := self._make_room(txn, segments, slot, len(waiting))):
+                (segment, start), some, waiting = max(segments.items()), waiting[:room], waiting[room:]
+                offsets, first_segment = start + slot * np.arange(room), first_segment or segment
+                # Nobody waits for a write-back, and DRAM has its blocks, so the page cache would only cost a copy.
+                direct = removals is not None and room * slot >= _LEAST_DIRECT_WRITE
                 with self._opened(segment, os.O_WRONLY | os.O_CREAT) as descriptor:
-                    staged.write(descriptor, offsets)
-                self._resize(txn, segments, segment, start + room * blocks.slot)
-                tables.delete(txn, [old.position for old in tables.find(txn, blocks, list(offsets)).values()])
-                entries = {place: Entry(segment * _SPAN + at, crcs[place], generation) for place, at in offsets.items()}
-                tables.insert(txn, blocks, entries, [0] * room)
-                waiting = waiting[room:]
-            return list(self._find(txn, blocks, list(crcs)))
+                    _transfer(staged.write, descriptor, some, offsets, direct=direct)
+                self._resize(txn, segments, segment, start + room * slot)
+                runs.remove(txn, old.serials[among(old.places, some)])
+                self._record(txn, blocks, some, segment * _SPAN + offsets, crcs[places.searchsorted(some)])
+            if len(waiting) or first_segment not in (None, *segments) or old:  # it may have evicted some of its own
+                return self._readable(blocks, search.find(txn, blocks, places)).places
+            return places
 
     def removals(self, remaining: Clock) -> int:
         """Return how often `count_removal` has been called, by any process."""
@@ -140,32 +152,35 @@ class Disk:
         budget = self._budget()
         return budget - self._segment_bytes(budget)
 
-    def schedule_removal(self, entries: Sequence[Entry]) -> None:
-        """Hide `entries` from this process at once, and remove them in the next write transaction."""
-        self._to_remove.update(entries)
-
     def commit_deferred(self, remaining: Clock) -> None:
         """Commit the scheduled removals and a changed capacity, if there are any."""
-        if self._to_remove or self._capacity_unrecorded:
+        if self.to_remove or self._capacity_unrecorded:
             with self._writing(remaining):
                 pass
 
-    def _find(self, txn: Transaction, blocks: Blocks, places: Sequence[int]) -> dict[int, Entry]:
-        found, to_remove = tables.find(txn, blocks, places), self._to_remove.copy()
-        segments = {entry.position // _SPAN for entry in found.values()}
-        ends = {segment: segment * _SPAN + self._file_size(segment) for segment in segments}
-        return {
-            place: entry
-            for place, entry in found.items()
-            if entry.position + blocks.slot <= ends[entry.position // _SPAN] and entry not in to_remove
-        }
+    def _record(self, txn: Transaction, blocks: Blocks, places: Int64s, positions: Int64s, crcs: Int64s) -> None:
+        """Add runs to the index. Each takes its position as its serial number, so they are in the log's order."""
+        formed = runs.form(blocks, places, positions, crcs)
+        new = [run._replace(serial=int.from_bytes(run.positions[:8], "little")) for run in formed]
+        query = "SELECT serial + count - 1 FROM runs WHERE serial >= :start ORDER BY serial DESC LIMIT 1"
+        newest = txn.run(query, start=new[0].serial // _SPAN * _SPAN) if new[0].lead else None
+        runs.add(txn, blocks, new, newest if isinstance(newest, int) else None)
 
-    def _far_from_eviction(self, txn: Transaction, blocks: Blocks, places: Sequence[int]) -> set[int]:
+    def _readable(self, blocks: Blocks, found: Entries) -> Entries:
+        if not found:
+            return found
+        segments, offsets = np.divmod(found.positions, _SPAN)
+        for segment in set(segments.tolist()):
+            offsets[segments == segment] -= self._file_size(segment)
+        return self.to_remove.hide(found[offsets <= -blocks.slot])
+
+    def _far_from_eviction(self, txn: Transaction, blocks: Blocks, found: Entries) -> Int64s:
+        if not (found := self._readable(blocks, found)):
+            return found.places
         budget = self._budget()
-        newest = txn.run("SELECT max(id) FROM segments") or 0
+        ((newest,),) = txn.numbers("newest", "SELECT coalesce(max(id), 0) AS newest FROM segments")
         oldest_safe = newest - max(1, budget // max(self._segment_bytes(budget), blocks.slot) * 3 // 4)
-        found = self._find(txn, blocks, places)
-        return {place for place, entry in found.items() if entry.position // _SPAN >= oldest_safe}
+        return found.places[found.positions // _SPAN >= oldest_safe]
 
     def _budget(self) -> int:
         """Return the bytes available for segments: the capacity less the index, but at least half of the capacity."""
@@ -200,7 +215,7 @@ class Disk:
         while sum(segments.values()) > most_bytes or len(segments) > 2 * _MOST_SEGMENTS:
             oldest = min(segments)
             self._path(oldest).unlink(missing_ok=True)
-            txn.run("DELETE FROM blocks WHERE position < :end", end=(oldest + 1) * _SPAN)
+            txn.run("DELETE FROM runs WHERE serial < :end", end=(oldest + 1) * _SPAN)
             txn.run("DELETE FROM segments WHERE id = :id", id=oldest)
             del segments[oldest]
             if not segments:
@@ -213,8 +228,7 @@ class Disk:
             if self._capacity_unrecorded:
                 tables.set_counter(txn, "capacity", self.capacity)
             self.capacity = tables.counter(txn, "capacity")
-            to_remove = list(self._to_remove.copy())
-            tables.delete(txn, list(tables.still_there(txn, to_remove)) if to_remove else [])
+            runs.remove(txn, removed := self.to_remove.serials())
             segments = txn.mapping("id, size", "SELECT * FROM segments")
             newest = tables.counter(txn, "end")
             if newest >= (1 << 62) // _SPAN or max(segments, default=0) != newest:
@@ -225,7 +239,7 @@ class Disk:
             self._evict(txn, segments, self._budget())
             yield txn, segments
         self._capacity_unrecorded = False
-        self._to_remove.difference_update(to_remove)
+        self.to_remove.done(removed)
 
     def _repair_tail(self, txn: Transaction, segments: dict[int, int], newest: int) -> None:
         """Delete what a killed append left behind. If the newest segment was truncated, begin a new one."""
@@ -291,11 +305,13 @@ def _seems_cached(descriptor: int, offset: int) -> bool:
     return True
 
 
-def _read_directly(descriptor: int, offsets: dict[int, int], staged: Staged) -> list[int]:
-    """Read with O_DIRECT, which bypasses the page cache and so saves a copy and its memory."""
-    try:
-        fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_DIRECT)
-        return staged.read(descriptor, offsets)
-    except OSError:  # O_DIRECT fails on some file systems, and at the unaligned end of a truncated file
+def _transfer(
+    move: Callable[[int, Int64s, Int64s], _T], descriptor: int, places: Int64s, offsets: Int64s, *, direct: bool
+) -> _T:
+    """Read or write with `move`. `direct` asks for O_DIRECT, which saves the page cache's copy and its memory."""
+    if direct:
+        with suppress(OSError):  # O_DIRECT fails on some file systems, and at the unaligned end of a truncated file
+            fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_DIRECT)
+            return move(descriptor, places, offsets)
         fcntl.fcntl(descriptor, fcntl.F_SETFL, 0)
-        return staged.read(descriptor, offsets)
+    return move(descriptor, places, offsets)

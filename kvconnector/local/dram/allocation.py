@@ -5,22 +5,27 @@ It uses free space first, then grows the arena, and then evicts the blocks with 
 
 import enum
 import errno
-from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from kvconnector.base.pages import PAGE
+from kvconnector.local.blocks import SECTION_BLOCKS
 from kvconnector.local.dram import space
 from kvconnector.local.dram.arena import Arena
-from kvconnector.local.index import tables
-from kvconnector.local.index.database import Transaction
-
-SCHEMA = """
-CREATE INDEX blocks_by_rank ON blocks (rank, used) WHERE pins = 0;
-CREATE INDEX dirty_blocks ON blocks (dirty, rank) WHERE dirty;
-"""
+from kvconnector.local.entries import counted_up
+from kvconnector.local.index import runs, tables
+from kvconnector.local.index.database import Damaged, Transaction
+from kvconnector.local.index.run import unpack_positions
+from kvconnector.memory.kernel import Int64s
 
 _HEADROOM = 12 << 20  # left free on the file system, for the index and for other programs
-_MOST_VICTIMS = 1024  # in one query
+_LEAST_GROWTH = 256 << 10
+_MOST_CANDIDATES = 1024  # runs in one query
+_CANDIDATES = (
+    "SELECT * FROM runs WHERE leases = 0 AND holds = 0 AND rank >= :floor AND used < :tick "
+    "ORDER BY rank, used LIMIT :most"
+)
 
 
 class Evict(enum.Enum):
@@ -41,7 +46,7 @@ class SlotSearch:
     txn: Transaction
     arena: Arena
     slot: int
-    ceilings: Sequence[int]  # for each wanted slot, the highest eviction rank that may be evicted for it
+    ceilings: Int64s  # for each wanted slot, the highest eviction rank that may be evicted for it
     tick: int
     evict: Evict
     disk: int  # this process's disk folder id; a block that is dirty for another folder counts as clean
@@ -49,34 +54,44 @@ class SlotSearch:
     blocked_by_dirty: bool = False  # the search stopped at a block that is not on the disk yet
     out_of_room: bool = False  # the file system filled up before the capacity was reached
 
-    @property
-    def count(self) -> int:
-        return len(self.ceilings)
+    def __post_init__(self) -> None:
+        self.found: list[int] = []
+        """The positions of the slots found so far."""
+        self._candidates = 4 + 2 * len(self.ceilings) // SECTION_BLOCKS
 
-    def run(self) -> list[int]:
-        """Return the positions of the slots. There may be fewer than were wanted."""
-        found = space.take(self.txn, self.slot, self.count)
-        if len(found) < self.count and self._grow((self.count - len(found)) * self.slot):
-            found += space.take(self.txn, self.slot, self.count - len(found))
+    @property
+    def lacking(self) -> int:
+        return len(self.ceilings) - len(self.found)
+
+    def run(self) -> None:
+        """Add to `found` as many of the slots that it lacks as can be had."""
+        self._take_free_space()
+        if self.lacking and self._grow(self.lacking * self.slot):
+            self._take_free_space()
         if self.evict is Evict.NONE or self.slot > tables.counter(self.txn, "end"):
-            return found
+            return
         # Evicting scattered small blocks may never free one large slot. Once twice the wanted bytes have been evicted
         # that way, the neighbours of the lowest-ranked block are evicted with it.
-        waste_allowance = 2 * (self.count - len(found)) * self.slot
-        while len(found) < self.count and (victims := self._victims(len(found))):
-            if waste_allowance <= 0 and victims[0][1] < self.slot:
-                victims = self._victims_around(victims[0][0], self.ceilings[len(found)]) or victims
-                self.floor = 0
-            tables.delete(self.txn, [position for position, _ in victims])
-            found += [position for position, size in victims if size == self.slot]
-            if others := [victim for victim in victims if victim[1] != self.slot]:
-                waste_allowance -= sum(size for _, size in others)
-                space.free(self.txn, others)
-                found += space.take(self.txn, self.slot, self.count - len(found))
-        return found
+        waste_allowance = 2 * self.lacking * self.slot
+        while self.lacking and len(victims := self._victims()):
+            if waste_allowance <= 0 and len(neighbours := self._victims_around(int(victims[0]))):
+                victims, self.floor = neighbours, 0
+            if not (evicted := runs.remove(self.txn, victims)):
+                raise Damaged("the index cannot find the blocks that it ranks")
+            self.found += unpack_positions(b"".join(run.positions for run in evicted if run.slot == self.slot)).tolist()
+            if others := [run for run in evicted if run.slot != self.slot]:
+                waste_allowance -= sum(run.length * run.slot for run in others)
+                space.free_runs(self.txn, others)
+                self._take_free_space()
+            if self.lacking < 0:
+                raise Damaged("the index gives one serial number to two blocks")
+
+    def _take_free_space(self) -> None:
+        self.found += space.take(self.txn, self.slot, self.lacking) if self.lacking > 0 else []
 
     def _grow(self, wanted: int) -> bool:
         end = tables.counter(self.txn, "end")
+        wanted = max(wanted, _LEAST_GROWTH // self.slot * self.slot)
         allowed = min(wanted, tables.counter(self.txn, "capacity") - end) // PAGE * PAGE
         if allowed <= 0:
             return False
@@ -95,35 +110,49 @@ class SlotSearch:
         space.free(self.txn, [(end, size)])
         return True
 
-    def _victims(self, have: int) -> list[tuple[int, int]]:
-        """Return the position and size of the lowest-ranked blocks, enough for the slots still wanted after `have`."""
-        query = (
-            "SELECT * FROM blocks WHERE pins = 0 AND rank >= :floor AND used < :tick ORDER BY rank, used LIMIT :most"
+    def _victims(self) -> Int64s:
+        """Return the serial numbers of the lowest-ranked blocks, up to enough for the slots that are lacking."""
+        most, self._candidates = self._candidates, min(4 * self._candidates, _MOST_CANDIDATES)
+        columns, limits = "rank, used, serial, count, step, slot, dirty", {"floor": self.floor, "tick": self.tick}
+        if not (rows := self.txn.numbers(columns, _CANDIDATES, most=most, **limits)):
+            return np.empty(0, dtype=np.int64)
+        if not all(0 < count <= SECTION_BLOCKS and 0 < slot < 1 << 32 for _, _, _, count, _, slot, _ in rows):
+            raise Damaged("the index holds an impossible run")
+        lowest, _, _, counts, *_ = table = np.array(rows).T
+        ranks, (lowest, used, serials, counts, steps, slots, dirty) = (
+            counted_up(lowest, counts),
+            table.repeat(counts, 1),
         )
-        most = min(_MOST_VICTIMS, max(self.count - have, 16))
-        victims, gained = [], have * self.slot
-        for rank, _, position, size, dirty in self.txn.numbers(
-            "rank, used, position, slot, dirty", query, floor=self.floor, tick=self.tick, most=most
-        ):
-            if gained >= self.count * self.slot or rank > self.ceilings[gained // self.slot]:
-                break
-            if dirty == self.disk != 0 and self.evict is Evict.CLEAN:
-                self.blocked_by_dirty = True
-                break
-            victims.append((position, size))
-            gained, self.floor = gained + size, rank
+        serials += np.where(steps > 0, ranks - lowest, counts - 1 - ranks + lowest)
+        order = np.lexsort((used, ranks))
+        if len(rows) == most:  # a run that the query left out may come before some blocks of these
+            order = order[ranks[order] <= rows[-1][0]]
+        # Each block is evicted for the slot that the bytes before it leave unfilled.
+        for_slot = len(self.found) + (slots[order].cumsum() - slots[order]) // self.slot
+        order = order[for_slot < len(self.ceilings)]
+        too_high = ranks[order] > self.ceilings[for_slot[: len(order)]]
+        unwritten = (dirty[order] == self.disk) & (self.disk != 0 and self.evict is Evict.CLEAN)
+        if len(stops := (too_high | unwritten).nonzero()[0]):
+            self.blocked_by_dirty, order = not too_high[stops[0]], order[: stops[0]]
+        if len(order):
+            self.floor = int(ranks[order[-1]])
+        victims: Int64s = serials[order]
         return victims
 
-    def _victims_around(self, position: int, ceiling: int) -> list[tuple[int, int]]:
-        """Return the blocks that overlap a slot at `position`, or an empty list if any of them may not be evicted."""
-        start = min(position, tables.counter(self.txn, "end") - self.slot)
-        span = {"start": start, "end": start + self.slot}
-        if self.txn.numbers("position", space.overlapping("reservations"), **span):
-            return []
-        columns = "position, slot, pins > 0 OR used >= :tick OR rank > :ceiling, dirty"
-        rows = self.txn.numbers(columns, space.overlapping("blocks"), tick=self.tick, ceiling=ceiling, **span)
-        if any(stays for _, _, stays, _ in rows):
-            return []
-        if self.evict is Evict.CLEAN and any(dirty == self.disk != 0 for *_, dirty in rows):
-            return []
-        return [(position, size) for position, size, _, _ in rows]
+    def _victims_around(self, serial: int) -> Int64s:
+        """Return the blocks that overlap a slot at the block `serial`, or none if any of them may not be evicted."""
+        nothing = np.empty(0, dtype=np.int64)
+        for run in runs.select(self.txn, runs.OVERLAPPING, spans=[(serial, serial + 1)])[:1]:
+            position = int(unpack_positions(run.positions)[serial - run.serial])
+            start = min(position, tables.counter(self.txn, "end") - self.slot)
+            if run.slot >= self.slot or space.is_reserved(self.txn, start, start + self.slot):
+                break
+            victims, ceiling = [nothing], self.ceilings[len(self.found)]
+            for other, blocks in space.overlapping(self.txn, start, start + self.slot):
+                highest = other.rank + (blocks[-1] if other.step > 0 else other.length - 1 - blocks[0])
+                is_unwritten = self.evict is Evict.CLEAN and other.dirty == self.disk != 0
+                if other.leases or other.holds or other.used >= self.tick or highest > ceiling or is_unwritten:
+                    return nothing
+                victims.append(other.serial + blocks)
+            return np.concatenate(victims)
+        return nothing

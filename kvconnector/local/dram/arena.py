@@ -4,14 +4,17 @@ import ctypes
 import mmap
 import os
 import weakref
-from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
+
 from kvconnector.local import staging
-from kvconnector.local.blocks import Blocks, Entry, Sink, Source
+from kvconnector.local.blocks import Blocks, Sink, Source
+from kvconnector.local.entries import Entries, counted_up, spans
 from kvconnector.local.folder import open_private
 from kvconnector.local.index.database import Damaged
 from kvconnector.memory import kernel
+from kvconnector.memory.kernel import Int64s, Mask
 
 _CHUNK = 2 << 20
 _MADV_POPULATE_READ = 22
@@ -35,22 +38,17 @@ class _Mapping:
             raise OSError(ctypes.get_errno(), f"the DRAM arena cannot be mapped: {os.strerror(ctypes.get_errno())}")
         weakref.finalize(self, _libc.munmap, self.base, self.size).atexit = False
         _libc.madvise(self.base, self.size, mmap.MADV_DONTDUMP)  # KV in a core dump would reveal prompts
-        self._populated = bytearray(self.size // _CHUNK)
+        self._populated = np.zeros(self.size // _CHUNK, dtype=np.bool_)
 
-    def addresses(self, positions: Sequence[int], slot: int) -> list[int]:
+    def addresses(self, positions: Int64s, slot: int) -> Int64s:
         """Return the address of each slot. Its pages are mapped in bulk first, which is far cheaper than faults."""
-        runs: list[list[int]] = []
-        for position in sorted(positions):
-            first, end = position // _CHUNK, (position + slot - 1) // _CHUNK + 1
-            if self._populated.find(0, first, end) >= 0:
-                if runs and runs[-1][1] >= first:
-                    runs[-1][1] = end
-                else:
-                    runs.append([first, end])
-        for first, end in runs:
-            _libc.madvise(self.base + first * _CHUNK, (end - first) * _CHUNK, _MADV_POPULATE_READ)
-            self._populated[first:end] = b"\1" * (end - first)
-        return [self.base + position for position in positions]
+        firsts, lasts = positions // _CHUNK, (positions + (slot - 1)) // _CHUNK
+        if slot > _CHUNK or not (self._populated[firsts] & self._populated[lasts]).all():
+            chunks = np.unique(counted_up(firsts, lasts - firsts + 1))
+            for first, end in spans(chunks[~self._populated[chunks]]):
+                _libc.madvise(self.base + first * _CHUNK, (end - first) * _CHUNK, _MADV_POPULATE_READ)
+            self._populated[chunks] = True
+        return self.base + positions
 
 
 class Arena:
@@ -87,36 +85,35 @@ class Arena:
     def cut(self, size: int) -> None:
         os.ftruncate(self._descriptor, size)
 
-    def read(self, blocks: Blocks, entries: dict[int, Entry], sink: Sink) -> list[int]:
-        """Pass the blocks at `entries` to `sink`, and return the places that it verified."""
-        good = []
+    def read(self, blocks: Blocks, entries: Entries, sink: Sink) -> Mask:
+        """Pass the blocks at `entries` to `sink`, and say which it verified."""
         if kernel.best().guarded:
-            positions = [entry.position for entry in entries.values()]
-            mapping = self._covering(positions, blocks.slot)
-            crcs = [entry.crc for entry in entries.values()]
-            verdicts = sink(list(entries), mapping.addresses(positions, blocks.slot), crcs)
-            return [place for place, verified in zip(entries, verdicts, strict=True) if verified]
-        for batch in blocks.batches(list(entries), staging.BATCH_BYTES):
-            with staging.staged(blocks, batch) as staged:
-                whole = staged.read(self._descriptor, {place: entries[place].position for place in batch})
-                verdicts = sink(whole, staged.addresses(whole), [entries[place].crc for place in whole])
-                good += [place for place, verified in zip(whole, verdicts, strict=True) if verified]
-        return good
+            mapping = self._covering(entries.positions, blocks.slot)
+            return np.array(sink(entries.places, mapping.addresses(entries.positions, blocks.slot), entries.crcs))
+        verdicts = []
+        for batch in blocks.batches(entries, staging.BATCH_BYTES):
+            with staging.staged(blocks, batch.places) as staged:
+                verdicts.append(good := staged.read(self._descriptor, batch.places, batch.positions))
+                if whole := batch[good]:
+                    good[good.nonzero()] = sink(whole.places, staged.addresses(whole.places), whole.crcs)
+        return np.concatenate(verdicts)
 
-    def write(self, blocks: Blocks, positions: dict[int, int], source: Source) -> list[int]:
+    def write(self, blocks: Blocks, places: Int64s, positions: Int64s, source: Source) -> Int64s:
         """Copy each place's block from `source` to its slot in `positions`, and return the checksums."""
         if kernel.best().guarded:
-            mapping = self._covering(list(positions.values()), blocks.slot)
-            return source(list(positions), mapping.addresses(list(positions.values()), blocks.slot))
+            mapping = self._covering(positions, blocks.slot)
+            return np.array(source(places, mapping.addresses(positions, blocks.slot)), dtype=np.int64)
         crcs = []
-        for batch in blocks.batches(list(positions), staging.BATCH_BYTES):
+        for batch, slots in zip(
+            *(blocks.batches(each, staging.BATCH_BYTES) for each in (places, positions)), strict=True
+        ):
             with staging.staged(blocks, batch) as staged:
-                crcs += source(batch, staged.addresses(batch))
-                staged.write(self._descriptor, {place: positions[place] for place in batch})
-        return crcs
+                crcs.append(np.array(source(batch, staged.addresses(batch)), dtype=np.int64))
+                staged.write(self._descriptor, batch, slots)
+        return np.concatenate(crcs)
 
-    def _covering(self, positions: Sequence[int], slot: int) -> _Mapping:
-        end, mapping = max(positions) + slot, self._mapping
+    def _covering(self, positions: Int64s, slot: int) -> _Mapping:
+        end, mapping = int(positions.max()) + slot, self._mapping
         if mapping is None or mapping.size < end:
             # The configured capacity may be far more than the machine has, so map only what the file could grow to.
             ample = min(self._capacity, self.size + self.room()) if mapping is None else 2 * end

@@ -3,6 +3,7 @@
 A pid would not do, because it can be reused. Nor would a timeout, because a paused writer may still resume.
 """
 
+import fcntl
 import os
 import secrets
 import weakref
@@ -23,6 +24,25 @@ def _close_in_child() -> None:
 os.register_at_fork(after_in_child=_close_in_child)
 
 
+class LockFile:
+    """An `flock` on the file at `path`, which ends with this process. A `temporary` file goes with this object."""
+
+    def __init__(self, path: Path, *, temporary: bool = False) -> None:
+        self._descriptor = open_private(path, os.O_CREAT | os.O_RDONLY)
+        _held.add(self._descriptor)
+        weakref.finalize(self, _release, os.getpid(), self._descriptor, path if temporary else None).atexit = False
+
+    def acquire(self) -> bool:
+        """Take the lock if it is free, and say whether this object now holds it."""
+        return try_lock(self._descriptor)
+
+    def release(self) -> None:
+        fcntl.flock(self._descriptor, fcntl.LOCK_UN)
+
+    def exists(self) -> bool:
+        return os.fstat(self._descriptor).st_nlink > 0
+
+
 class Owner:
     """This process's lock file in `store`. Create one, and call `is_alive`, only inside a write transaction."""
 
@@ -30,12 +50,9 @@ class Owner:
         self._store = store
         for path in store.glob("owner-*"):
             _is_locked(path)
-        self.id = secrets.randbits(62)
-        path = self._path(self.id)
-        descriptor = open_private(path, os.O_CREAT | os.O_RDONLY)
-        _held.add(descriptor)
-        try_lock(descriptor)
-        weakref.finalize(self, _release, os.getpid(), descriptor, path).atexit = False
+        self.id = 1 + secrets.randbits(62)
+        self.lock = LockFile(self._path(self.id), temporary=True)
+        self.lock.acquire()
 
     def is_alive(self, owner: int) -> bool:
         """Say whether the process with the id `owner` still holds its lock."""
@@ -60,8 +77,9 @@ def _is_locked(path: Path) -> bool:
         os.close(descriptor)
 
 
-def _release(pid: int, descriptor: int, path: Path) -> None:
+def _release(pid: int, descriptor: int, path: Path | None) -> None:
     if pid == os.getpid():
         _held.discard(descriptor)
         os.close(descriptor)
-        path.unlink(missing_ok=True)
+        if path:
+            path.unlink(missing_ok=True)

@@ -1,82 +1,31 @@
-"""Records block accesses, and writes the resulting eviction ranks and the policy's history to the DRAM index."""
+"""Runs the eviction policy for each access, and writes the resulting ranks and the policy's history to the index."""
 
-from __future__ import annotations
-
-import enum
-from collections import deque
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 
-from kvconnector.backend import Request
 from kvconnector.eviction import policy
-from kvconnector.eviction.history import MOST_MARKS, Mark, key_id
-from kvconnector.eviction.policy import Now, Prompt, Ranking, Visit
-from kvconnector.local.blocks import Blocks
-from kvconnector.local.index import tables
+from kvconnector.eviction.history import MOST_MARKS, Mark
+from kvconnector.eviction.policy import Now, Ranking, Visit
+from kvconnector.local.access import Access, RecordedRanking, Verb
+from kvconnector.local.entries import Entries, stretches
+from kvconnector.local.index import runs, search, tables
 from kvconnector.local.index.database import Damaged, Transaction
+from kvconnector.local.index.tables import column
 
-SCHEMA = """
-INSERT INTO counters VALUES ('clock', 0), ('lead', 0);
-CREATE TABLE marks (slot INTEGER PRIMARY KEY, tick INTEGER NOT NULL, fields BLOB NOT NULL);
-CREATE INDEX marks_by_tick ON marks (tick);
-"""
-
-_T = TypeVar("_T")
-_MOST_DEFERRED_KEYS = 1 << 17
 _MARK_BYTES = 8 * len(Mark._fields)
+_MOST_ANCESTORS = 1 << 14
+_MOST_GROWING = 4096
 
-
-class Verb(enum.Enum):
-    """The kind of call that accessed a chain. `WARM_UP` stands for any request that is `transient`."""
-
-    LOAD = enum.auto()
-    SAVE = enum.auto()
-    PREFETCH = enum.auto()
-    WARM_UP = enum.auto()
-
-
-@dataclass(eq=False)
-class Access:
-    """One call's access to the first `end` places of a chain.
-
-    Its eviction ranks are computed once, in the first write transaction that handles it.
-    """
-
-    blocks: Blocks
-    end: int
-    block_tokens: int
-    prompt: Prompt | None
-    verb: Verb
-    found: int = 0  # how many leading blocks were already stored
-    written: int = 0  # how many DRAM slots the call has been given
-    floor: int = 0  # the eviction rank of the last block that the call evicted
-    overflowed: bool = False  # DRAM had no room to promote some of its blocks
-    ranked: RecordedRanking | None = None
-    ended: int = 0  # when the call ended, by `leases.now`
-
-    @classmethod
-    def of(cls, request: Request, verb: Verb) -> Access:
-        prompt = Prompt(key_id(request.prompt_key), request.prompt_blocks) if request.prompt_key else None
-        verb = Verb.WARM_UP if request.transient else verb
-        return cls(Blocks.of(request), request.wanted[-1] + 1, request.layout.block_size, prompt, verb, request.start)
-
-    @property
-    def request_id(self) -> int:
-        """A number that is the same for the prefetch and the load of one engine request, in any process."""
-        return self.blocks.scope ^ (self.prompt.id if self.prompt else key_id(self.blocks.keys[0]))
-
-
-@dataclass(frozen=True)
-class RecordedRanking:
-    """A ranking that was written to the index of `store` at `tick`."""
-
-    store: Path
-    tick: int
-    ranking: Ranking
+# An item is a span of serial numbers, the rank of its first block, and whether a higher rank is kept. The upsert always
+# conflicts, so it acts as UPDATE ... FROM, which SQLite lacks before 3.33.
+_NEW_RANK = f"{column(2)} + step * (serial - {column(0)}) + min(0, step * (count - 1))"
+_SET_RANKS = (
+    f"INSERT INTO runs SELECT serial, 0, 0, 0, 0, 0, max({_NEW_RANK}, rank * {column(3)}), 0, 0, 0, 0, 0, 0, 0, "
+    f"runs.key, NULL, NULL, '', '', '' FROM json_each(:spans) AS item CROSS JOIN runs ON {runs.IN_SPAN} WHERE true "
+    "ON CONFLICT (serial) DO UPDATE SET rank = excluded.rank, used = :tick"
+)
 
 
 class RankWriter:
@@ -90,9 +39,25 @@ class RankWriter:
         self._store = store
         self._policy = policy.named(name)
         self._read_at = 0  # this process's copy of the history is complete up to this tick
+        self._growing: dict[int, tuple[bytes, RecordedRanking]] = {}  # by request: its last key, and its ranking
 
     def has_ranked(self, access: Access) -> bool:
         return access.ranked is not None and access.ranked.store == self._store
+
+    def borrow(self, access: Access) -> RecordedRanking | None:
+        """Return the ranking of the save that `access` continues with generated blocks, if this process has it.
+
+        It ranks the new blocks just below the earlier ones, so the whole chain need not be ranked again for each.
+        """
+        last = self._growing.get(access.request_id) if access.saves_output and access.start else None
+        return last[1] if last and last[0] == access.blocks.keys[access.start - 1] else None
+
+    def lend(self, access: Access, ranked: RecordedRanking) -> None:
+        """Let the save that continues `access` borrow `ranked`."""
+        self._growing.pop(access.request_id, None)
+        self._growing[access.request_id] = access.blocks.keys[access.end - 1], ranked
+        if len(self._growing) > _MOST_GROWING:
+            del self._growing[next(iter(self._growing))]
 
     def rank(self, txn: Transaction, access: Access, capacity: int) -> RecordedRanking:
         """Write new eviction ranks for the stored blocks of `access`, unless that is done, and return the ranking.
@@ -101,17 +66,15 @@ class RankWriter:
         """
         if access.ranked and self.has_ranked(access):
             return access.ranked
-        blocks, tick = access.blocks, tables.next_tick(txn)
-        now = Now(tables.counter(txn, "clock"), tables.counter(txn, "lead"))
+        blocks, tick, now = access.blocks, tables.next_tick(txn), current_time(txn)
         if now.clock >= tick or now.lead >= 1 << 37:
             raise Damaged("the index's clock runs ahead")
         if isinstance(self._policy, policy.Lru):  # the learned policy may have left ranks that lie in the future
-            highest = txn.numbers("rank", "SELECT rank FROM blocks WHERE pins = 0 ORDER BY rank DESC LIMIT 1")
-            now = now.advanced_towards(highest[0][0], 1) if highest else now
-        keys, first = blocks.keys[: access.end], blocks.depths[0]
+            query = "SELECT rank FROM runs WHERE leases = 0 AND holds = 0 ORDER BY rank DESC LIMIT 1"
+            now = now.advanced_towards(highest[0][0], 1) if (highest := txn.numbers("rank", query)) else now
         visit = Visit(
-            keys,
-            first,
+            blocks.keys if access.end == len(blocks.keys) else blocks.keys[: access.end],
+            blocks.depths[0],
             access.block_tokens,
             blocks.slot,
             blocks.windowed,
@@ -119,6 +82,7 @@ class RankWriter:
             access.found,
             is_load=access.verb is Verb.LOAD,
             is_prefetch=access.verb is Verb.PREFETCH,
+            is_awaited=bool(access.hold_seconds),
         )
         if access.verb not in (Verb.LOAD, Verb.SAVE):
             ranking = self._policy.rank_as_lru(visit, now)
@@ -127,11 +91,14 @@ class RankWriter:
             ranking = self._policy.rank(visit, now, capacity)
             self._write_history(txn, tick, ranking)
         advance(txn, ranking.now)
-        for places in blocks.batches(range(access.end)):
-            tables.set_ranks(txn, blocks.keys_at(places), ranking.ranks(places), ranking.shared - places[0], tick)
+        for places in blocks.batches(np.arange(access.end)):
+            if stored := search.find(txn, blocks, places):
+                _set_ranks(txn, stored, ranking, tick)
         if (parent := blocks.parent_of(0)) and not blocks.windowed:
-            tables.raise_ancestors(txn, parent, ranking.ranks([0])[0] + first, tick)
-        access.ranked = RecordedRanking(self._store, tick, ranking)
+            _raise_ancestors(txn, parent, int(ranking.ranks(np.arange(1))[0]) + visit.first, tick)
+        access.ranked = RecordedRanking(self._store, tick, replace(ranking, visit=replace(visit, keys=()), marks=()))
+        if access.verb is Verb.SAVE:
+            self.lend(access, access.ranked)
         return access.ranked
 
     def _read_history(self, txn: Transaction, tick: int) -> None:
@@ -157,6 +124,10 @@ class RankWriter:
             )
 
 
+def current_time(txn: Transaction) -> Now:
+    return Now(tables.counter(txn, "clock"), tables.counter(txn, "lead"))
+
+
 def advance(txn: Transaction, now: Now) -> None:
     """Advance the store's eviction clock to `now`. It never goes back."""
     for name, value in zip(Now._fields, now, strict=True):
@@ -164,19 +135,30 @@ def advance(txn: Transaction, now: Now) -> None:
             tables.set_counter(txn, name, value)
 
 
-def append_bounded(accesses: deque[Access], access: Access) -> None:
-    """Append `access` to `accesses`, and drop the oldest ones while the queue refers to too many keys."""
-    accesses.append(access)
-    excess = sum(len(other.blocks.keys) for other in accesses.copy()) - _MOST_DEFERRED_KEYS
-    with suppress(IndexError):  # another thread emptied it
-        while excess > 0 and len(accesses) > 1:
-            excess -= len(accesses.popleft().blocks.keys)
+def _set_ranks(txn: Transaction, stored: Entries, ranking: Ranking, tick: int) -> None:
+    ranks, is_shared, serials = ranking.ranks(stored.places), stored.places < ranking.shared, stored.serials
+    step = 1 if ranking.visit.windowed else -1
+    alike = (np.diff(serials) == 1) & (np.diff(ranks) == step) & (is_shared[1:] == is_shared[:-1])
+    chosen = [
+        (int(serials[first]), int(serials[end - 1]) + 1, int(ranks[first]), int(is_shared[first]))
+        for first, end in stretches(alike)
+    ]
+    runs.split(txn, chosen)
+    txn.run(_SET_RANKS, spans=chosen, tick=tick)
 
 
-def take_all(waiting: deque[_T]) -> list[_T]:
-    """Remove and return the items of `waiting`. Other threads may append to it or empty it meanwhile."""
-    taken = []
-    with suppress(IndexError):
-        for _ in range(len(waiting)):
-            taken.append(waiting.popleft())
-    return taken
+def _raise_ancestors(txn: Transaction, parent: bytes, root_rank: int, tick: int) -> None:
+    """Raise the eviction rank of `parent` and the blocks before it to at least `root_rank` less their depth.
+
+    This is for a call that starts in the middle of a chain, whose earlier blocks must not be evicted before it. In such
+    a chain each block is a run.
+    """
+    txn.run(
+        "WITH RECURSIVE up AS (SELECT serial, parent FROM runs WHERE key = :parent UNION ALL "
+        "SELECT runs.serial, runs.parent FROM up CROSS JOIN runs ON key = up.parent LIMIT :most) "
+        "UPDATE runs SET rank = max(rank, :root - depth), used = :tick WHERE serial IN (SELECT serial FROM up)",
+        parent=parent,
+        most=_MOST_ANCESTORS,
+        root=root_rank,
+        tick=tick,
+    )

@@ -1,23 +1,31 @@
 """Tracks the parts of the DRAM arena that hold no block: holes, which are free, and slots that writers reserved."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
+import numpy as np
+
+from kvconnector.local.entries import spans
+from kvconnector.local.index import runs
 from kvconnector.local.index.database import Damaged, Transaction
+from kvconnector.local.index.run import POSITION, Run, unpack_positions
 from kvconnector.local.index.tables import column
+from kvconnector.memory.kernel import Int64s
 
-SCHEMA = """
-CREATE TABLE holes (position INTEGER PRIMARY KEY, slot INTEGER NOT NULL);
-CREATE INDEX holes_by_size ON holes (slot);
-CREATE TABLE reservations (position INTEGER PRIMARY KEY, slot INTEGER NOT NULL, owner INTEGER NOT NULL);
-"""
+# Of the runs of one block, only the last that begins by `:start` can reach past it. A longer run is scattered.
+_NEAR = (
+    "SELECT * FROM runs WHERE count = 1 AND high < :end "
+    "AND high >= coalesce((SELECT max(high) FROM runs WHERE count = 1 AND high <= :start), 0) UNION ALL "
+    "SELECT * FROM runs WHERE count > 1 AND high > :start - (1 << 30) AND low < :end AND high + slot > :start "
+    "LIMIT :most"
+)
 
 
-def overlapping(table: str) -> str:
-    """Return the query for the rows of `table` that lie at least partly between `:start` and `:end`."""
-    return (
-        f"SELECT * FROM {table} WHERE position < :end AND position + slot > :start "
-        f"AND position >= coalesce((SELECT max(position) FROM {table} WHERE position <= :start), 0)"
-    )
+def overlapping(txn: Transaction, start: int, end: int, most: int = -1) -> Iterator[tuple[Run, Int64s]]:
+    """Yield each run, up to about `most`, with blocks at least partly between two positions, and their indices."""
+    for run in runs.select(txn, _NEAR, start=start, end=end, most=most):
+        positions = unpack_positions(run.positions)
+        if len(inside := ((positions < end) & (positions + run.slot > start)).nonzero()[0]):
+            yield run, inside
 
 
 def take(txn: Transaction, slot: int, count: int) -> list[int]:
@@ -37,16 +45,16 @@ def take(txn: Transaction, slot: int, count: int) -> list[int]:
 
 def free(txn: Transaction, extents: Iterable[Sequence[int]]) -> None:
     """Turn `(position, size)` extents into holes, merged with adjacent holes. Raises `Damaged` if any overlap."""
-    if not (runs := _merged(extents)):
+    if not (freed := _merged(extents)):
         return
     start, end = column(0), f"{column(0)} + {column(1)}"
     neighbours = txn.numbers(
         "position, slot",
-        "SELECT DISTINCT position, slot FROM json_each(:runs) AS item CROSS JOIN holes "
+        "SELECT DISTINCT position, slot FROM json_each(:freed) AS item CROSS JOIN holes "
         f"ON position IN ({end}, (SELECT max(position) FROM holes WHERE position < {start}))",
-        runs=runs,
+        freed=freed,
     )
-    _replace(txn, [position for position, _ in neighbours], _merged([*runs, *neighbours]))
+    _replace(txn, [position for position, _ in neighbours], _merged([*freed, *neighbours]))
 
 
 def cut(txn: Transaction, end: int) -> None:
@@ -59,31 +67,65 @@ def cut(txn: Transaction, end: int) -> None:
     )
 
 
-def reserve(txn: Transaction, positions: Sequence[int], slot: int, owner: int) -> None:
-    sql = "INSERT INTO reservations SELECT value, :slot, :owner FROM json_each(:at)"
-    txn.run(sql, at=list(positions), slot=slot, owner=owner)
+def free_runs(txn: Transaction, removed: Sequence[Run]) -> None:
+    """Turn the slots of runs that have been removed into holes."""
+    for slot in {run.slot for run in removed}:
+        free_slots(txn, unpack_positions(b"".join(run.positions for run in removed if run.slot == slot)), slot)
 
 
-def unreserve(txn: Transaction, owner: int, positions: Sequence[int] | None = None) -> dict[int, int]:
-    """Delete the reservations of `owner` at `positions`, or all of them. Returns their sizes by position."""
-    these = "" if positions is None else "AND position IN (SELECT value FROM json_each(:at))"
-    where, at = f"FROM reservations WHERE owner = :owner {these}", list(positions or ())
-    held = txn.mapping("position, slot", f"SELECT * {where}", owner=owner, at=at)
-    txn.run(f"DELETE {where}", owner=owner, at=at)
-    return held
+def free_slots(txn: Transaction, positions: Int64s, slot: int) -> None:
+    free(txn, [(start, end - start) for start, end in spans(np.sort(positions), slot)])
+
+
+def reserve(txn: Transaction, number: int, owner: int, positions: Int64s, slot: int) -> None:
+    """Record that `owner` is writing to the slots at `positions`, as the reservation `number`."""
+    sql = "INSERT INTO reservations VALUES (:id, :owner, :slot, :positions)"
+    txn.run(sql, id=number, owner=owner, slot=slot, positions=positions.astype(POSITION).tobytes())
+
+
+def redeem(txn: Transaction, number: int, owner: int) -> bool:
+    """End a reservation whose slots are about to be used. Returns False if it was cancelled."""
+    return bool(txn.changes("DELETE FROM reservations WHERE id = :id AND owner = :owner", id=number, owner=owner))
+
+
+def cancel(txn: Transaction, owner: int, numbers: Sequence[int] | None = None) -> None:
+    """Free the slots of the reservations `numbers` of `owner`, or of all of them."""
+    these = "owner = :owner" + ("" if numbers is None else " AND id IN (SELECT value FROM json_each(:numbers))")
+    for slot, positions in _reserved(txn, these, owner=owner, numbers=list(numbers or ())):
+        free_slots(txn, positions, slot)
+    txn.run(f"DELETE FROM reservations WHERE {these}", owner=owner, numbers=list(numbers or ()))
+
+
+def is_reserved(txn: Transaction, start: int, end: int) -> bool:
+    return any(((positions < end) & (positions + slot > start)).any() for slot, positions in _reserved(txn, "true"))
+
+
+def end_of_use(txn: Transaction) -> int:
+    """Return the position after the last slot that holds a block or is reserved."""
+    reserved = [int(positions.max(initial=0)) + slot for slot, positions in _reserved(txn, "true")]
+    ((stored,),) = txn.numbers("last", "SELECT coalesce(max(high + slot), 0) AS last FROM runs")
+    return max([stored, *reserved])
+
+
+def _reserved(txn: Transaction, condition: str, **parameters: object) -> Iterator[tuple[int, Int64s]]:
+    query = f"SELECT * FROM reservations WHERE {condition}"
+    for slot, positions in txn.rows("slot, hex(positions)", query, **parameters):
+        if type(slot) is not int or not 0 < slot < 1 << 32:
+            raise Damaged("the index holds an impossible reservation")
+        yield slot, unpack_positions(bytes.fromhex(positions))
 
 
 def _merged(extents: Iterable[Sequence[int]]) -> list[tuple[int, int]]:
-    runs: list[tuple[int, int]] = []
+    merged: list[tuple[int, int]] = []
     for position, size in sorted(map(tuple, extents)):
-        gap = position - sum(runs[-1]) if runs else 1
+        gap = position - sum(merged[-1]) if merged else 1
         if gap < 0 or position < 0 or size <= 0:
             raise Damaged("the index gives one space to two blocks")
         if gap:
-            runs.append((position, size))
+            merged.append((position, size))
         else:
-            runs[-1] = (runs[-1][0], runs[-1][1] + size)
-    return runs
+            merged[-1] = (merged[-1][0], merged[-1][1] + size)
+    return merged
 
 
 def _replace(txn: Transaction, old: list[int], new: list[tuple[int, int]]) -> None:

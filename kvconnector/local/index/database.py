@@ -1,15 +1,13 @@
-"""Wraps SQLite in WAL mode. Every wait has a deadline, and a damaged index is told apart from other faults."""
+"""Wraps SQLite in WAL mode. Every wait has a deadline, and writers take their turns in order."""
 
-import errno
 import json
 import os
 import random
-import shutil
 import sqlite3
 import threading
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from itertools import chain
 from pathlib import Path
@@ -17,21 +15,20 @@ from typing import Any
 
 from kvconnector.local.blocks import Clock, within
 from kvconnector.local.folder import open_private
-from kvconnector.local.index import forks
-from kvconnector.local.index.sigbus import sigbus_guard
+from kvconnector.local.index import errors, forks
+from kvconnector.local.index.errors import Damaged
+from kvconnector.local.index.sigbus import lower_shield, raise_shield
+from kvconnector.local.index.write_queue import WriteQueue
 
 _WAL_BYTES = 1 << 20
 _LONGEST_WAL = (4 << 20, 32 << 20)  # for the smallest stores and for the largest
-_LOCK_WAIT_SECONDS = 2.0  # a process that holds the write lock for longer is probably stopped
+_STALL_SECONDS = 2.0  # if no process commits for this long, the one with the write lock is probably stopped
 _LEAST_LOCK_WAIT_SECONDS = 0.05  # for each later attempt, until the lock has been acquired again
-_BUSY = ("locked", "locking protocol", "busy")
-_TEMPORARY = ("unable to open", "readonly", "out of memory", "interrupted")
+_TURN_SECONDS = 0.1  # a waiter that leaves the lock free for this long loses its turn
 _as_json = json.JSONEncoder(check_circular=False, separators=(",", ":")).encode
 _databases: "weakref.WeakSet[Database]" = weakref.WeakSet()
 
-
-class Damaged(OSError):
-    """The store's index or files cannot be trusted, so it has to be replaced."""
+__all__ = ["Damaged", "Database", "Transaction"]
 
 
 class Transaction:
@@ -42,12 +39,23 @@ class Transaction:
     """
 
     def __init__(self, connection: sqlite3.Connection, remaining: Clock) -> None:
-        self._connection, self._remaining = connection, remaining
+        self.connection, self._remaining = connection, remaining
         self.counters: dict[str, Any] = {}  # cached at the first read; reliable only in a write transaction
 
-    def begin(self, remaining: Clock) -> None:
-        """Take the write lock. Raises `TimeoutError` if `remaining` runs out first."""
-        Transaction(self._connection, remaining).run("BEGIN IMMEDIATE")
+    def try_to_lock(self) -> bool:
+        """Take the write lock if it is free."""
+        try:
+            self.connection.execute("BEGIN IMMEDIATE")
+        except sqlite3.OperationalError as error:
+            if not any(word in str(error) for word in errors.BUSY):
+                raise
+        return self.connection.in_transaction
+
+    def changes(self, sql: str, **parameters: Any) -> int:
+        """Execute `sql`, and return how many rows it changed."""
+        before = self.connection.total_changes
+        self.run(sql, **parameters)
+        return self.connection.total_changes - before
 
     def run(self, sql: str, **parameters: Any) -> Any:
         """Execute `sql`, and return the first value of its first row, or None. List parameters are sent as JSON.
@@ -59,12 +67,12 @@ class Transaction:
                 parameters[name] = _as_json(value)
         while True:
             try:
-                rows = self._connection.execute(sql, parameters).fetchall()
+                rows = self.connection.execute(sql, parameters).fetchall()
                 return rows[0][0] if rows else None
             except sqlite3.OperationalError as error:
                 # SQLite's own busy timeout is not used. It backs off to 100 ms, which starves a writer that competes
                 # with others, and it does not know the call's deadline.
-                if not any(word in str(error) for word in _BUSY):
+                if not any(word in str(error) for word in errors.BUSY):
                     raise
                 if not self._remaining():
                     raise TimeoutError("another process holds the index's lock") from None
@@ -73,7 +81,7 @@ class Transaction:
     def rows(self, columns: str, source: str, **parameters: Any) -> list[list[Any]]:
         """Return `columns` of each row of the query `source`, in no particular order."""
         text = self.run(f"SELECT json_group_array(json_array({columns})) FROM ({source})", **parameters)
-        return list(json.loads(text))
+        return [] if text == "[]" else list(json.loads(text))
 
     def mapping(self, columns: str, source: str, **parameters: Any) -> dict[int, int]:
         """Return a dict from the first of two integer `columns` to the second."""
@@ -88,24 +96,31 @@ class Transaction:
 
 
 class Database:
-    """A pool of connections to the index at `path`. Raises `Damaged` if that is missing or corrupt."""
+    """A pool of connections to the index at `path`. Raises `Damaged` if that is missing or corrupt.
+
+    `prepare` is called with each new connection.
+    """
 
     @staticmethod
     def create(path: Path, schema: str) -> None:
         os.close(open_private(path, os.O_CREAT | os.O_WRONLY))
-        with forks.postponed(), _translated(path), closing(sqlite3.connect(path, isolation_level=None)) as connection:
-            connection.executescript(f"PRAGMA synchronous = NORMAL; BEGIN; {schema} COMMIT; PRAGMA journal_mode = WAL;")
+        try:
+            with forks.postponed, closing(sqlite3.connect(path, isolation_level=None)) as new:
+                new.executescript(f"PRAGMA synchronous = NORMAL; BEGIN; {schema} COMMIT; PRAGMA journal_mode = WAL;")
+        except errors.FROM_SQLITE as error:
+            raise errors.translated(error, path) from None
 
-    def __init__(self, path: Path, remaining: Clock) -> None:
+    def __init__(self, path: Path, remaining: Clock, prepare: Callable[[sqlite3.Connection], object] = id) -> None:
         # While a connection inherited from a parent process is open, SQLite mistakes the parent's locks for its own.
         for other in list(_databases):
             other.close_if_inherited()
-        self._path = path
+        self._path, self._prepare = path, prepare
         self._pid: int = os.getpid()
         self._files = [f"{path}{ending}" for ending in ("", "-wal", "-shm")]
         self._idle: list[sqlite3.Connection] = []
         self._shared = _SharedMemoryFile()
-        self._waited = 0.0  # seconds of failed waits for the write lock since it was last acquired
+        self._stalled = 0.0  # seconds of waiting for the write lock since it was last seen to change hands
+        self._turns = 0  # how often it has been seen to do so
         self._write_lock = threading.Lock()  # this process's writers queue here, which is cheaper than polling
         self._most_wal_bytes = _LONGEST_WAL[1]
         weakref.finalize(self, _release, self._pid, self._idle, self._shared).atexit = False
@@ -115,6 +130,7 @@ class Database:
         with self.reading(remaining) as txn:
             txn.run("SELECT count(*) FROM sqlite_master")
         try:
+            self._queue = WriteQueue(path.parent)
             self._shared.watch(self._files[2])
             self._inodes = [os.stat(file).st_ino for file in self._files]
         except FileNotFoundError:
@@ -147,52 +163,90 @@ class Database:
     @contextmanager
     def reading(self, remaining: Clock) -> Iterator[Transaction]:
         """Lend a connection for reading. Each statement sees one consistent state of the index."""
-        with forks.postponed(), _translated(self._path), sigbus_guard(self._shared.report_truncation):
+        with forks.postponed:
+            lost_pages, connection = raise_shield(), None
             try:
-                connection = self._idle.pop()
-            except IndexError:
-                connection = self._connect(remaining)
-            try:
-                yield Transaction(connection, remaining)
-            finally:
                 try:
+                    connection = self._idle.pop()
+                except IndexError:
+                    connection = self._connect(remaining)
+                try:
+                    yield Transaction(connection, remaining)
+                finally:
                     if connection.in_transaction:
                         connection.rollback()
-                finally:
+            except errors.FROM_SQLITE as error:
+                raise errors.translated(error, self._path) from None
+            finally:
+                if connection:
                     self._idle.append(connection)
-                    self._shared.intact()
+                if lower_shield() != lost_pages:
+                    self._shared.report_truncation()
 
     @contextmanager
     def writing(self, remaining: Clock) -> Iterator[Transaction]:
         """Lend a connection that holds the write lock, and commit if no error is raised.
 
-        Raises `TimeoutError` if the lock is not acquired within `remaining`, or within `_LOCK_WAIT_SECONDS`.
+        Raises `TimeoutError` if the lock is not acquired within `remaining`, or once it has stayed in one holder's
+        hands for `_STALL_SECONDS`. A long queue that moves is waited out.
         """
-        lock_wait = within(max(_LEAST_LOCK_WAIT_SECONDS, _LOCK_WAIT_SECONDS - self._waited))
-        began = time.monotonic()
+        least = within(_LEAST_LOCK_WAIT_SECONDS)
 
         def waiting() -> float:
-            return min(lock_wait(), remaining())
+            return remaining() if self._stalled < _STALL_SECONDS else min(least(), remaining())
 
-        with ExitStack() as held:
-            try:
-                if not self._write_lock.acquire(timeout=waiting()):
-                    raise TimeoutError("another call holds the index's lock")
-                held.callback(self._write_lock.release)
-                txn = held.enter_context(self.reading(remaining))
-                self._shorten_log(txn, waiting)
-                txn.begin(waiting)
-            except TimeoutError:
-                self._waited += time.monotonic() - began
-                raise
-            self._waited = 0.0
-            yield txn
-            txn.run("COMMIT")
+        self._lock_out_threads(waiting)
+        try:
+            with self.reading(remaining) as txn:
+                self._shorten_log(txn, remaining)
+                if self._queue.ahead() is not None or not txn.try_to_lock():
+                    self._wait_in_line(txn, waiting)
+                self._stalled = 0.0
+                yield txn
+                txn.run("COMMIT")
+                self._stalled = 0.0
+        finally:
+            self._turns += 1
+            self._write_lock.release()
+
+    def _lock_out_threads(self, waiting: Clock) -> None:
+        began, turns = time.monotonic(), self._turns
+        while not self._write_lock.acquire(timeout=min(waiting(), _LEAST_LOCK_WAIT_SECONDS)):
+            if turns != self._turns:
+                began, turns = time.monotonic(), self._turns
+            self._stalled = max(self._stalled, time.monotonic() - began)
+            if not waiting():
+                raise TimeoutError("another call holds the index's lock")
+
+    def _wait_in_line(self, txn: Transaction, waiting: Clock) -> None:
+        self._queue.join()
+        try:
+            version, looked = txn.run("PRAGMA data_version"), time.monotonic()
+            moved, before = looked, None
+            while True:
+                if (ahead := self._queue.ahead()) != before:
+                    moved, before = looked, ahead
+                is_overdue = ahead is not None and looked - moved > _TURN_SECONDS
+                if (ahead is None or is_overdue) and txn.try_to_lock():
+                    if ahead is not None:
+                        self._queue.pass_over(ahead)
+                    return
+                if not waiting():
+                    raise TimeoutError("another process holds the index's lock")
+                time.sleep(0.0002 if ahead is None and looked - moved < _TURN_SECONDS else 0.001)
+                self._stalled, looked = self._stalled + time.monotonic() - looked, time.monotonic()
+                if (latest := txn.run("PRAGMA data_version")) != version:
+                    version, moved, self._stalled, self._turns = latest, looked, 0.0, self._turns + 1
+        finally:
+            self._queue.leave()
 
     def _shorten_log(self, txn: Transaction, remaining: Clock) -> None:
         """Empty the write-ahead log if it is over its limit. A reader paused in a query would let it grow for ever."""
+        began = time.monotonic()
         while os.path.getsize(self._files[1]) > self._most_wal_bytes and txn.run("PRAGMA wal_checkpoint(TRUNCATE)"):
-            if not remaining():
+            waited = time.monotonic() - began
+            if not remaining() or waited > max(_LEAST_LOCK_WAIT_SECONDS, _STALL_SECONDS - self._stalled):
+                self._stalled += waited
                 raise TimeoutError("a stopped process keeps the index's log from being emptied")
             time.sleep(0.002)
 
@@ -205,6 +259,7 @@ class Database:
             on_failure.callback(connection.close)
             for pragma in (*pragmas, f"journal_size_limit = {_WAL_BYTES}"):
                 txn.run(f"PRAGMA {pragma}")
+            self._prepare(connection)
             on_failure.pop_all()
         return connection
 
@@ -239,8 +294,12 @@ class _SharedMemoryFile:
 
 def _close_all(connections: list[sqlite3.Connection]) -> None:
     while connections:
-        with forks.postponed(), suppress(sqlite3.Error), sigbus_guard(lambda: None):
-            connections.pop().close()
+        raise_shield()
+        try:
+            with forks.postponed, suppress(sqlite3.Error):
+                connections.pop().close()
+        finally:
+            lower_shield()
 
 
 def _release(pid: int, connections: list[sqlite3.Connection], shared: _SharedMemoryFile) -> None:
@@ -250,21 +309,3 @@ def _release(pid: int, connections: list[sqlite3.Connection], shared: _SharedMem
         _close_all(connections)
     if shared.descriptor is not None:
         os.close(shared.descriptor)
-
-
-@contextmanager
-def _translated(path: Path) -> Iterator[None]:
-    """Turn SQLite's errors into `Damaged`, or into a plain `OSError` if the disk is full or the fault may pass."""
-    try:
-        yield
-    except (sqlite3.DatabaseError, UnicodeError, json.JSONDecodeError) as error:
-        text = str(error)
-        # Space may have been freed since the error, so its name is the surer sign. Python has that from 3.11 on.
-        full = "is full" in text or getattr(error, "sqlite_errorname", "") == "SQLITE_IOERR_SHMSIZE"
-        if full or ("I/O error" in text and shutil.disk_usage(path.parent).free < _WAL_BYTES):
-            raise OSError(errno.ENOSPC, f"no space is left for the index in {str(path.parent)!r}") from None
-        if "readonly" in text and os.access(path, os.W_OK):
-            raise Damaged(f"the index's header is damaged: {text}") from None
-        if any(word in text for word in (*_TEMPORARY, *_BUSY)):
-            raise OSError(f"the index {str(path)!r} cannot be used now: {text}") from None
-        raise Damaged(f"the index is damaged: {text}") from None

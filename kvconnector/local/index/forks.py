@@ -2,31 +2,31 @@
 
 import os
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 _WAIT_SECONDS = 3.0  # the longest that a fork is delayed; a transaction takes milliseconds
 
 
 class _ForkBarrier:
+    """A context that makes a fork in another thread wait until it ends."""
+
     def __init__(self) -> None:
         self.reset()
 
     def reset(self) -> None:
-        self._changed = threading.Condition()
+        self._lock = threading.Lock()
+        self._changed = threading.Condition(self._lock)
         self._inside = self._forks = 0
 
-    @contextmanager
-    def postponed(self) -> Iterator[None]:
-        """Make a fork in another thread wait until this context ends."""
-        with self._changed:
-            self._changed.wait_for(lambda: not self._forks, _WAIT_SECONDS)
+    def __enter__(self) -> None:
+        with self._lock:
+            if self._forks:
+                self._changed.wait_for(lambda: not self._forks, _WAIT_SECONDS)
             self._inside += 1
-        try:
-            yield
-        finally:
-            with self._changed:
-                self._inside -= 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._inside -= 1
+            if self._forks:
                 self._changed.notify_all()
 
     def before(self) -> None:
@@ -40,6 +40,5 @@ class _ForkBarrier:
             self._changed.notify_all()
 
 
-_barrier = _ForkBarrier()
-postponed = _barrier.postponed
-os.register_at_fork(before=_barrier.before, after_in_parent=_barrier.after, after_in_child=_barrier.reset)
+postponed = _ForkBarrier()
+os.register_at_fork(before=postponed.before, after_in_parent=postponed.after, after_in_child=postponed.reset)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,16 +10,16 @@ from typing import TypeVar
 
 from kvconnector.backend import Scope
 from kvconnector.base.errors import ConfigError
-from kvconnector.local.blocks import BATCH_BLOCKS, Clock, scope_id, within
-from kvconnector.local.folder import Folder, is_own
-from kvconnector.local.index import tables
+from kvconnector.local.blocks import Clock, scope_id, within
+from kvconnector.local.folder import Folder, is_current, is_own
+from kvconnector.local.index import tables, upgrade
 from kvconnector.local.index.database import Damaged, Database, Transaction
 
 LOCK_WAIT_SECONDS = 10.0
 """Seconds for which a command waits for an index's lock."""
 
 _T = TypeVar("_T")
-_IN_USE = "SELECT id, description FROM scopes WHERE EXISTS (SELECT 1 FROM blocks WHERE scope = scopes.id)"
+_IN_USE = "SELECT id, description FROM scopes WHERE EXISTS (SELECT 1 FROM runs WHERE scope = scopes.id)"
 
 
 @dataclass(frozen=True)
@@ -31,8 +31,10 @@ class IndexQueries:
     database: Database
 
     @classmethod
-    def of(cls, folder: Folder) -> IndexQueries | None:
+    def of(cls, folder: Folder, *, to_change: bool = False) -> IndexQueries | None:
         """Open the store in `folder`, or return None if there is none.
+
+        A store of an older format is left as it is, for the engines that use it, unless this is `to_change` it.
 
         Raises `ConfigError` if the folder is unreadable or another user's, and `OSError` if the index is unusable.
         """
@@ -50,10 +52,16 @@ class IndexQueries:
             raise ConfigError(
                 f"{str(folder.path)!r} cannot be read ({error.strerror}): set {folder.variable} to another path"
             ) from None
+        if not stores:
+            return None
         with _with_remedy(folder):
-            return (
-                cls(folder, stores[0], Database(stores[0] / "index.db", within(LOCK_WAIT_SECONDS))) if stores else None
-            )
+            remaining = within(LOCK_WAIT_SECONDS)
+            if not (store := folder.as_current(remaining) if to_change else stores[0]):
+                return None
+            if not is_current(store):
+                return cls(folder, store, Database(store / "index.db", remaining, upgrade.read_as_runs))
+            upgrade.convert(database := Database(store / "index.db", remaining), folder.tier, remaining)
+            return cls(folder, store, database)
 
     @property
     def tier(self) -> str:
@@ -109,29 +117,19 @@ class IndexQueries:
 
     def counts(self) -> dict[Scope, int]:
         """Return how many blocks each scope has here."""
-        counted = "SELECT scope, count(*) AS blocks FROM blocks GROUP BY scope"
+        counted = "SELECT scope, sum(count) AS blocks FROM runs GROUP BY scope"
         query = f"SELECT scope, description, blocks FROM ({counted}) LEFT JOIN scopes ON id = scope"
         with self.reading() as txn:
             rows = txn.rows("scope, description, blocks", query)
             return {_scope(number, description): blocks for number, description, blocks in rows}
 
     def has_successor(self, scope: Scope, depth: int, parent: bytes | None) -> bool:
-        query = "SELECT 1 FROM blocks WHERE scope = :id AND depth = :depth AND parent IS :parent LIMIT 1"
+        query = (
+            "SELECT 1 FROM runs WHERE scope = :id AND depth <= :depth AND :depth < depth + count AND :parent IS "
+            "CASE WHEN depth = :depth THEN parent ELSE substr(keys, -32 * (depth + count - :depth + 1), 32) END LIMIT 1"
+        )
         with self.reading() as txn:
             return bool(txn.run(query, id=scope_id(scope.digest), depth=depth, parent=parent))
-
-    def present(self, keys: Sequence[bytes]) -> list[int]:
-        """Return the places of those of `keys` that the index lists."""
-        query = (
-            f"SELECT item.value AS place FROM json_each(:places) AS item CROSS JOIN blocks ON blocks.key = {tables.KEY}"
-        )
-        found: list[int] = []
-        for first in range(0, len(keys), BATCH_BLOCKS):
-            some = keys[first : first + BATCH_BLOCKS]
-            with self.reading() as txn:
-                rows = txn.numbers("place", query, places=list(range(len(some))), keys=b"".join(some))
-            found += (first + place for (place,) in rows)
-        return found
 
 
 def _scope(number: int, description: str) -> Scope:
