@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
 
@@ -24,8 +25,18 @@ def test_bench_compares_with_memmove_and_the_plain_ways_and_leaves_nothing(store
     assert not list(store["dram"].iterdir())
 
 
+def test_the_host_benchmark_gives_cpu_and_wall_time_for_each_call(store, monkeypatch):
+    for name, value in {"_SETTLE_SECONDS": 0, "_STEP_SECONDS": 0, "_FEW": 2000, "_MANY": 4000}.items():
+        monkeypatch.setattr(import_module("kvconnector.cli.bench.host"), name, value)
+    figures = json.loads(CliRunner().invoke(app, ["bench", "--host", "--rounds", "1", "--json"]).stdout)["results"]
+    clocks = [figure["name"].rpartition(", ")[2] for figure in figures if figure["seconds"] > 0]
+    assert clocks == ["wall", "CPU"] * 7 + ["CPU"]
+    assert not list(store["dram"].iterdir())
+
+
 @pytest.mark.parametrize(
-    "arguments", [("--size", "lots"), ("--shape", "\x1b[2J"), ("--device", "tpu"), ("--size", "9T")]
+    "arguments",
+    [("--size", "lots"), ("--shape", "\x1b[2J"), ("--device", "tpu"), ("--size", "9T"), ("--host", "--full")],
 )
 def test_a_mistake_is_one_sentence_with_the_remedy(arguments):
     done = kvconnector("bench", *arguments)

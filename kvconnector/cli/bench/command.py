@@ -29,6 +29,10 @@ def bench(
     full: Annotated[
         bool, typer.Option("--full", help="Also new processes, the disk and a million blocks: minutes, and 5 GiB.")
     ] = False,
+    host: Annotated[
+        bool,
+        typer.Option("--host", help="Instead, the bookkeeping with 8 shards and 32k tokens: 2 minutes, and 2 GiB."),
+    ] = False,
     as_json: terminal.AsJson = False,
 ) -> None:
     """Time verified loads and saves on the backend in KVC_BACKEND, in a scratch store, against a plain copy."""
@@ -36,20 +40,35 @@ def bench(
         raise ValueError(f"--shape {name!r} is not known: use one of {', '.join(SHAPES)}")
     if not re.fullmatch(r"cpu|cuda(:[0-9]{1,2})?", device) or (full and device != "cpu"):
         raise ValueError(f"--device {device!r} is not valid: use cpu or, without --full, cuda or cuda:N")
+    if host and (shape or full or device != "cpu"):
+        raise ValueError("--host has its own shape: use it without --shape, --full and --device")
     try:
         size_bytes = parse_size(size)
     except ValueError as error:
         raise ValueError(f"--size {size!r} is not valid: {error}") from None
     with terminal.progress("Measuring"):
-        figures = list(_measure(shape or [_DEFAULT_SHAPE], size_bytes, rounds, threads, device, full))
+        if host:
+            figures = list(_measure_host(rounds, threads))
+        else:
+            figures = list(_measure(shape or [_DEFAULT_SHAPE], size_bytes, rounds, threads, device, full))
     facts = {"kernel": kernel.best().name, "bytes": size_bytes, "rounds": rounds, "threads": threads}
     if as_json:
         terminal.print_json({**facts, "results": [dataclasses.asdict(figure) for figure in figures]})
         return
-    terminal.table(["Shape", "What", "Ratio", "Range", "To the", "GiB/s"], map(_row, figures))
-    terminal.say(
-        f"{size_bytes >> 20} MiB, {threads} copy thread(s), kernel {facts['kernel']}, medians of {rounds} rounds"
+    terminal.table(
+        ["Shape", "What", "Ratio", "Range", "To the", "ms" if host else "GiB/s"], (_row(each, host) for each in figures)
     )
+    subject = "CPU time is that of all threads; there is no helper process" if host else f"{size_bytes >> 20} MiB"
+    terminal.say(f"{subject}, {threads} copy thread(s), kernel {facts['kernel']}, medians of {rounds} rounds")
+
+
+def _measure_host(rounds: int, threads: int) -> Iterator[Figure]:
+    require("bench", "torch", "safetensors")
+    from kvconnector.cli.bench import host
+
+    if (needed := host.memory_needed(rounds)) > (memory := defaults.memory_bytes()):
+        raise ValueError(f"this needs {needed >> 20} MiB of memory, and there are {memory >> 20}: use fewer --rounds")
+    return host.measure(rounds, threads)
 
 
 def _measure(shapes: list[str], size: int, rounds: int, threads: int, device: str, full: bool) -> Iterator[Figure]:
@@ -72,7 +91,8 @@ def _measure(shapes: list[str], size: int, rounds: int, threads: int, device: st
         yield from store.large_index(rounds, threads)
 
 
-def _row(figure: Figure) -> list[str]:
+def _row(figure: Figure, in_ms: bool) -> list[str]:
     speed = "" if figure.gib_per_second is None else f"{figure.gib_per_second:.1f}"
+    speed = f"{1000 * figure.seconds:.2f}" if in_ms else speed
     spread = f"{figure.low:.2g}-{figure.high:.2g}"
     return [figure.shape, figure.name, f"{figure.median:.3f}", spread, figure.ratio_of, speed]
