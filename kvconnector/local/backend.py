@@ -52,16 +52,24 @@ class LocalBackend(Backend):
         self._prefetcher = Prefetcher(self._dram, self._reader, self._writeback)
 
     def lookup(self, request: Request) -> None:
-        blocks, places, remaining = Blocks.of(request), wanted_places(request), clock_of(request)
-        found = np.concatenate([entries.places for entries in self._reader.in_dram(blocks, places, remaining)])
-        request.report(found, Status.OK, "dram")
+        blocks, wanted, remaining = Blocks.of(request), request.wanted, clock_of(request)
+        rest = wanted  # from the first place that DRAM lacks
+        for first, end in self._dram.attempt(lambda dram: dram.stored(blocks, wanted, remaining), remaining) or ():
+            if first == rest[0]:
+                rest = rest[end - first :]
+            elif not blocks.windowed:
+                break
+            request.report(range(first, end), Status.OK, "dram")
 
         def look_further() -> None:
-            for in_dram, on_disk in self._reader.locate(blocks, without(places, found), remaining):
+            if not (blocks.windowed or self._disk.find(blocks, np.array(rest[:1]), remaining)):
+                raise_if_all_down(self._dram, self._disk)
+                return
+            for in_dram, on_disk in self._reader.locate(blocks, np.array(rest), remaining):
                 request.report(in_dram.places, Status.OK, "dram")
                 request.report(on_disk.places, Status.OK, "disk")
 
-        self._continue(request, look_further if len(found) < len(places) else None)
+        self._continue(request, look_further if rest else None)
 
     def load(self, request: Request) -> None:
         load, places = Load(request, Access.of(request, Verb.LOAD)), wanted_places(request)

@@ -11,7 +11,7 @@ import numpy as np
 
 from kvconnector.backend import Request
 from kvconnector.base.pages import whole_pages
-from kvconnector.local.entries import Entries, spans
+from kvconnector.local.entries import Entries, Span, spans
 from kvconnector.memory.kernel import Int64s, Mask
 
 BATCH_BLOCKS = 2048  # the most blocks in one batch
@@ -60,8 +60,8 @@ class Blocks:
     `size` is the bytes of one block. `windowed` says that the cache group has a sliding window or a state. `parent_of`
     returns the key before a place, and a block's depth is the number of blocks before it in its chain.
 
-    The index finds a block from the first key of its section, and `sections_of` returns the place of that key for each
-    of some places. A chain that is always given whole has sections of `SECTION_BLOCKS`. In any other chain each block
+    The index finds a block from the first key of its section, and `section_of` returns the span of a place's
+    section. A chain that is always given whole has sections of `SECTION_BLOCKS`. In any other chain each block
     is a section, because a later request may begin with it.
     """
 
@@ -72,12 +72,12 @@ class Blocks:
     keys: Sequence[bytes] = field(repr=False)
     parent_of: Callable[[int], bytes | None] = field(repr=False)
     depths: Sequence[int] = field(repr=False)
-    sections_of: Callable[[Int64s], Int64s] = field(repr=False)
+    section_of: Callable[[int], Span] = field(repr=False)
 
     @classmethod
     def of(cls, request: Request) -> Blocks:
         keys, first, parent, layout = request.keys, request.first_block, request.parent, request.layout
-        mask = -SECTION_BLOCKS if request.whole_chain else -1
+        length = SECTION_BLOCKS if request.whole_chain else 1
         return cls(
             scope=scope_id(request.scope),
             description=request.description,
@@ -86,7 +86,7 @@ class Blocks:
             keys=keys,
             parent_of=lambda place: keys[place - 1] if place else parent,
             depths=range(first, first + len(keys)),
-            sections_of=lambda places: places & mask,
+            section_of=lambda place: (start := place - place % length, start + length),
         )
 
     @property

@@ -62,7 +62,7 @@ def flipped_bit(place: int) -> Fault:
     def fault(copy: Copy, places: Sequence[int], addresses: Sequence[int]) -> Any:
         checksums = copy()
         if place in places:
-            bytes_at(addresses[list(places).index(place)], 1)[0] ^= 1
+            bytes_at(int(addresses[list(places).index(place)]), 1)[0] ^= 1
         return checksums
 
     return fault

@@ -8,7 +8,7 @@ replaced meanwhile.
 import os
 import secrets
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -27,7 +27,7 @@ from kvconnector.local.dram.allocation import Evict, SlotSearch
 from kvconnector.local.dram.arena import Arena
 from kvconnector.local.dram.dirty import DirtyBlocks
 from kvconnector.local.dram.owners import Owner
-from kvconnector.local.entries import Entries, among
+from kvconnector.local.entries import Entries, Span, among, spans
 from kvconnector.local.folder import is_current, open_private
 from kvconnector.local.index import runs, search, tables, upgrade
 from kvconnector.local.index.database import Damaged, Database, Transaction
@@ -103,6 +103,15 @@ class Dram:
     def find(self, blocks: Blocks, places: Int64s, remaining: Clock) -> Entries:
         with self.database.reading(remaining) as txn:
             return self.readable(blocks, search.find(txn, blocks, places))
+
+    def stored(self, blocks: Blocks, wanted: Sequence[int], remaining: Clock) -> list[Span]:
+        """Return the spans of `wanted` that `find` would give. Without a window, it may stop after a gap."""
+        if isinstance(wanted, range) and not self.to_remove:
+            with self.database.reading(remaining) as txn:
+                found, highest = search.stored(txn, blocks, wanted)
+            if not found or highest + blocks.slot <= self._arena.size:
+                return found
+        return spans(self.find(blocks, np.array(wanted), remaining).places)
 
     def readable(self, blocks: Blocks, found: Entries) -> Entries:
         """Return `found` less the entries that are scheduled for removal, or past the end of a truncated arena."""

@@ -56,18 +56,19 @@ def form(
     dirty: int = 0,
 ) -> list[Run]:
     """Return the fewest runs that hold `places`, which ascend. The caller must give each a serial number."""
-    step, sections = 1 if blocks.windowed else -1, blocks.sections_of(places)
-    continues = (places[1:] - places[:-1] == 1) & (sections[1:] == sections[:-1])
+    step, continues = 1 if blocks.windowed else -1, places[1:] - places[:-1] == 1
     if ranks is not None:
         continues &= ranks[1:] - ranks[:-1] == step
     positions, checksums, formed = positions.astype(POSITION), crcs.astype(CRC), []
-    for first, end in stretches(continues):
-        place, count = int(places[first]), end - first
-        rank = 0 if ranks is None else int(ranks[first if step > 0 else end - 1])
-        numbers = (0, count, blocks.slot, blocks.scope, step, blocks.depths[place], rank, used, 0, 0, dirty)
-        keys = b"".join(blocks.keys[int(sections[first]) : place + count])
-        parent = blocks.parent_of(place) or b""
-        formed.append(Run(*numbers, parent, positions[first:end].tobytes(), checksums[first:end].tobytes(), keys))
+    for first, stop in stretches(continues):
+        while first < stop:
+            section, section_end = blocks.section_of(place := int(places[first]))
+            end = first + (count := min(stop - first, section_end - place))
+            rank = 0 if ranks is None else int(ranks[first if step > 0 else end - 1])
+            numbers = (0, count, blocks.slot, blocks.scope, step, blocks.depths[place], rank, used, 0, 0, dirty)
+            keys, parent = b"".join(blocks.keys[section : place + count]), blocks.parent_of(place) or b""
+            formed.append(Run(*numbers, parent, positions[first:end].tobytes(), checksums[first:end].tobytes(), keys))
+            first = end
     return formed
 
 
@@ -137,10 +138,10 @@ def serials_of(txn: Transaction, query: str, **parameters: object) -> Int64s:
 
 def describe(txn: Transaction, chosen: Sequence[Run]) -> tuple[Blocks, Entries]:
     """Return the blocks of some runs of one scope, and their entries in that order. Raises `Damaged`."""
-    keys = [run.keys[at : at + KEY_BYTES] for run in chosen for at in range(0, len(run.keys), KEY_BYTES)]
+    keys = np.frombuffer(b"".join(run.keys for run in chosen), f"V{KEY_BYTES}").tolist()
     depths = [depth for run in chosen for depth in range(run.depth - run.lead, run.depth + run.length)]
-    sections = np.array([*accumulate((run.lead + run.length for run in chosen[:-1]), initial=0)])
-    firsts, counts = (sections + [run.lead for run in chosen]).tolist(), [run.length for run in chosen]
+    starts, counts = [*accumulate((run.lead + run.length for run in chosen), initial=0)], [run.length for run in chosen]
+    firsts = [start + run.lead for start, run in zip(starts, chosen, strict=False)]
     parents = {first: run.parent for first, run in zip(firsts, chosen, strict=True)}
     try:
         ((size, windowed, description),) = txn.rows(
@@ -154,7 +155,7 @@ def describe(txn: Transaction, chosen: Sequence[Run]) -> tuple[Blocks, Entries]:
             keys,
             lambda place: parents.get(place, keys[place - 1]),
             depths,
-            lambda places: sections[sections.searchsorted(places, "right") - 1],
+            lambda place: (starts[(after := bisect_right(starts, place)) - 1], starts[after]),
         )
         json.loads(description)
         if type(size) is not int or size <= 0 or any(run.slot != blocks.slot for run in chosen):

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvconnector.local.blocks import Blocks
-from kvconnector.local.entries import NO_ENTRIES, Entries, among, counted_up, stretches
+from kvconnector.local.blocks import BATCH_BLOCKS, SECTION_BLOCKS, Blocks
+from kvconnector.local.entries import NO_ENTRIES, Entries, Span, among, counted_up, spans
 from kvconnector.local.index import runs
 from kvconnector.local.index.database import Damaged, Transaction
 from kvconnector.local.index.run import CRC, POSITION, unpack_positions
@@ -17,17 +17,18 @@ from kvconnector.memory.kernel import Int64s
 
 # An item is how many blocks are wanted from its key on. `last` is the key of the run's last block among those.
 _HEADS = (
-    "SELECT item.key AS number, serial, count, slot, positions, crcs, "
+    "SELECT item.key AS number, serial, count, slot, high, positions, crcs, "
     "substr(keys, -32 * (max(0, count - item.value) + 1), 32) AS last "
     f"FROM json_each(:wanted) AS item CROSS JOIN runs ON runs.key = {runs.KEY}"
 )
 # A row without a count says that the item's section has runs that begin later in it.
 _HEADS_AND_OTHERS = (
-    f"{_HEADS} UNION ALL SELECT item.key, 0, NULL, 0, '', '', '' FROM json_each(:wanted) AS item WHERE item.value > 1 "
-    f"AND (EXISTS (SELECT 1 FROM runs WHERE section = {runs.KEY}) "
+    f"{_HEADS} UNION ALL SELECT item.key, 0, NULL, 0, 0, '', '', '' FROM json_each(:wanted) AS item "
+    f"WHERE item.value > 1 AND (EXISTS (SELECT 1 FROM runs WHERE section = {runs.KEY}) "
     "OR EXISTS (SELECT 1 FROM runs WHERE section = :scope))"
 )
-_COLUMNS = "number, serial, count, slot, hex(last), hex(positions), hex(crcs)"
+_WITHOUT_BLOBS = "number, serial, count, slot, high, hex(last), '', ''"
+_WITH_BLOBS = "number, serial, count, slot, high, hex(last), hex(positions), hex(crcs)"
 
 
 class _Match(NamedTuple):
@@ -36,6 +37,7 @@ class _Match(NamedTuple):
     place: int
     length: int
     serial: int
+    high: int  # the highest position in the whole run
     positions: str
     crcs: str
 
@@ -45,19 +47,29 @@ def find(txn: Transaction, blocks: Blocks, places: Int64s) -> Entries:
     return Entries.joined([_find(txn, blocks, batch) for batch in blocks.batches(places)])
 
 
+def stored(txn: Transaction, blocks: Blocks, wanted: range) -> tuple[list[Span], int]:
+    """Return the spans of `wanted` that are stored, and a position that none of their blocks lies beyond.
+
+    It stops soon after a gap, unless the group has a window. It is quicker than `find`, and makes no array.
+    """
+    found: list[Span] = []
+    highest = 0
+    for start in range(wanted.start, wanted.stop, BATCH_BLOCKS):
+        end = min(start + BATCH_BLOCKS, wanted.stop)
+        for place, length, _, high, _, _ in _search(txn, blocks, [(start, end)], _WITHOUT_BLOBS):
+            if place + length > start:
+                first = found.pop()[0] if found and found[-1][1] >= place else max(place, start)
+                found.append((first, place + length))
+                highest = max(highest, high)
+        if found != [(wanted.start, end)] and not blocks.windowed:
+            break
+    return found, highest
+
+
 def _find(txn: Transaction, blocks: Blocks, places: Int64s) -> Entries:
-    sections = blocks.sections_of(places)
-    lasts = [end - 1 for _, end in stretches(sections[1:] == sections[:-1])]
-    ends = dict(zip(sections[lasts].tolist(), (places[lasts] + 1).tolist(), strict=True))
-    matches, divided = _probe(txn, blocks, _HEADS_AND_OTHERS, ends, [blocks.keys[start] for start in ends])
-    covered = {match.place: match.length for match in matches}
-    if rests := [rest for start in divided if (rest := range(start + covered.get(start, 1), ends[start]))]:
-        keys = [key for rest in rests for key in blocks.keys[rest.start : rest.stop]]
-        matches += _probe(txn, blocks, _HEADS, {place: rest.stop for rest in rests for place in rest}, keys)[0]
-    if not matches:
+    if not (matches := _search(txn, blocks, spans(places), _WITH_BLOBS)):
         return NO_ENTRIES
-    matches.sort()
-    firsts, counts, serials, positions, crcs = zip(*matches, strict=True)
+    firsts, counts, serials, _, positions, crcs = zip(*matches, strict=True)
     table = np.empty((4, sum(counts)), dtype=np.int64)
     table[0], table[1] = counted_up(firsts, counts), counted_up(serials, counts)
     table[2] = unpack_positions(bytes.fromhex("".join(positions)))
@@ -69,31 +81,53 @@ def _find(txn: Transaction, blocks: Blocks, places: Int64s) -> Entries:
     return Entries(table[:, is_first & among(table[0], places)])
 
 
+def _search(txn: Transaction, blocks: Blocks, wanted: list[Span], columns: str) -> list[_Match]:
+    """Return, in order, the runs that lie on the chain in the sections of `wanted`, up to the last wanted place."""
+    ends = {}  # by each section's first place
+    for place, end in wanted:
+        while place < end:
+            start, place = blocks.section_of(place)
+            ends[start] = min(place, end)
+    matches, divided = _probe(txn, blocks, columns, _HEADS_AND_OTHERS, ends, [blocks.keys[start] for start in ends])
+    if divided:
+        covered = {match.place: match.length for match in matches}
+        if rests := [rest for start in divided if (rest := range(start + covered.get(start, 1), ends[start]))]:
+            keys = [key for rest in rests for key in blocks.keys[rest.start : rest.stop]]
+            ends = {place: rest.stop for rest in rests for place in rest}
+            matches += _probe(txn, blocks, columns, _HEADS, ends, keys)[0]
+    return sorted(matches)
+
+
 def _probe(
-    txn: Transaction, blocks: Blocks, query: str, ends: dict[int, int], keys: list[bytes]
+    txn: Transaction, blocks: Blocks, columns: str, query: str, ends: dict[int, int], keys: list[bytes]
 ) -> tuple[list[_Match], list[int]]:
     """Look for a run at each place in `ends`, up to its end. Also returns the places of the rows without a count."""
     starts, wanted, slot = list(ends), [end - start for start, end in ends.items()], blocks.slot
     matches, divided = [], []
-    for number, serial, stored, stored_slot, last, positions, crcs in txn.rows(
-        _COLUMNS, query, wanted=wanted, keys=b"".join(keys), scope=blocks.scope
+    for number, serial, length, stored_slot, high, last, positions, crcs in txn.rows(
+        columns, query, wanted=wanted, keys=b"".join(keys), scope=blocks.scope
     ):
         place = starts[number]
-        if stored is None:
+        if length is None:
             divided.append(place)
             continue
         if not (
-            type(stored) is type(serial) is int
+            type(length) is type(serial) is type(high) is int
             and 0 <= serial < 1 << 62
+            and 0 < length <= SECTION_BLOCKS
             and stored_slot == slot
-            and 0 < 2 * stored == len(positions) / POSITION.itemsize == len(crcs) / CRC.itemsize
+            and (
+                columns is _WITHOUT_BLOBS
+                or 2 * length == len(positions) / POSITION.itemsize == len(crcs) / CRC.itemsize
+            )
         ):
             raise Damaged("the index holds an impossible run")
-        count = min(stored, wanted[number])
+        count = min(length, wanted[number])
         if count > 1 and bytes.fromhex(last) != blocks.keys[place + count - 1]:
             count = _common_length(txn, blocks, place, serial, count)
-        positions, crcs = positions[: 2 * count * POSITION.itemsize], crcs[: 2 * count * CRC.itemsize]
-        matches.append(_Match(place, count, serial, positions, crcs))
+        if count < length:
+            positions, crcs = positions[: 2 * count * POSITION.itemsize], crcs[: 2 * count * CRC.itemsize]
+        matches.append(_Match(place, count, serial, high, positions, crcs))
     return matches, divided
 
 
