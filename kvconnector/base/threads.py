@@ -2,7 +2,6 @@
 
 import heapq
 import itertools
-import logging
 import threading
 import time
 from collections import deque
@@ -28,7 +27,7 @@ class _Thread:
 class ThreadPool:
     """Runs tasks in order of arrival, `threads` at a time, with at most `capacity` waiting.
 
-    Threads start when they are needed. A task that raises is logged, and its thread goes on.
+    Threads start when they are needed. If a task raises, `threading.excepthook` is told, and its thread goes on.
     """
 
     def __init__(self, name: str, threads: int, capacity: int) -> None:
@@ -113,7 +112,7 @@ class ThreadPool:
 
     def _work(self, thread: _Thread) -> None:
         while thread.wake.acquire() and thread.task:
-            _run_logged(thread.task)
+            _run_reporting(thread.task)
             with self._lock:
                 self._running.discard(thread.task)
                 self._stuck.discard(thread.task)
@@ -163,7 +162,7 @@ class Alarm:
 
     def _work(self) -> None:
         while task := self._next_due():
-            _run_logged(task)
+            _run_reporting(task)
             del task  # it may hold an engine's tensors
 
     def _next_due(self) -> Task | None:
@@ -178,11 +177,12 @@ class Alarm:
             return None
 
 
-def _run_logged(task: Task) -> None:
+def _run_reporting(task: Task) -> None:
     try:
         task()
-    except BaseException:
-        logging.getLogger("kvconnector").exception("a background task failed")
+    except BaseException as error:  # noqa: BLE001 - reported as if it had ended the thread
+        thread = threading.current_thread()
+        threading.excepthook(threading.ExceptHookArgs((type(error), error, error.__traceback__, thread)))
 
 
 def start_thread(name: str, task: Task) -> bool:
