@@ -99,9 +99,7 @@ class GroupJob:
     def only(self, wanted: Places) -> GroupJob:
         """Return a job for the `wanted` places of the same chain, with no results recorded yet."""
         other = GroupJob(self.scope, self.prefix, self.length, wanted, self.cache, self.table, self.ready, self.start)
-        other.awaited = self.awaited
-        if "keys" in self.__dict__:
-            other.keys = self.keys
+        other.awaited, other.keys = self.awaited, self.keys
         return other
 
 

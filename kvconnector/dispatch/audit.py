@@ -101,7 +101,7 @@ class Comparison:
         """Return a job that loads the stored blocks at `places` into the buffer, and not into the engine's memory."""
         scratch, table = self.job.only(sets.of(places)), np.zeros(self.job.length - self.job.start, dtype=np.int64)
         table[places - scratch.start] = np.arange(len(places))
-        scratch.keys, scratch.cache, scratch.ready, scratch.table = self.job.keys, self._scratch, None, table
+        scratch.cache, scratch.ready, scratch.table = self._scratch, None, table
         return scratch
 
     def compare(self, loaded: GroupJob, mover: Mover, gate: Gate) -> None:
