@@ -20,6 +20,7 @@ from kvconnector_vllm.scheduler.speeds import LoadSpeeds
 # Part of a save's cost is fixed, and part grows with the whole sequence. Generated tokens are therefore saved in
 # batches, once they have made the sequence longer by one part in this many.
 _OUTPUT_SHARE = 32
+_TIERS = {"local": ["dram", "disk"]}  # any other backend is one tier of its own name
 
 
 @dataclass
@@ -36,7 +37,7 @@ class Jobs:
 
     def __init__(self, config: Any, groups: Groups, blocks: Any, settings: Settings, events: EventBuffer) -> None:
         self._groups, self._blocks, self._cache_output, self._events = groups, blocks, settings.cache_output, events
-        self._tier_order = settings.backend.replace("local", "dram,disk").split(",")
+        self._tier_order = [tier for name in settings.backend.split(",") for tier in _TIERS.get(name, [name])]
         # A sliding-window group's blocks must be saved before the window moves past them and vLLM frees them.
         self._largest_batch = min((g.window - groups.stride for g in groups.members if g.window), default=math.inf)
         self._workers: int = config.parallel_config.world_size
