@@ -307,6 +307,7 @@ def test_preempted_request_resumes_from_its_own_late_save_and_every_block_return
         count = len(rig.generated[name])
         rig.until(lambda count=count: len(rig.generated[name]) > count)
     released.set()
+    rig.workers[0].connector._worker.settle()  # without taking steps, in which the request could end
     rig.until(lambda: not rig.connector.has_pending_push_work())
     assert rig.core.reset_prefix_cache(reset_running_requests=True)
     rig.drain()
