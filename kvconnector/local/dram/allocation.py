@@ -12,7 +12,7 @@ import numpy as np
 from kvconnector.base.pages import PAGE
 from kvconnector.local.blocks import SECTION_BLOCKS
 from kvconnector.local.dram import space
-from kvconnector.local.dram.arena import Arena
+from kvconnector.local.dram.arena import HUGE_PAGE, Arena
 from kvconnector.local.entries import counted_up
 from kvconnector.local.index import runs, tables
 from kvconnector.local.index.database import Damaged, Transaction
@@ -20,7 +20,6 @@ from kvconnector.local.index.run import unpack_positions
 from kvconnector.memory.kernel import Int64s
 
 _HEADROOM = 12 << 20  # left free on the file system, for the index and for other programs
-_LEAST_GROWTH = 256 << 10
 _MOST_CANDIDATES = 1024  # runs in one query
 _CANDIDATES = (
     "SELECT * FROM runs WHERE leases = 0 AND holds = 0 AND rank >= :floor AND used < :tick "
@@ -91,7 +90,7 @@ class SlotSearch:
 
     def _grow(self, wanted: int) -> bool:
         end = tables.counter(self.txn, "end")
-        wanted = max(wanted, _LEAST_GROWTH // self.slot * self.slot)
+        wanted = wanted + -(end + wanted) % HUGE_PAGE
         allowed = min(wanted, tables.counter(self.txn, "capacity") - end) // PAGE * PAGE
         if allowed <= 0:
             return False
@@ -104,6 +103,7 @@ class SlotSearch:
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.ENOMEM, errno.EFBIG):
                 raise
+            self.arena.cut(end)
             self.out_of_room = True
             return False
         tables.set_counter(self.txn, "end", end + size)
