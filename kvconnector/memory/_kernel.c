@@ -10,6 +10,7 @@
 #include "copy_crc.h"
 
 #define PIECES_AHEAD 2
+#define TILE_BLOCKS 128
 
 struct region {
     int64_t address, stride, size;
@@ -19,10 +20,20 @@ struct batch {
     copy_crc_fn copy;
     int scatter;
     const struct region *regions;
-    Py_ssize_t region_count;
+    Py_ssize_t region_count, count;
+    const int64_t *blocks, *objects;
+    uint32_t *crcs;
+    uint8_t *faults;
 };
 
-static struct method methods[3];
+/* A piece of a batch: the part of the block `at` that lies in `region`, and at `offset` in the block's object. */
+struct cursor {
+    Py_ssize_t at, tile;
+    const struct region *region;
+    int64_t offset;
+};
+
+static struct method methods[4];
 static int method_count;
 
 /* Touching a mapped file that someone has cut raises SIGBUS. While a copy runs, that fails one block instead of
@@ -62,41 +73,58 @@ static void leave_guard(void) {
         sigaction(SIGBUS, &outer_action, NULL);
 }
 
-static inline uint8_t *piece_of(const struct region *region, int64_t block) {
-    return (uint8_t *)(uintptr_t)(region->address + block * region->stride);
+static inline uint8_t *in_engine(const struct batch *batch, struct cursor piece) {
+    return (uint8_t *)(uintptr_t)(piece.region->address + batch->blocks[piece.at] * piece.region->stride);
 }
 
-__attribute__((noinline)) static uint32_t move_block(const struct batch *batch, int64_t block, uint8_t *object,
-                                                     uint32_t crc) {
-    const struct region *end = batch->regions + batch->region_count;
-    for (const struct region *region = batch->regions; region < end; object += region->size, region++) {
-        uint8_t *piece = piece_of(region, block);
-        /* Each piece lies on other pages. Touching both its ends early hides the page walks, which under a
-         * hypervisor cost as much as copying a small piece. */
-        if (end - region > PIECES_AHEAD) {
-            const uint8_t *later = piece_of(region + PIECES_AHEAD, block);
-            __builtin_prefetch(later);
-            __builtin_prefetch(later + region[PIECES_AHEAD].size - 1);
+static inline uint8_t *in_object(const struct batch *batch, struct cursor piece) {
+    return (uint8_t *)(uintptr_t)(batch->objects[piece.at] + piece.offset);
+}
+
+/* Goes to the next piece, or returns 0 after the last. A tile of blocks is copied one region at a time, because the
+ * pieces of one tensor share page tables. Under a hypervisor a page walk costs as much as copying a small piece. */
+static inline int step(const struct batch *batch, struct cursor *piece) {
+    Py_ssize_t end = piece->tile + TILE_BLOCKS < batch->count ? piece->tile + TILE_BLOCKS : batch->count;
+    if (piece->at + 1 < end)
+        piece->at++;
+    else if (piece->region + 1 < batch->regions + batch->region_count)
+        *piece = (struct cursor){piece->tile, piece->tile, piece->region + 1, piece->offset + piece->region->size};
+    else if (end < batch->count)
+        *piece = (struct cursor){end, end, batch->regions, 0};
+    else
+        return 0;
+    return 1;
+}
+
+/* Copies from `*current` to the batch's end. A bus error leaves `*current` at the piece that caused it. */
+__attribute__((noinline)) static void move_pieces(const struct batch *batch, volatile struct cursor *current) {
+    struct cursor next = *current, later = next;
+    int warms = !batch->scatter || warms_destinations();
+    for (int ahead = 0; ahead < PIECES_AHEAD; ahead++) step(batch, &later);
+    for (int more = 1; more; step(batch, &later)) {
+        struct cursor piece = *current = next;
+        more = step(batch, &next);
+        if (batch->faults[piece.at]) continue;
+        if (warms) { /* each piece lies on other pages, and touching both its ends early hides the page walks */
+            __builtin_prefetch(in_engine(batch, later));
+            __builtin_prefetch(in_engine(batch, later) + later.region->size - 1);
         }
-        if (batch->scatter)
-            crc = batch->copy(piece, object, region->size, crc, object + region->size);
-        else
-            crc = batch->copy(object, piece, region->size, crc, region + 1 < end ? piece_of(region + 1, block) : piece);
+        const uint8_t *soon = batch->scatter ? in_object(batch, later) : in_engine(batch, later);
+        for (int line = 0; line < 4; line++) __builtin_prefetch(soon + 64 * line, 0, 2);
+        uint8_t *engine = in_engine(batch, piece), *object = in_object(batch, piece);
+        uint32_t *crc = batch->crcs + piece.at;
+        *crc = ~(batch->scatter ? batch->copy(engine, object, piece.region->size, ~*crc, in_object(batch, next))
+                                : batch->copy(object, engine, piece.region->size, ~*crc, in_engine(batch, next)));
     }
-    return crc;
 }
 
-/* Returns whether the block faulted. */
-static int move_guarded(const struct batch *batch, int64_t block, uint8_t *object, uint32_t *crc) {
+static void move_guarded(const struct batch *batch) {
+    volatile struct cursor current = {0, 0, batch->regions, 0};
     sigjmp_buf here;
-    if (sigsetjmp(here, 0)) {
-        escape = NULL;
-        return 1;
-    }
+    if (sigsetjmp(here, 0)) batch->faults[current.at] = 1;
     escape = &here;
-    *crc = ~move_block(batch, block, object, ~*crc);
+    move_pieces(batch, &current);
     escape = NULL;
-    return 0;
 }
 
 static PyObject *move(PyObject *module, PyObject *arguments) {
@@ -104,21 +132,20 @@ static PyObject *move(PyObject *module, PyObject *arguments) {
     int method;
     struct batch batch;
     unsigned long long regions, blocks, objects, crcs, faults;
-    Py_ssize_t count;
     if (!PyArg_ParseTuple(arguments, "ipKnKKKKn", &method, &batch.scatter, &regions, &batch.region_count, &blocks,
-                          &objects, &crcs, &faults, &count))
+                          &objects, &crcs, &faults, &batch.count))
         return NULL;
     if (method < 0 || method >= method_count) return PyErr_Format(PyExc_ValueError, "no method %d", method);
+    if (batch.count <= 0 || batch.region_count <= 0) Py_RETURN_NONE;
     batch.copy = methods[method].copy;
     batch.regions = (const struct region *)(uintptr_t)regions;
+    batch.blocks = (const int64_t *)(uintptr_t)blocks, batch.objects = (const int64_t *)(uintptr_t)objects;
+    batch.crcs = (uint32_t *)(uintptr_t)crcs, batch.faults = (uint8_t *)(uintptr_t)faults;
 
     enter_guard();
     Py_BEGIN_ALLOW_THREADS
-    for (Py_ssize_t at = 0; at < count; at++) {
-        int64_t block = ((const int64_t *)(uintptr_t)blocks)[at];
-        uint8_t *object = (uint8_t *)(uintptr_t)((const int64_t *)(uintptr_t)objects)[at];
-        ((uint8_t *)(uintptr_t)faults)[at] = move_guarded(&batch, block, object, (uint32_t *)(uintptr_t)crcs + at);
-    }
+    memset(batch.faults, 0, batch.count);
+    move_guarded(&batch);
     finish_stores();
     Py_END_ALLOW_THREADS
     leave_guard();

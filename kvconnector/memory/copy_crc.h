@@ -34,10 +34,13 @@ typedef uint32_t (*copy_crc_fn)(uint8_t *to, const uint8_t *from, size_t size, u
 
 #define POLYNOMIAL 0x82F63B78u
 #define LANE 1024
+#define SHORT_LANE 256
+
+typedef uint32_t skip_table[4][256]; /* advances a register over a fixed number of zero bytes */
 
 static uint32_t byte_table[256];
-static uint32_t lane_table[4][256]; /* advances a register over LANE zero bytes */
-static uint32_t fold_low, fold_high;
+static skip_table over_lane, over_short_lane;
+static uint64_t fold_factors[8]; /* for the low and the high half of each 128 bits of a vector */
 
 /* Multiplies by x^bits modulo the polynomial. Bit 31 is the coefficient of x^0. */
 static uint32_t advance(uint32_t value, unsigned bits) {
@@ -45,16 +48,20 @@ static uint32_t advance(uint32_t value, unsigned bits) {
     return value;
 }
 
+static void make_skip_table(skip_table table, unsigned bytes) {
+    for (int bit = 0; bit < 32; bit++) {
+        uint32_t advanced = advance(1u << bit, 8 * bytes);
+        for (int byte = 0; byte < 256; byte++)
+            if (byte >> (bit % 8) & 1) table[bit / 8][byte] ^= advanced;
+    }
+}
+
 static void make_tables(void) {
     for (uint32_t byte = 0; byte < 256; byte++) byte_table[byte] = advance(byte, 8);
-    for (int bit = 0; bit < 32; bit++) {
-        uint32_t advanced = advance(1u << bit, 8 * LANE);
-        for (int byte = 0; byte < 256; byte++)
-            if (byte >> (bit % 8) & 1) lane_table[bit / 8][byte] ^= advanced;
-    }
+    make_skip_table(over_lane, LANE);
+    make_skip_table(over_short_lane, SHORT_LANE);
     /* A fold moves 128 bits forward by 1024. A product of reflected values gains x^33 in the wider register. */
-    fold_low = advance(1u << 31, 1024 + 64 - 33);
-    fold_high = advance(1u << 31, 1024 - 33);
+    for (int half = 0; half < 8; half++) fold_factors[half] = advance(1u << 31, 1024 + (half % 2 ? 0 : 64) - 33);
 }
 
 static uint32_t copy_crc_table(uint8_t *to, const uint8_t *from, size_t size, uint32_t crc, const uint8_t *next) {
@@ -71,9 +78,8 @@ static inline uint64_t word_at(const uint8_t *address) {
     return word;
 }
 
-static inline uint32_t skip_lane(uint32_t crc) {
-    return lane_table[0][crc & 255] ^ lane_table[1][crc >> 8 & 255] ^ lane_table[2][crc >> 16 & 255] ^
-           lane_table[3][crc >> 24];
+static inline uint32_t skip(skip_table table, uint32_t crc) {
+    return table[0][crc & 255] ^ table[1][crc >> 8 & 255] ^ table[2][crc >> 16 & 255] ^ table[3][crc >> 24];
 }
 
 INSTRUCTION static inline uint32_t extend(uint32_t crc, const uint8_t *bytes, size_t size) {
@@ -95,7 +101,7 @@ INSTRUCTION static uint32_t copy_crc_chains(uint8_t *to, const uint8_t *from, si
             second = CRC_WORD(second, word_at(to + LANE + at));
             third = CRC_WORD(third, word_at(to + 2 * LANE + at));
         }
-        crc = skip_lane(skip_lane(crc) ^ second) ^ third;
+        crc = skip(over_lane, skip(over_lane, crc) ^ second) ^ third;
     }
     memcpy(to, from, size);
     return extend(crc, to, size);
@@ -103,44 +109,61 @@ INSTRUCTION static uint32_t copy_crc_chains(uint8_t *to, const uint8_t *from, si
 #endif
 
 #if defined(__x86_64__)
-#define FOLDING __attribute__((target("sse4.2,avx2,pclmul,vpclmulqdq")))
-#define PREFETCH_BYTES 4096
+#define PAGE_BYTES 4096
 
-/* Carry-less folding takes the bytes in order, so they go from a register straight to a streaming store. */
-FOLDING static uint32_t copy_crc_folding(uint8_t *to, const uint8_t *from, size_t size, uint32_t crc,
-                                         const uint8_t *next) {
-    size_t head = -(uintptr_t)to & 63;
-    if (size < head + 512) return copy_crc_chains(to, from, size, crc, next);
-    if (head) crc = copy_crc_chains(to, from, head, crc, next);
-    to += head, from += head, size -= head;
-
-    const __m256i factors = _mm256_set_epi64x(fold_high, fold_low, fold_high, fold_low);
-    __m256i sums[4];
-    for (int lane = 0; lane < 4; lane++) {
-        sums[lane] = _mm256_loadu_si256((const __m256i *)from + lane);
-        _mm256_stream_si256((__m256i *)to + lane, sums[lane]);
-    }
-    sums[0] = _mm256_xor_si256(sums[0], _mm256_set_epi64x(0, 0, 0, crc));
-    size_t at = 128;
-    for (; at + 128 <= size; at += 128) {
-        size_t reach = at + PREFETCH_BYTES;
-        uintptr_t ahead = reach < size ? (uintptr_t)from + reach : (uintptr_t)next + (reach - size);
-        __builtin_prefetch((const void *)ahead);
-        __builtin_prefetch((const void *)(ahead + 64));
-        for (int lane = 0; lane < 4; lane++) {
-            __m256i bytes = _mm256_loadu_si256((const __m256i *)(from + at) + lane);
-            __m256i low = _mm256_clmulepi64_epi128(sums[lane], factors, 0x00);
-            __m256i high = _mm256_clmulepi64_epi128(sums[lane], factors, 0x11);
-            _mm256_stream_si256((__m256i *)(to + at) + lane, bytes);
-            sums[lane] = _mm256_xor_si256(_mm256_xor_si256(low, bytes), high);
+/* Streams four adjacent lanes, a cache line of each in turn. A streaming store cannot be read back cheaply, so each
+ * line is checksummed from a copy on the stack. `ahead` is the start of as many bytes to prefetch. */
+INSTRUCTION static inline uint32_t stream_lanes(uint8_t *to, const uint8_t *from, size_t length, skip_table table,
+                                                uint32_t crc, uintptr_t ahead) {
+    uint32_t sums[4] = {crc, 0, 0, 0};
+    for (size_t at = 0; at < length; at += 64) {
+#pragma GCC unroll 4
+        for (size_t lane = 0; lane < 4; lane++) {
+            __m128i line[4];
+            __builtin_prefetch((const void *)(ahead + 4 * at + 64 * lane));
+#pragma GCC unroll 4
+            for (int part = 0; part < 4; part++) {
+                __m128i bytes = _mm_loadu_si128((const __m128i *)(from + lane * length + at) + part);
+                __asm__("" : "+x"(bytes)); /* or the compiler may read the source twice */
+                _mm_stream_si128((__m128i *)(to + lane * length + at) + part, line[part] = bytes);
+            }
+            __asm__("" : "+m"(line)); /* loading the words is faster than extracting them from the registers */
+#pragma GCC unroll 8
+            for (int word = 0; word < 8; word++) sums[lane] = CRC_WORD(sums[lane], word_at((uint8_t *)line + 8 * word));
         }
     }
-    /* The 128 folded bytes have the same remainder as all the bytes that went into them. */
-    uint8_t folded[128];
-    for (int lane = 0; lane < 4; lane++) _mm256_storeu_si256((__m256i *)folded + lane, sums[lane]);
-    crc = extend(0, folded, sizeof folded);
+    return skip(table, skip(table, skip(table, sums[0]) ^ sums[1]) ^ sums[2]) ^ sums[3];
+}
+
+INSTRUCTION static uint32_t copy_crc_lanes(uint8_t *to, const uint8_t *from, size_t size, uint32_t crc,
+                                           const uint8_t *next) {
+    size_t at = -(uintptr_t)to & 63;
+    if (size < at + 4 * SHORT_LANE) return copy_crc_chains(to, from, size, crc, next);
+    if (at) crc = copy_crc_chains(to, from, at, crc, next);
+    for (; at + 4 * LANE <= size; at += 4 * LANE) {
+        const uint8_t *ahead = at + 4 * LANE < size ? from + at + 4 * LANE : next;
+        crc = stream_lanes(to + at, from + at, LANE, over_lane, crc, (uintptr_t)ahead);
+    }
+    for (uintptr_t ahead = (uintptr_t)next - at; at + 4 * SHORT_LANE <= size; at += 4 * SHORT_LANE)
+        crc = stream_lanes(to + at, from + at, SHORT_LANE, over_short_lane, crc, ahead + at);
     return at < size ? copy_crc_chains(to + at, from + at, size - at, crc, next) : crc;
 }
+
+#define NAME copy_crc_folding
+#define TARGET "sse4.2,avx2,pclmul,vpclmulqdq"
+#define VECTOR __m256i
+#define LOAD _mm256_loadu_si256
+#define STREAM _mm256_stream_si256
+#define MULTIPLY _mm256_clmulepi64_epi128
+#include "fold.h"
+
+#define NAME copy_crc_wide_folding
+#define TARGET "sse4.2,avx512f,pclmul,vpclmulqdq"
+#define VECTOR __m512i
+#define LOAD _mm512_loadu_si512
+#define STREAM _mm512_stream_si512
+#define MULTIPLY _mm512_clmulepi64_epi128
+#include "fold.h"
 #endif
 
 /* Streaming stores are weakly ordered: this makes them visible before a block is published. */
@@ -150,19 +173,31 @@ static inline void finish_stores(void) {
 #endif
 }
 
+/* Says whether to touch a piece's page before storing to it. On Intel the line that this caches delays its streaming
+ * store by more than the early page walk saves. */
+static int warms_destinations(void) {
+#if defined(__x86_64__)
+    return !__builtin_cpu_is("intel");
+#else
+    return 1;
+#endif
+}
+
 struct method {
     const char *name;
     copy_crc_fn copy;
 };
 
-/* Lists the methods that this CPU can run, fastest first, and returns their number: at most three. */
+/* Lists the methods that this CPU can run, fastest first, and returns their number: at most four. */
 static int usable_methods(struct method *methods) {
     int count = 0;
 #if defined(__x86_64__)
     unsigned eax, ebx, ecx, edx;
-    if (__builtin_cpu_supports("avx2") && __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) && ecx >> 10 & 1)
+    if (__builtin_cpu_supports("avx2") && __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) && ecx >> 10 & 1) {
+        if (__builtin_cpu_supports("avx512f")) methods[count++] = (struct method){"avx512", copy_crc_wide_folding};
         methods[count++] = (struct method){"vpclmulqdq", copy_crc_folding};
-    if (__builtin_cpu_supports("sse4.2")) methods[count++] = (struct method){"sse4.2", copy_crc_chains};
+    }
+    if (__builtin_cpu_supports("sse4.2")) methods[count++] = (struct method){"sse4.2", copy_crc_lanes};
 #elif defined(HAS_INSTRUCTION)
     if (getauxval(AT_HWCAP) & HWCAP_CRC32) methods[count++] = (struct method){"armv8", copy_crc_chains};
 #endif

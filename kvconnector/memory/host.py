@@ -10,7 +10,7 @@ from kvconnector.memory import kernel
 from kvconnector.memory.gate import Gate
 from kvconnector.memory.kernel import Checksums, Int64s, Mask
 
-_STEP_BYTES = 32 << 20  # what one thread copies between two checks of the deadline
+_STEP_BYTES = 64 << 20  # what one thread copies between two checks of the deadline
 _SHARE_BYTES = 1 << 20  # less than this is not worth waking a thread for
 
 

@@ -60,14 +60,23 @@ def test_each_kernel_equals_the_fallback(native, pieces, blocks, shifts, seed, s
 
 @each_native
 @pytest.mark.parametrize("scatter", [True, False])
-def test_a_cut_file_fails_its_block_and_not_the_process(native, scatter, tmp_path):
+@pytest.mark.parametrize("count", [1, 127, 128, 129, 300])
+def test_a_cut_file_fails_its_blocks_and_no_others(native, scatter, count, tmp_path):
+    sizes, rng = (4096, 100, 3996), np.random.default_rng(count)
     with (tmp_path / "file").open("w+b") as file:
-        file.truncate(2 * 65536)
+        file.truncate((count + 2) * 8192)
         mapped = np.frombuffer(mmap.mmap(file.fileno(), 0), dtype=np.uint8)
-        os.truncate(file.fileno(), 65536)
-    engine, base = np.zeros(2 * 65536, dtype=np.uint8), mapped.ctypes.data
-    moves = arrays([[engine.ctypes.data, 65536, 65536]], [0, 1], [base + 65536, base])
-    assert native.move(scatter, *moves, np.zeros(2, dtype=np.uint32)).tolist() == [True, False]
+        os.truncate(file.fileno(), count * 8192 + 4096)
+    stored, tensors = mapped[: count * 8192].reshape(count, -1), [np.empty((count, size), np.uint8) for size in sizes]
+    for array in (stored, *tensors):
+        array[:] = rng.integers(256, size=array.shape)
+    blocks, slots, crcs = rng.permutation(count), np.arange(count), np.zeros(count, dtype=np.uint32)
+    slots[::127], slots[-1] = count, count + 1  # the first of these slots is cut after one piece, the second before
+    regions = [(tensor.ctypes.data, size, size) for tensor, size in zip(tensors, sizes, strict=True)]
+    faults = native.move(scatter, *arrays(regions, blocks, mapped.ctypes.data + 8192 * slots), crcs)
+    assert (faults == (slots >= count)).all()
+    assert (np.hstack(tensors)[blocks] == stored)[~faults].all()
+    assert crcs[~faults].tolist() == [kernel.checksum(b"", block.data) for block in stored[~faults]]
 
 
 def test_another_librarys_bus_error_handler_is_left_in_place():

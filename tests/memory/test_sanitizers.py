@@ -23,7 +23,7 @@ EXACT_FITS = """
 import numpy as np
 from kvconnector.memory import kernel
 for native in kernel.native_kernels():
-    for size in [*range(1, 200, 7), *range(500, 720, 3), 3071, 3072, 3073, 6144, 20000]:
+    for size in [*range(1, 200, 7), *range(500, 720, 3), 1023, 1024, 1087, 3071, 3072, 3073, 4096, 4159, 6144, 20000]:
         for shift in (0, 1, 33, 63):
             pieces = [np.full(size + number, number, np.uint8) for number in range(4)]
             whole = np.empty(shift + sum(map(len, pieces)), np.uint8)[shift:]
@@ -43,7 +43,7 @@ sys.exit(pytest.main([*tests, "-qsx", "-k", chosen, "-p", "no:cacheprovider", "-
 
 def sanitized(folder, code, right="", wrong=""):
     """Run `code` on a kernel in whose source `right` was replaced by `wrong`."""
-    for name in ("_kernel.c", "copy_crc.h"):
+    for name in ("_kernel.c", "copy_crc.h", "fold.h"):
         (folder / name).write_text((SOURCE / name).read_text().replace(right, wrong))
     flags = ["-O1", "-g", "-Wall", "-Wextra", "-Werror", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
     include, built = sysconfig.get_paths()["include"], folder / "_kernel.so"
