@@ -246,14 +246,15 @@ class Connector:
         """Remove every model's blocks in this namespace. Returns False if any backend could not."""
         return self._session.clear()
 
-    def close(self) -> None:
+    def close(self, *, timeout: float | None = None) -> None:
         """Finish the calls in flight, write blocks back to disk, and close the backends.
 
-        Takes at most KVC_TIMEOUT or 2 s, whichever is longer. Calls that are still running halfway end with the reason
-        `timeout`. Blocks that there is no time to write back stay in DRAM, and the next process writes them.
+        Takes at most `timeout` seconds, by default KVC_TIMEOUT or 2 s, whichever is longer. Calls that are still
+        running halfway end with the reason `timeout`. Blocks that there is no time to write back stay in DRAM, and the
+        next process writes them.
         """
         if self._owns_session:
-            self._session.close()
+            self._session.close(timeout)
 
     def __enter__(self) -> Connector:
         return self

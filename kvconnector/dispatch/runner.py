@@ -36,6 +36,12 @@ _AMPLE = 1.0  # seconds in which a working backend makes some progress
 _POOLS = {"lookup": (4, 4096), "load": (4, 4096), "save": (2, 256), "fill": (4, 256), "prefetch": (1, 1024)}
 
 
+def _checked(timeout: float | None) -> float | None:
+    if timeout is not None and not (isinstance(timeout, int | float) and 0 < timeout <= 86400):
+        raise ValueError(f"timeout must be more than 0 and at most 86400 seconds, not {timeout!r}")
+    return timeout
+
+
 class Session:
     """The open backends, threads and calls that a connector shares with those made by its `with_cache`."""
 
@@ -62,9 +68,7 @@ class Session:
 
         Raises `ValueError` for a bad timeout, after `close`, and in a forked process.
         """
-        if timeout is not None and not (isinstance(timeout, int | float) and 0 < timeout <= 86400):
-            raise ValueError(f"timeout must be more than 0 and at most 86400 seconds, not {timeout!r}")
-        seconds = timeout or max([tier.time_limit(verb) for tier in self._tiers])
+        seconds = _checked(timeout) or max([tier.time_limit(verb) for tier in self._tiers])
         self._check_usable()  # before the lock, which a fork may have copied while it was held
         with self._lock:
             self._check_usable()
@@ -85,7 +89,7 @@ class Session:
 
     def close(self, seconds: float | None = None) -> None:
         """Close everything within `seconds`, by default KVC_TIMEOUT. The calls in flight get the first half of that."""
-        began, seconds = time.monotonic(), seconds or max(self.settings.timeout, _LEAST_TO_CLOSE)
+        began, seconds = time.monotonic(), _checked(seconds) or max(self.settings.timeout, _LEAST_TO_CLOSE)
         if os.getpid() != self._pid:
             return
         with self._lock:

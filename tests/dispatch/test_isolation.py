@@ -269,6 +269,19 @@ def test_close_returns_while_calls_and_backends_hang(engine, hang, monkeypatch, 
     assert loading.result(0).reason == "timeout"
 
 
+def test_close_keeps_to_its_own_timeout_and_a_bad_one_closes_nothing(engine, hang):
+    connector = engine.connect(backend="near,far", timeout=1000)
+    with pytest.raises(ValueError, match="timeout must be more than 0"):
+        connector.close(timeout=0)
+    for store in stores(connector):
+        store.hooks.update(dram=hang, close=hang, drain=hang)
+    loading = connector.load_async(chain(4), engine.ids)
+    (closing := threading.Thread(target=connector.close, kwargs={"timeout": 0.4})).start()
+    closing.join(60)
+    assert not closing.is_alive()
+    assert loading.result(0).reason == "timeout"
+
+
 def test_close_lets_a_call_in_flight_finish_and_drains_until_nothing_is_left(engine, connector):
     (store,), left = stores(connector), [False, True, True]
     store.hooks.update(save=lambda: eventually(lambda: connector._session._closed), drain=left.pop)

@@ -19,6 +19,13 @@ from kvconnector_vllm.messages import Shard
 
 logger = init_logger("vllm.kvconnector")
 
+_CLOSE_SECONDS = 1.0
+
+
+def _close_opened(opening: Future[kvc.Connector]) -> None:
+    if not opening.exception():
+        opening.result().close(timeout=_CLOSE_SECONDS)
+
 
 class Store:
     """Owns a lookup-only connector over the layouts of every shard."""
@@ -103,8 +110,9 @@ class Store:
         return model
 
     def close(self) -> None:
-        if self._opening and not self._opening.exception():
-            self._opening.result().close()
+        """Close the connector. One that is still opening is not waited for, and is closed as soon as it is open."""
+        if self._opening:
+            self._opening.add_done_callback(_close_opened)
 
     def _open(self) -> kvc.Connector:
         shards = list(self._shards.values())

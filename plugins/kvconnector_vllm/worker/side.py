@@ -28,6 +28,7 @@ logger = init_logger("vllm.kvconnector")
 # this much.
 _IDLE_SECONDS = 0.02
 _IDLE_YIELD_SECONDS = 0.0005
+_CLOSE_SECONDS = 3.0  # vLLM kills an engine whose workers and scheduler together take over 5 s to shut down
 _NOTHING = kvc.Transfer(0, 0, {}, "unavailable")
 
 
@@ -183,7 +184,7 @@ class WorkerSide:
         if self._stop_watching:
             self._stop_watching()
         if self._store:
-            self._store.close()
+            self._store.close(timeout=_CLOSE_SECONDS)
 
     def _send_shard(self) -> None:
         self._report.shards.append(shard := self.shard)

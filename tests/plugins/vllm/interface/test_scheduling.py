@@ -393,6 +393,17 @@ def test_nothing_is_saved_from_a_forward_pass_that_failed(start, asynchronous):
     assert start().run(TEXT) == 0
 
 
+def test_shutdown_does_not_wait_out_the_timeout_of_a_stalled_store(start, faults, monkeypatch):
+    monkeypatch.setenv("KVC_TIMEOUT", "10000")
+    rig = start()
+    reached, _ = faults.hold("save")
+    rig.add(TEXT)
+    rig.until(reached.is_set)
+    (closing := threading.Thread(target=rig.close)).start()
+    closing.join(60)
+    assert not closing.is_alive()
+
+
 def test_engine_that_only_consumes_saves_nothing(start):
     consumer = start(transfer={"kv_connector": "kvconnector", "kv_role": "kv_consumer"})
     assert [consumer.run(TEXT), start().run(TEXT), consumer.run(TEXT)] == [0, 0, 192]
