@@ -11,9 +11,11 @@ from kvconnector.backend import Request
 from kvconnector.eviction.history import key_id
 from kvconnector.eviction.policy import Prompt, Ranking
 from kvconnector.local.blocks import Blocks
+from kvconnector.local.entries import Tail
 
 _MOST_ACCESSES = 1024
 _MOST_KEYS = 1 << 18
+_MOST_TAILS = 4096
 
 
 class Verb(enum.Enum):
@@ -53,7 +55,7 @@ class Access:
     hold_seconds: float = 0  # for an awaited save, how long its blocks are kept for the decode instance
     hold_id: int | None = None  # of the lease that does so
     written: int = 0  # how many DRAM slots the call has been given
-    last_serial: int | None = None  # of the last block that it has added to DRAM
+    tail: Tail | None = None  # from this call or, until it adds a block, from the save that it continues
     floor: int = 0  # the eviction rank of the last block that the call evicted
     overflowed: bool = False  # DRAM had no room to promote some of its blocks
     ranked: RecordedRanking | None = None
@@ -72,6 +74,28 @@ class Access:
         """Whether this saves only blocks that were generated after the prompt."""
         is_past_prompt = self.prompt is not None and self.blocks.depths[0] + self.start >= self.prompt.blocks
         return self.verb is Verb.SAVE and is_past_prompt
+
+
+class Tails:
+    """Remembers where recent saves ended in one DRAM store, so that the next save of each chain need not search."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._by_key: dict[bytes, Tail] = {}
+
+    def keep(self, access: Access) -> None:
+        if access.tail and access.tail.place == access.end - 1:
+            key = access.blocks.keys[access.end - 1]
+            with self._lock:
+                self._by_key[key] = access.tail
+                if len(self._by_key) > _MOST_TAILS:
+                    del self._by_key[next(iter(self._by_key))]
+
+    def take(self, access: Access) -> Tail | None:
+        """Return the tail that `access` continues. Only one save gets it, as it may use the serial numbers after it."""
+        with self._lock:
+            tail = self._by_key.pop(access.blocks.keys[access.start - 1], None) if access.start else None
+        return tail and Tail(access.start - 1, tail.serial)
 
 
 class Backlog:

@@ -1,6 +1,7 @@
 """Implements the backend contract on top of the DRAM tier and the disk tier."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,7 @@ from kvconnector.local.claims import record
 from kvconnector.local.disk.store import Disk
 from kvconnector.local.dram.allocation import Evict
 from kvconnector.local.dram.store import Dram, Written
-from kvconnector.local.entries import leading, without
+from kvconnector.local.entries import NO_ENTRIES, leading, without
 from kvconnector.local.folder import Folder
 from kvconnector.local.index import runs, tables
 from kvconnector.local.inventory import TierInventory
@@ -98,7 +99,8 @@ class LocalBackend(Backend):
         blocks = access.blocks
         overflow = 0  # blocks that went straight to the disk
         for wanted in blocks.batches(wanted_places(request)):
-            if len(known := self._dram.find(blocks, wanted, remaining).places):
+            ask = partial(Dram.already_saved, access=access, places=wanted, remaining=remaining)
+            if len(known := (self._dram.attempt(ask, remaining) or NO_ENTRIES).places):
                 request.report(known, Status.OK, "dram")
                 access.found += leading(np.arange(access.found, access.found + len(known)), known)
             waiting = without(wanted, known)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,6 +12,13 @@ from kvconnector.memory.kernel import Int64s, Mask
 
 Span = tuple[int, int]
 """A first number, and the number after the last."""
+
+
+class Tail(NamedTuple):
+    """The last block that was added to a chain in DRAM."""
+
+    place: int
+    serial: int
 
 
 class Entries:

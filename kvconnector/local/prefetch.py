@@ -67,7 +67,8 @@ class Prefetcher:
 
     def _lease(self, access: Access, lease: leases.Lease, places: Int64s, known: Entries, remaining: Clock) -> None:
         for batch in access.blocks.batches(places):
-            if len(entries := known[among(known.places, batch)]) < len(batch):
+            entries = known if np.array_equal(known.places, batch) else known[among(known.places, batch)]
+            if len(entries) < len(batch):
                 self._reader.promote(access, without(batch, entries.places), remaining)
                 entries = self._dram.find(access.blocks, batch, remaining)
             if entries and remaining():
@@ -79,9 +80,13 @@ class Prefetcher:
         remaining, hint, layout = clock_of(request), request.hint, request.layout
         assert hint is not None
         window_blocks = -(-(layout.window or 0) // layout.block_size)
-        located = list(self._reader.locate(blocks, wanted_places(request), remaining))
-        places = np.sort(np.concatenate([tier.places for batch in located for tier in batch]))[-window_blocks:]
-        held = Entries.joined([in_dram for in_dram, _ in located])
+        places = wanted_places(request)
+        held = self._dram.attempt(lambda dram: dram.find(blocks, places, remaining, to_read=False), remaining)
+        if not held or len(held) < len(places):
+            located = list(self._reader.locate(blocks, places, remaining))
+            places = np.sort(np.concatenate([tier.places for batch in located for tier in batch]))
+            held = Entries.joined([in_dram for in_dram, _ in located])
+        places = places[-window_blocks:]
         ask = partial(Dram.lease_budget, held=held, slot=blocks.slot, remaining=remaining, exact=exact)
         if not (budget := self._dram.attempt(ask, remaining) if len(places) else None):
             return places[:0], held

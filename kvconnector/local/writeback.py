@@ -58,7 +58,7 @@ class Writeback:
         if dram := self._dram.opened:
             dram.note_access(access)
         self._stands |= access.verb is Verb.SAVE
-        if self._both and access.found:
+        if self._both and access.found and not access.saves_output:  # the calls for its prompt have done that
             self._accesses.add(access, supersedes=True)
         # Waking the thread takes the GIL from the engine, so little work waits for the thread's next round.
         self._saved_bytes += access.written * access.blocks.slot * (self._both and access.verb is Verb.SAVE)
@@ -167,7 +167,8 @@ class Writeback:
         """Mark the first `end` blocks of a chain in use as dirty if the disk lacks them or will soon evict them."""
 
         def refresh(dram: Dram, places: Int64s) -> None:
-            if (found := dram.find(blocks, places, remaining)) and (clean := dram.dirty.only_clean(found, remaining)):
+            found = dram.find(blocks, places, remaining, to_read=False)
+            if found and (clean := dram.dirty.only_clean(found, remaining)):
                 safe = self._disk.attempt(
                     lambda disk: disk.far_from_eviction(blocks, clean.places, remaining), remaining
                 )

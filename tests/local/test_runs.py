@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import kvconnector as kvc
 from kvconnector.local import staging
+from kvconnector.local.writeback import Writeback
 from kvconnector.testing.client import Client
 from tests.local import check_arena, query
 from tests.support import BLOCK, Engine, chain, metric
@@ -100,3 +101,34 @@ def test_generated_blocks_evict_other_chains_and_go_before_their_prompt(eviction
         engine.save(connector, chain(25, 2))
         assert connector.lookup(chain(90)) + connector.lookup(chain(30, 1)) == 75  # no block is cut off from its head
         assert metric(connector, "backend_faults_total", backend="local", kind="damaged") == 0
+
+
+def test_a_chain_that_is_saved_block_by_block_takes_one_row_for_each_section(store, monkeypatch):
+    monkeypatch.setattr(Writeback, "_work", lambda _: None)  # or it would rank the chain again, and end a run
+    with (engine := small_engine()).connect(disk_size=0) as connector:
+        for blocks in range(1, 101):
+            assert engine.save(connector, chain(blocks, prompt_length=BLOCK), blocks - 1).blocks == 1
+        assert rows(store["dram"]) <= 3  # the prompt's block is ranked apart
+        assert engine.load(connector, chain(100)).blocks == 100
+
+
+@settings(max_examples=25, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(st.lists(st.tuples(st.integers(0, 1), st.integers(1, 3), st.integers(0, 5)), min_size=4, max_size=20))
+def test_two_engines_that_generate_the_same_blocks_store_each_once(store, steps):
+    shutil.rmtree(store["dram"], ignore_errors=True)
+    engine, ends, stored = small_engine(window=LONGEST * BLOCK), [58, 58], set(range(58))
+    clients = [Client(engine, disk_size=0) for _ in ends]
+    with clients[0].connector as first, clients[1].connector:
+        engine.save(first, chain(58, prompt_length=58 * BLOCK))
+        for number, count, removed in steps:
+            start, end = ends[number], ends[number] + count
+            grown = chain(end, prompt_length=58 * BLOCK)
+            assert engine.save(clients[number].connector, grown, start).blocks == count
+            stored.update(range(start, end))
+            if removed < 2:
+                clients[1 - number].remove(grown, [end - 1 - removed])
+                stored.discard(end - 1 - removed)
+            ends[number] = end
+        assert first.stored(chain(max(ends))) == [place in stored for place in range(max(ends))]
+    assert query(store["dram"], "SELECT count(*) FROM blocks") == [(len(stored),)]
+    check_arena(store["dram"])

@@ -92,7 +92,7 @@ class RankWriter:
             self._write_history(txn, tick, ranking)
         advance(txn, ranking.now)
         for places in blocks.batches(np.arange(access.end)):
-            if stored := search.find(txn, blocks, places):
+            if stored := search.find(txn, blocks, places, to_read=False):
                 _set_ranks(txn, stored, ranking, tick)
         if (parent := blocks.parent_of(0)) and not blocks.windowed:
             _raise_ancestors(txn, parent, int(ranking.ranks(np.arange(1))[0]) + visit.first, tick)

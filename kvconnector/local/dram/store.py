@@ -20,14 +20,14 @@ from kvconnector.backend import printable
 from kvconnector.base import defaults
 from kvconnector.base.pages import PAGE
 from kvconnector.eviction import policy
-from kvconnector.local.access import Access, Backlog, RecordedRanking, Verb
+from kvconnector.local.access import Access, Backlog, RecordedRanking, Tails, Verb
 from kvconnector.local.blocks import SECTION_BLOCKS, Blocks, Clock, Sink, Source
 from kvconnector.local.dram import leases, ranking, space
 from kvconnector.local.dram.allocation import Evict, SlotSearch
 from kvconnector.local.dram.arena import Arena
 from kvconnector.local.dram.dirty import DirtyBlocks
 from kvconnector.local.dram.owners import Owner
-from kvconnector.local.entries import Entries, Span, among, spans
+from kvconnector.local.entries import NO_ENTRIES, Entries, Span, Tail, among, spans
 from kvconnector.local.folder import is_current, open_private
 from kvconnector.local.index import runs, search, tables, upgrade
 from kvconnector.local.index.database import Damaged, Database, Transaction
@@ -91,6 +91,7 @@ class Dram:
         self.to_remove = Removals()
         self.accesses = Backlog()
         self._outputs = Backlog()  # saves of generated blocks that borrowed a ranking
+        self._tails = Tails()
         self._owner: Owner | None = None
         self._abandoned: deque[int] = deque()  # the reservations of writes that failed
         self._withdrawn: deque[int] = deque()  # ids of the leases to release
@@ -100,9 +101,17 @@ class Dram:
     def intact(self) -> bool:
         return self.database.intact() and self._arena.intact()
 
-    def find(self, blocks: Blocks, places: Int64s, remaining: Clock) -> Entries:
+    def find(self, blocks: Blocks, places: Int64s, remaining: Clock, *, to_read: bool = True) -> Entries:
         with self.database.reading(remaining) as txn:
-            return self.readable(blocks, search.find(txn, blocks, places))
+            return self.readable(blocks, search.find(txn, blocks, places, to_read=to_read))
+
+    def already_saved(self, access: Access, places: Int64s, remaining: Clock) -> Entries:
+        """Return the entries of those of a save's `places` that need not be written."""
+        access.tail = access.tail or self._tails.take(access)
+        with self.database.reading(remaining) as txn:
+            if search.are_new(txn, access.blocks, places, access.tail):
+                return NO_ENTRIES
+            return self.readable(access.blocks, search.find(txn, access.blocks, places))
 
     def stored(self, blocks: Blocks, wanted: Sequence[int], remaining: Clock) -> list[Span]:
         """Return the spans of `wanted` that `find` would give. Without a window, it may stop after a gap."""
@@ -156,6 +165,8 @@ class Dram:
     def note_access(self, access: Access) -> None:
         """Queue `access` for the next write transaction, which updates eviction ranks and ends a load's lease."""
         access.ended = leases.now()
+        if access.verb is Verb.SAVE:
+            self._tails.keep(access)
         if access.verb is Verb.LOAD or not self._rank_writer.has_ranked(access):
             is_output = access.saves_output and access.written > 0
             (self._outputs if is_output else self.accesses).add(access, supersedes=is_output)
@@ -232,11 +243,12 @@ class Dram:
     def _publish(
         self, access: Access, places: Int64s, reserved: _Reserved, crcs: Int64s, dirty: bool, remaining: Clock
     ) -> bool:
-        blocks, positions, ranked, last_serial = access.blocks, reserved.positions, reserved.ranked, access.last_serial
+        blocks, positions, ranked, tail = access.blocks, reserved.positions, reserved.ranked, access.tail
         with self.database.writing(remaining) as txn:
             if not space.redeem(txn, reserved.number, reserved.owner):
                 return False
-            if duplicates := search.find(txn, blocks, places):  # another writer published these first
+            # Another writer may have published some of these first.
+            if not search.are_new(txn, blocks, places, tail) and (duplicates := search.find(txn, blocks, places)):
                 is_new = ~among(places, duplicates.places)
                 space.free_slots(txn, positions[~is_new], blocks.slot)
                 places, positions, crcs = places[is_new], positions[is_new], crcs[is_new]
@@ -244,9 +256,9 @@ class Dram:
                 ranks, first = ranked.ranking.ranks(places), reserved.number * upgrade.SERIALS_PER_TICK
                 formed = runs.form(blocks, places, positions, crcs, ranks, used=ranked.tick, dirty=self._disk * dirty)
                 new = [run._replace(serial=first + at * SECTION_BLOCKS) for at, run in enumerate(formed)]
-                last_serial = runs.add(txn, blocks, new, last_serial)
+                tail = Tail(int(places[-1]), runs.add(txn, blocks, new, tail.serial if tail else None))
             self._hold(txn, access)
-        access.last_serial = last_serial
+        access.tail = tail
         return True
 
     def _hold(self, txn: Transaction, access: Access) -> None:
@@ -259,7 +271,7 @@ class Dram:
         if not first:  # a chain that starts in the middle cannot find its earlier chunks again
             leases.release(txn, [access.hold_id])
         until = leases.now() + int(1000 * access.hold_seconds)
-        stored = search.find(txn, access.blocks, np.arange(access.end))
+        stored = search.find(txn, access.blocks, np.arange(access.end), to_read=False)
         leases.add(
             txn,
             leases.Lease(access.hold_id, access.request_id, until, first + access.end),

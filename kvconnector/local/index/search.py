@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kvconnector.local.blocks import BATCH_BLOCKS, SECTION_BLOCKS, Blocks
-from kvconnector.local.entries import NO_ENTRIES, Entries, Span, among, counted_up, spans
+from kvconnector.local.entries import NO_ENTRIES, Entries, Span, Tail, among, counted_up, spans
 from kvconnector.local.index import runs
 from kvconnector.local.index.database import Damaged, Transaction
 from kvconnector.local.index.run import CRC, POSITION, unpack_positions
@@ -27,6 +27,11 @@ _HEADS_AND_OTHERS = (
     f"WHERE item.value > 1 AND (EXISTS (SELECT 1 FROM runs WHERE section = {runs.KEY}) "
     "OR EXISTS (SELECT 1 FROM runs WHERE section = :scope))"
 )
+_ARE_NEW = (
+    "SELECT substr(keys, -32) = :parent "
+    f"AND NOT EXISTS (SELECT 1 FROM json_each(:items) AS item CROSS JOIN runs ON runs.key = {runs.KEY}) "
+    "FROM runs WHERE serial <= :serial ORDER BY serial DESC LIMIT 1"
+)
 _WITHOUT_BLOBS = "number, serial, count, slot, high, hex(last), '', ''"
 _WITH_BLOBS = "number, serial, count, slot, high, hex(last), hex(positions), hex(crcs)"
 
@@ -42,9 +47,24 @@ class _Match(NamedTuple):
     crcs: str
 
 
-def find(txn: Transaction, blocks: Blocks, places: Int64s) -> Entries:
-    """Return the entries of those of `places` that are stored. Both ascend. Raises `Damaged` for an invalid row."""
-    return Entries.joined([_find(txn, blocks, batch) for batch in blocks.batches(places)])
+def find(txn: Transaction, blocks: Blocks, places: Int64s, *, to_read: bool = True) -> Entries:
+    """Return the entries of those of `places` that are stored. Both ascend. Raises `Damaged` for an invalid row.
+
+    Unless they are `to_read`, each has the highest position in its run and no checksum, which is quicker.
+    """
+    return Entries.joined([_find(txn, blocks, batch, to_read) for batch in blocks.batches(places)])
+
+
+def are_new(txn: Transaction, blocks: Blocks, places: Int64s, tail: Tail | None) -> bool:
+    """Say cheaply that none of a few `places` is stored, if they follow `tail`. False means that `find` must be asked.
+
+    If the run of the block before them still ends with it, a run that holds any of them must begin with one of them.
+    This holds only in DRAM, which has each block once.
+    """
+    if not (tail and places[0] == tail.place + 1 and places[-1] - tail.place == len(places) <= SECTION_BLOCKS):
+        return False
+    parent, *keys = blocks.keys[tail.place : tail.place + 1 + len(places)]
+    return bool(txn.run(_ARE_NEW, serial=tail.serial, parent=parent, items=[0] * len(keys), keys=b"".join(keys)))
 
 
 def stored(txn: Transaction, blocks: Blocks, wanted: range) -> tuple[list[Span], int]:
@@ -66,14 +86,14 @@ def stored(txn: Transaction, blocks: Blocks, wanted: range) -> tuple[list[Span],
     return found, highest
 
 
-def _find(txn: Transaction, blocks: Blocks, places: Int64s) -> Entries:
-    if not (matches := _search(txn, blocks, spans(places), _WITH_BLOBS)):
+def _find(txn: Transaction, blocks: Blocks, places: Int64s, to_read: bool) -> Entries:
+    if not (matches := _search(txn, blocks, spans(places), _WITH_BLOBS if to_read else _WITHOUT_BLOBS)):
         return NO_ENTRIES
-    firsts, counts, serials, _, positions, crcs = zip(*matches, strict=True)
+    firsts, counts, serials, highs, positions, crcs = zip(*matches, strict=True)
     table = np.empty((4, sum(counts)), dtype=np.int64)
     table[0], table[1] = counted_up(firsts, counts), counted_up(serials, counts)
-    table[2] = unpack_positions(bytes.fromhex("".join(positions)))
-    table[3] = np.frombuffer(bytes.fromhex("".join(crcs)), CRC)
+    table[2] = unpack_positions(bytes.fromhex("".join(positions))) if to_read else np.array(highs).repeat(counts)
+    table[3] = np.frombuffer(bytes.fromhex("".join(crcs)), CRC) if to_read else 0
     if table.shape[1] == len(places) and (table[0] == places).all():
         return Entries(table)
     # The disk can hold a block in two runs, if one was written from a row of format 1.
