@@ -30,7 +30,7 @@ def test_the_host_benchmark_gives_cpu_and_wall_time_for_each_call(store, monkeyp
         monkeypatch.setattr(import_module("kvconnector.cli.bench.host"), name, value)
     figures = json.loads(CliRunner().invoke(app, ["bench", "--host", "--rounds", "1", "--json"]).stdout)["results"]
     clocks = [figure["name"].rpartition(", ")[2] for figure in figures if figure["seconds"] > 0]
-    assert clocks == ["wall", "CPU"] * 7 + ["CPU"]
+    assert clocks == ["wall", "CPU"] * 7 + ["CPU", "user CPU"]
     assert not list(store["dram"].iterdir())
 
 

@@ -5,6 +5,7 @@ prompt's blocks, which scales with the machine as the bookkeeping does.
 """
 
 import hashlib
+import os
 import time
 from collections import defaultdict
 from collections.abc import Iterator
@@ -64,7 +65,10 @@ def measure(rounds: int, threads: int) -> Iterator[Figure]:
     for (name, clock), seconds in timings.seconds.items():
         yield cost(_SHAPE, f"{name}, {clock}", seconds, f"{_BLOCKS:,} SHA-256s", [unit] * len(seconds))
     few, many = zip(*((_fill(_FEW, threads), _fill(_MANY, threads)) for _ in range(min(rounds, 3))), strict=True)
-    yield cost("4 KiB blocks", f"fill and close {_MANY:,} blocks, CPU", many, f"that with {_FEW:,}", few)
+    # A virtual machine supplies a little memory far faster than a lot. That is system time, which user CPU leaves out.
+    for at, clock in enumerate(("CPU", "user CPU")):
+        what, limits = f"fill and close {_MANY:,} blocks, {clock}", [run[at] for run in few]
+        yield cost("4 KiB blocks", what, [run[at] for run in many], f"that with {_FEW:,}", limits)
 
 
 def _time_a_rank(timings: _Timings, settings: dict[str, Any], rounds: int) -> None:
@@ -105,16 +109,16 @@ def _time_the_scheduler(timings: _Timings, settings: dict[str, Any], rounds: int
                 queued.withdraw()
 
 
-def _fill(blocks: int, threads: int) -> float:
-    """Return the CPU seconds to save `blocks` blocks to a new store, and to write them all to its disk."""
+def _fill(blocks: int, threads: int) -> tuple[float, float]:
+    """Return the CPU and the user CPU seconds to save `blocks` blocks to a new store, and to write them to its disk."""
     length, size = 2000, blocks * _BLOCK_BYTES
     prompts = [_prompt(number, length) for number in range(blocks // length)]
     with scratch(backend="local", dram_size=size, disk_size=2 * size, threads=threads) as settings:
         with kvc.connect(MODEL, _cache(0), **settings) as rank:
-            began = time.process_time()
+            began, user = time.process_time(), os.times().user
             for prompt in prompts:
                 require_complete(rank.save(prompt, _TABLE))
-        return time.process_time() - began
+        return time.process_time() - began, os.times().user - user
 
 
 def _unit() -> float:
