@@ -10,7 +10,6 @@
 #include "copy_crc.h"
 
 #define PIECES_AHEAD 2
-#define TILE_BLOCKS 128
 
 struct region {
     int64_t address, stride, size;
@@ -81,10 +80,10 @@ static inline uint8_t *in_object(const struct batch *batch, struct cursor piece)
     return (uint8_t *)(uintptr_t)(batch->objects[piece.at] + piece.offset);
 }
 
-/* Goes to the next piece, or returns 0 after the last. A tile of blocks is copied one region at a time, because the
- * pieces of one tensor share page tables. Under a hypervisor a page walk costs as much as copying a small piece. */
+/* Goes to the next piece, or returns 0 after the last. A tile of blocks is copied one region at a time. */
 static inline int step(const struct batch *batch, struct cursor *piece) {
-    Py_ssize_t end = piece->tile + TILE_BLOCKS < batch->count ? piece->tile + TILE_BLOCKS : batch->count;
+    Py_ssize_t end = piece->tile + tuning.tile_blocks;
+    if (end > batch->count) end = batch->count;
     if (piece->at + 1 < end)
         piece->at++;
     else if (piece->region + 1 < batch->regions + batch->region_count)
@@ -99,7 +98,7 @@ static inline int step(const struct batch *batch, struct cursor *piece) {
 /* Copies from `*current` to the batch's end. A bus error leaves `*current` at the piece that caused it. */
 __attribute__((noinline)) static void move_pieces(const struct batch *batch, volatile struct cursor *current) {
     struct cursor next = *current, later = next;
-    int warms = !batch->scatter || warms_destinations();
+    int warms = !batch->scatter || tuning.warms_destinations;
     for (int ahead = 0; ahead < PIECES_AHEAD; ahead++) step(batch, &later);
     for (int more = 1; more; step(batch, &later)) {
         struct cursor piece = *current = next;
@@ -110,7 +109,7 @@ __attribute__((noinline)) static void move_pieces(const struct batch *batch, vol
             __builtin_prefetch(in_engine(batch, later) + later.region->size - 1);
         }
         const uint8_t *soon = batch->scatter ? in_object(batch, later) : in_engine(batch, later);
-        for (int line = 0; line < 4; line++) __builtin_prefetch(soon + 64 * line, 0, 2);
+        for (int line = 0; line < tuning.first_lines; line++) __builtin_prefetch(soon + 64 * line, 0, 2);
         uint8_t *engine = in_engine(batch, piece), *object = in_object(batch, piece);
         uint32_t *crc = batch->crcs + piece.at;
         *crc = ~(batch->scatter ? batch->copy(engine, object, piece.region->size, ~*crc, in_object(batch, next))
@@ -190,6 +189,7 @@ PyMODINIT_FUNC PyInit__kernel(void) {
     if (!method_count) {
         page_bytes = sysconf(_SC_PAGESIZE);
         make_tables();
+        choose_tuning();
         method_count = usable_methods(methods);
     }
     return PyModule_Create(&definition);

@@ -38,6 +38,14 @@ typedef uint32_t (*copy_crc_fn)(uint8_t *to, const uint8_t *from, size_t size, u
 
 typedef uint32_t skip_table[4][256]; /* advances a register over a fixed number of zero bytes */
 
+/* How to hide the latency of memory. What is fastest on Intel's Ice Lake costs AMD's Zen 3 a quarter of its speed. */
+static struct tuning {
+    int tile_blocks;        /* blocks that are copied one tensor at a time, since a tensor's pieces share page tables */
+    int first_lines;        /* cache lines of a later piece's source to prefetch */
+    unsigned early_bytes;   /* bytes to prefetch two pages ahead, since the CPU's prefetcher stops at a page's end */
+    int warms_destinations; /* touches a page before storing to it, which on Intel delays the streaming store */
+} tuning = {.tile_blocks = 1, .warms_destinations = 1};
+
 static uint32_t byte_table[256];
 static skip_table over_lane, over_short_lane;
 static uint64_t fold_factors[8]; /* for the low and the high half of each 128 bits of a vector */
@@ -173,13 +181,9 @@ static inline void finish_stores(void) {
 #endif
 }
 
-/* Says whether to touch a piece's page before storing to it. On Intel the line that this caches delays its streaming
- * store by more than the early page walk saves. */
-static int warms_destinations(void) {
+static void choose_tuning(void) {
 #if defined(__x86_64__)
-    return !__builtin_cpu_is("intel");
-#else
-    return 1;
+    if (__builtin_cpu_is("intel")) tuning = (struct tuning){.tile_blocks = 128, .first_lines = 4, .early_bytes = 512};
 #endif
 }
 

@@ -18,14 +18,13 @@ __attribute__((target(TARGET))) static uint32_t NAME(uint8_t *to, const uint8_t 
         sums[lane] = held[lane];
     }
     sums[0] ^= (VECTOR){crc};
-    size_t at = 128;
+    size_t at = 128, early_bytes = tuning.early_bytes;
     for (; at + 128 <= size; at += 128) {
         size_t reach = at + PAGE_BYTES;
         uintptr_t ahead = reach < size ? (uintptr_t)from + reach : (uintptr_t)next + (reach - size);
         __builtin_prefetch((const void *)ahead);
         __builtin_prefetch((const void *)(ahead + 64));
-        /* The CPU's own prefetcher stops at the end of a page, so start it early on a second one. */
-        if ((ahead & (PAGE_BYTES - 1)) < 512 && reach + PAGE_BYTES < size) {
+        if ((ahead & (PAGE_BYTES - 1)) < early_bytes && reach + PAGE_BYTES < size) {
             __builtin_prefetch((const void *)(ahead + PAGE_BYTES), 0, 2);
             __builtin_prefetch((const void *)(ahead + PAGE_BYTES + 64), 0, 2);
         }

@@ -58,8 +58,11 @@ def sanitized(folder, code, right="", wrong=""):
     return subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True, timeout=280)
 
 
-def test_the_kernels_tests_pass_under_the_sanitizers(tmp_path):
-    ended = sanitized(tmp_path, EXACT_FITS + KERNEL_TESTS)
+@pytest.mark.parametrize("intel", ["0", "1"])
+def test_the_kernels_tests_pass_under_the_sanitizers_with_either_tuning(tmp_path, intel):
+    vendor = '__builtin_cpu_is("intel")'
+    assert vendor in (SOURCE / "copy_crc.h").read_text()
+    ended = sanitized(tmp_path, EXACT_FITS + KERNEL_TESTS, vendor, intel)
     assert ended.returncode == 0, ended.stdout + ended.stderr
     assert "moved" in ended.stdout and " passed" in ended.stdout
 
