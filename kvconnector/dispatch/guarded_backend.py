@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import random
 import threading
 import time
@@ -99,8 +100,11 @@ class GuardedBackend:
     def time_limit(self, verb: Verb) -> float:
         """Return the seconds that this backend gets for a call."""
         timeout = self._settings.timeout
-        if self._backend and (own := self._backend.time_limit(verb)):
-            return own
+        try:
+            if (backend := self._backend) and (own := backend.time_limit(verb)) and 0 < own < math.inf:
+                return own
+        except Exception as error:  # noqa: BLE001 - the backend boundary
+            self._count("unavailable", f"its time_limit failed: {_explain(error)}")
         return max(timeout * _LOOKUP_SHARE, min(timeout, _SHORTEST_LOOKUP)) if verb == "lookup" else timeout
 
     def is_up(self, verb: Verb = "load") -> bool:

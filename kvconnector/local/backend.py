@@ -1,6 +1,7 @@
 """Implements the backend contract on top of the DRAM tier and the disk tier."""
 
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, wait
 from functools import partial
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import numpy as np
 
 from kvconnector.backend import Backend, Request, Scope, Status
 from kvconnector.base.errors import ConfigError
+from kvconnector.base.threads import in_background
 from kvconnector.local import staging
 from kvconnector.local.access import Access, Verb
 from kvconnector.local.blocks import Blocks, clock_of, scope_id, wanted_places, within
@@ -17,7 +19,7 @@ from kvconnector.local.dram.allocation import Evict
 from kvconnector.local.dram.store import Dram, Written
 from kvconnector.local.entries import NO_ENTRIES, leading, without
 from kvconnector.local.folder import Folder
-from kvconnector.local.index import runs, tables
+from kvconnector.local.index import runs, tables, upgrade
 from kvconnector.local.inventory import TierInventory
 from kvconnector.local.prefetch import Prefetcher
 from kvconnector.local.reader import Load, Reader
@@ -28,6 +30,7 @@ from kvconnector.settings import Settings
 
 _WRITE_BYTES = 256 << 20
 _OPEN_SECONDS = 4.0
+_HUNG_SECONDS = 5.0
 _CLEAR_SECONDS = 280.0
 
 
@@ -40,13 +43,13 @@ class LocalBackend(Backend):
         super().__init__(settings)
         _tier_sizes(settings)
         dram, disk = Folder.of(settings, "dram"), Folder.of(settings, "disk")
-        disk_id = 0 if settings.disk_size == 0 else disk.id
+        self._disk = RecoveringStore(Disk, disk, settings.disk_size, self.count_fault)
+        self._disk_opening: Future[None] | None = None
+        disk_id = self._open_disk(disk) if self._disk.enabled else 0
         self._dram = RecoveringStore(
             Dram, dram, settings.dram_size, self.count_fault, disk=disk_id, eviction=settings.eviction
         )
-        self._disk = RecoveringStore(Disk, disk, settings.disk_size, self.count_fault)
         self._dram.open(within(_OPEN_SECONDS))
-        self._disk.open(within(_OPEN_SECONDS))
         raise_if_all_down(self._dram, self._disk)
         self._writeback = Writeback(self._dram, self._disk, stands=not self.lookup_only)
         self._reader = Reader(self._dram, self._disk, self._writeback)
@@ -109,7 +112,8 @@ class LocalBackend(Backend):
                 waiting = waiting[(written := self._write_dram(request, access, batch)) :]
                 if written < len(batch):
                     break
-            written = self._write_disk(request, blocks, waiting, overflow) if len(waiting) else 0
+            uses_disk = len(waiting) and not self._avoids_disk(request)
+            written = self._write_disk(request, blocks, waiting, overflow) if uses_disk else 0
             overflow += written
             if written < len(waiting):
                 raise_if_all_down(self._dram, self._disk)
@@ -123,15 +127,20 @@ class LocalBackend(Backend):
     def remove(self, request: Request) -> None:
         blocks, places, remaining = Blocks.of(request), wanted_places(request), clock_of(request)
 
-        def remove_from(store: Dram | Disk) -> None:
+        def remove_from(store: Dram | Disk) -> int:
+            removed = 0
             for _ in range(2):  # the disk can hold a second copy
-                store.to_remove.add(store.find(blocks, places, remaining).serials)
+                store.to_remove.add(serials := store.find(blocks, places, remaining).serials)
                 store.commit_deferred(remaining)
+                removed += len(serials)
+            return removed
 
-        self._dram.attempt(remove_from, remaining)
-        if not request.transient:  # a transient block is never written back, so there is no copy to cancel
+        in_dram = self._dram.attempt(remove_from, remaining)
+        # A transient block is never written back, so it has no copy to cancel, and is in one tier only.
+        if not request.transient:
             self._disk.attempt(lambda disk: disk.count_removal(remaining), remaining)
-        self._disk.attempt(remove_from, remaining)
+        if not request.transient or (in_dram != len(places) and not self._avoids_disk(request)):
+            self._disk.attempt(remove_from, remaining)
         request.report(request.wanted, Status.OK)
 
     def prefetch(self, request: Request) -> None:
@@ -186,6 +195,26 @@ class LocalBackend(Backend):
             return False  # the failed tier may hold a claim by another digest
         # The claim is recorded even in an empty store, because an engine of an older release may be about to fill it.
         return record([folder for folder, _ in seen], claims) and any(holds for _, holds in seen)
+
+    def _open_disk(self, folder: Folder) -> int:
+        """Open the disk tier, and return its folder's id. If the disk hangs, it is left to open in the background."""
+        resolved = [folder]
+
+        def resolve_and_open() -> None:
+            resolved.append(folder.resolved())
+            self._disk.open(within(_OPEN_SECONDS))
+
+        opening = self._disk_opening = in_background("open-disk", resolve_and_open)
+        while not wait([opening], _HUNG_SECONDS).done:
+            if not upgrade.is_advancing():
+                self.count_fault("timeout", f"the disk tier in {str(folder.root)!r} does not answer")
+                return resolved[-1].id
+        opening.result()
+        return resolved[-1].id
+
+    def _avoids_disk(self, request: Request) -> bool:
+        """Keep warm-up, which goes to the disk when DRAM is full, from failing on a disk that has not answered yet."""
+        return request.transient and self._dram.enabled and bool(self._disk_opening and not self._disk_opening.done())
 
     def _continue(self, request: Request, rest: Callable[[], None] | None) -> bool:
         """Leave the `rest` of a request, which needs the disk, to the disk's threads. Says whether it did."""

@@ -65,8 +65,13 @@ class Folder:
 
     @property
     def id(self) -> int:
-        """A positive number that is derived from the folder's real path."""
-        return int.from_bytes(hashlib.sha256(os.fsencode(os.path.realpath(self.path))).digest()[:6], "little") + 1
+        """A positive number that is derived from the path. Take that of `resolved`, on which all processes agree."""
+        return int.from_bytes(hashlib.sha256(os.fsencode(self.path)).digest()[:6], "little") + 1
+
+    def resolved(self) -> "Folder":
+        """Return the same folder under its real path. This asks the file system, and so may hang."""
+        real = Path(os.path.realpath(self.path))
+        return Folder(real.parent, real.name, self.variable)
 
     def store(self, create: Callable[[Path], None], remaining: Clock) -> Path:
         """Return the path of the store. If there is none, `create` is called to fill an empty folder with one.

@@ -6,6 +6,7 @@ a background thread. In every process, that thread also commits the index update
 
 import threading
 import time
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -31,7 +32,7 @@ _BACKGROUND_SECONDS = 2.0  # the timeout of one step of background work
 _BACKOFF_SECONDS = 2.0  # how long write-back pauses after a failure
 _TURN_SECONDS = 1.0  # a process that has the turn and cleans nothing for this long is probably stopped
 _POLL_SECONDS = 0.002
-_AMPLE_SECONDS = 1.0  # a flush that had this long and timed out counts as a failure of the disk
+_AMPLE_SECONDS = 1.0  # flushes that time out for this long in all, with no success between, mean a failed disk
 
 
 class Writeback:
@@ -47,7 +48,7 @@ class Writeback:
         self._accesses = Backlog()
         self._saved_bytes = 0  # since the background thread was last woken
         self._turn_is_stuck = False
-        self._backoff_until = 0.0
+        self._backoff_until = self._fruitless_seconds = 0.0
         self._left_to_drain: int | None = None
         self._wanted, self._stopped = threading.Event(), threading.Event()
         self._working = threading.Lock()
@@ -117,12 +118,12 @@ class Writeback:
         The first call stops the background thread and counts the dirty blocks. No more than that count are waited for,
         because other processes may keep adding some.
         """
+        remaining = within(seconds)
         if self._left_to_drain is None:
             self.stop(seconds)
-            self._write_deferred()
+            self._write_deferred(within(remaining() / 2))
             counted = self._dram.attempt(lambda dram: dram.dirty.count(within(BRIEF_SECONDS)), within(BRIEF_SECONDS))
             self._left_to_drain = (counted or 0) if self._both else 0
-        remaining = within(seconds)
         while self._left_to_drain > 0 and remaining():
             flushed = self._flush(within(seconds))
             self._left_to_drain = self._left_to_drain - flushed if flushed else 0
@@ -143,7 +144,7 @@ class Writeback:
             with self._working:
                 self._wanted.clear()
                 while not self._stopped.is_set():
-                    self._write_deferred()
+                    self._write_deferred(lambda: not self._stopped.is_set())
                     if not (self._is_elected() and self._flush(within(_BACKGROUND_SECONDS))):
                         break
         self._resign()
@@ -158,10 +159,13 @@ class Writeback:
         if dram := self._dram.opened:
             dram.dirty.resign()
 
-    def _write_deferred(self) -> None:
+    def _write_deferred(self, goes_on: Callable[[], object]) -> None:
         self.commit_deferred(within(BRIEF_SECONDS))
         for access in self._accesses.take_all():
-            self._rewrite_at_risk(access.blocks, access.end, within(BRIEF_SECONDS))
+            if goes_on():
+                self._rewrite_at_risk(access.blocks, access.end, within(BRIEF_SECONDS))
+            else:
+                self._accesses.add(access, supersedes=True)
 
     def _rewrite_at_risk(self, blocks: Blocks, end: int, remaining: Clock) -> None:
         """Mark the first `end` blocks of a chain in use as dirty if the disk lacks them or will soon evict them."""
@@ -182,7 +186,7 @@ class Writeback:
 
     def _flush(self, remaining: Clock) -> int:
         """Have one batch of dirty blocks written to the disk, and return how many were marked clean."""
-        flushed, had_time = None, remaining() >= _AMPLE_SECONDS
+        flushed, allowed = None, remaining()
         if self._flushing.acquire(timeout=remaining()):
             try:
                 flushed = self._dram.attempt(lambda dram: self._flush_in_turn(dram, remaining), remaining)
@@ -190,7 +194,8 @@ class Writeback:
                 self._flushing.release()
         # During a back-off, saves may evict blocks that are not on the disk yet. So a flush that failed only because
         # its caller had a short deadline must not start one.
-        if flushed is None and (had_time or remaining()):
+        self._fruitless_seconds = self._fruitless_seconds + allowed - remaining() if flushed is None else 0.0
+        if flushed is None and (self._fruitless_seconds >= _AMPLE_SECONDS or remaining()):
             self._backoff_until = time.monotonic() + _BACKOFF_SECONDS
         return flushed or 0
 

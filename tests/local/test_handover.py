@@ -75,3 +75,19 @@ def test_when_nobody_loads_the_oldest_prompts_make_room_for_the_newest(engine, s
             assert engine.save(prefill, chain(30, name)).blocks == 30
         assert [prefill.lookup(chain(30, name)) for name in range(10)] == [0] * 6 + [10, 30, 30, 30]
     assert query(store["dram"], "SELECT count(*) FROM leases") == [(3,)]
+
+
+@pytest.mark.parametrize(("loaded", "left"), [(10, 40), (38, 40), (39, 0)])
+def test_only_a_load_of_all_but_at_most_the_last_block_ends_a_hold(engine, loaded, left):
+    prompt = chain(40)
+    with engine.connect(role="prefill", **CAPS) as connector:
+        engine.save(connector, prompt)
+        assert engine.load(connector, prompt.head(loaded)).blocks == loaded
+    assert flood(engine, 1) == left
+
+
+def test_a_prompt_that_is_larger_than_dram_ends_no_other_hold():
+    with (engine := Engine(blocks=120, pieces=1, piece_bytes=16)).connect(role="prefill", **CAPS) as connector:
+        engine.save(connector, chain(40))
+        assert engine.save(connector, chain(120, 1)).reason == "full"
+        assert connector.lookup(chain(40)) == 40

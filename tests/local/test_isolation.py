@@ -1,5 +1,6 @@
 """A fault in one tier or one process leaves the healthy ones alone."""
 
+import itertools
 import os
 import shutil
 import sqlite3
@@ -8,9 +9,11 @@ from contextlib import suppress
 
 import pytest
 
+from kvconnector.local import backend
 from kvconnector.local.disk.store import Disk
-from kvconnector.local.index import errors
-from tests.local import SLOT, files, query
+from kvconnector.local.folder import Folder
+from kvconnector.local.index import errors, upgrade
+from tests.local import SLOT, files, flip, query
 from tests.support import Engine, chain, eventually, run
 
 
@@ -74,3 +77,59 @@ def test_the_store_that_replaces_a_damaged_one_has_the_operators_capacity(store,
             shutil.rmtree(store[tier]) if wiped else None
         eventually(lambda: engine.save(connector, chain(8)).blocks == 8)
     assert query(store[tier], "SELECT value FROM counters WHERE name = 'capacity'") == [(300 * SLOT,)]
+
+
+def test_saves_with_a_short_timeout_go_on_to_dram_while_the_disk_hangs(monkeypatch):
+    engine, released, hung, append = Engine(), threading.Event(), threading.Event(), Disk.append
+    with engine.connect(dram_size=8 * SLOT) as connector:
+        monkeypatch.setattr(
+            Disk, "append", lambda *given, **named: (hung.set(), released.wait(200), append(*given, **named))[2]
+        )
+        try:
+            engine.save(connector, chain(8))
+            assert hung.wait(100)
+            names = itertools.count(1)
+            eventually(
+                lambda: connector.save(chain(8, next(names)), engine.ids, timeout=0.5).by_tier == {"dram": 8}, 60
+            )
+        finally:
+            released.set()
+
+
+@pytest.mark.parametrize(("owner", "stalled"), [(Folder, "resolved"), (Disk, "__init__")], ids=["path", "index"])
+@pytest.mark.parametrize("dram_size", ["8m", 8 * SLOT], ids=["room for warm-up", "none"])
+def test_an_engine_starts_while_the_disk_hangs_and_uses_it_afterwards(monkeypatch, dram_size, owner, stalled):
+    engine, released, real = Engine(), threading.Event(), getattr(owner, stalled)
+    monkeypatch.setattr(backend, "_HUNG_SECONDS", 0.1)
+    monkeypatch.setattr(upgrade, "is_advancing", lambda: False)
+    monkeypatch.setattr(owner, stalled, lambda *given, **named: (released.wait(200), real(*given, **named))[1])
+    try:
+        with engine.connect(dram_size=dram_size) as connector:
+            assert engine.save(connector, chain(8)).by_tier == engine.load(connector, chain(8)).by_tier == {"dram": 8}
+            released.set()
+    finally:
+        released.set()
+    with engine.connect(dram_size=0) as connector:
+        assert engine.load(connector, chain(8)).by_tier == {"disk": 8}
+
+
+def test_a_block_that_the_disk_holds_twice_does_not_cost_the_tier(store):
+    with (engine := Engine()).connect(dram_size=0) as connector:
+        engine.save(connector, chain(8))
+        engine.save(connector, chain(8, 1))
+        query(
+            store["disk"],
+            "INSERT INTO runs SELECT serial + 100, 1, slot, scope, step, 4, 0, 0, 0, 0, 0, low, high, seal, "
+            "substr(keys, 129, 32), scope, NULL, positions, crcs, keys FROM runs ORDER BY serial LIMIT 1",
+        )
+        ((position,),) = query(store["disk"], "SELECT min(position) FROM blocks WHERE depth = 3")
+        flip(files(store["disk"], "segment-*")[0], position % (1 << 36))
+        assert engine.load(connector, chain(4)).blocks == 3
+        assert engine.save(connector, chain(8)).blocks == 8
+        assert [engine.load(connector, chain(8, name)).blocks for name in range(2)] == [8, 8]
+
+
+def test_an_error_in_a_backends_time_limit_does_not_reach_the_engine(monkeypatch):
+    with (engine := Engine()).connect() as connector:
+        monkeypatch.setattr(backend.LocalBackend, "time_limit", lambda *_: 1 / 0)
+        assert (engine.save(connector, chain(8)).blocks, connector.lookup(chain(8))) == (8, 8)

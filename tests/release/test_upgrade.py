@@ -3,13 +3,15 @@
 import json
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from textwrap import dedent
 
 import pytest
 
 from tests.local import check_arena, files, query
-from tests.support import ROOT, Engine, chain, spawn
+from tests.local.test_full import on_small_file_system
+from tests.support import ROOT, Engine, chain, run, spawn
 
 BLOCKS = 150
 OLD_ENGINE = f"""
@@ -72,19 +74,72 @@ def test_a_new_engine_takes_every_block_over_and_the_old_one_harms_none(release,
     check_arena(store["dram"])
 
 
-def test_a_conversion_that_is_killed_is_done_by_the_next_process(release, store):
+@pytest.mark.parametrize("statement", ["DROP TABLE pins", "DELETE FROM old_blocks", "DROP TABLE old_blocks"])
+def test_a_conversion_that_is_killed_is_done_by_the_next_process(release, store, statement):
     with old_engine(release):
         pass
     killed = """
         from kvconnector.local.index.database import Transaction
         run = Transaction.run
         def dying(txn, sql, **parameters):
-            return os.kill(os.getpid(), 9) if sql == "DROP TABLE blocks" else run(txn, sql, **parameters)
+            return os.kill(os.getpid(), 9) if sql.startswith(sys.argv[1]) else run(txn, sql, **parameters)
         Transaction.run = dying
-        Engine().connect()
+        Engine().connect(disk_size=0)
     """
-    with spawn(killed) as process:
+    with spawn(killed, statement) as process:
         assert process.wait(120) == -9
     assert files(store["dram"], "index.db")[0].parent.name.startswith("v2-")
     with (engine := Engine(BLOCKS, pieces=1)).connect() as connector:
         assert engine.load(connector, chain(BLOCKS)).by_tier == {"dram": BLOCKS}
+
+
+def filling(release, prompts, **settings):
+    """Return a program in which the release saves `prompts` of 1,000 small blocks, and prints how many it finds."""
+    return f"""
+import sys; sys.path.insert(0, {str(release.site)!r})
+from tests.support import *
+assert kvc.__file__.startswith({str(release.site)!r})
+with Engine(1000, pieces=1).connect(eviction="lru", **{settings!r}) as connector:
+    for name in range({prompts}):
+        connector.save(chain(1000, name), range(1000))
+    print(sum(connector.lookup(chain(1000, name)) for name in range({prompts})))
+"""
+
+
+def output_of(program):
+    return subprocess.run([sys.executable, "-c", program], cwd=ROOT, stdout=subprocess.PIPE, check=True).stdout
+
+
+def test_a_full_disk_tier_keeps_every_block(release):
+    found = int(output_of(filling(release, 24, dram_size=0, disk_size="80m")))
+    assert 10_000 < found < 24_000
+    for _ in range(2):
+        with Engine(1000, pieces=1).connect(dram_size=0) as connector:
+            assert sum(connector.lookup(chain(1000, name)) for name in range(24)) == found
+
+
+def test_processes_that_start_together_each_find_every_block(release):
+    assert int(output_of(filling(release, 20, dram_size="100m", disk_size=0))) == 20_000
+    code = """
+        from kvconnector.local.index import upgrade
+        upgrade._BATCH_BLOCKS = (500, 500)
+        with Engine(1000, pieces=1).connect(disk_size=0) as connector:
+            print(sum(connector.lookup(chain(1000, name)) for name in range(20)))
+    """
+    with ThreadPoolExecutor(3) as pool:
+        assert [int(printed) for printed in pool.map(run, [code] * 3)] == [20_000] * 3
+
+
+def test_a_store_on_a_full_tmpfs_is_converted_once_there_is_a_little_room(release, tmp_path):
+    old = filling(release, 12, dram_size="1g", disk_size=0, dram_dir=str(tmp_path / "small"))
+    code = f"""
+        print(int(subprocess.check_output([sys.executable, "-c", {old!r}])))
+        fill()
+        for room in (1 << 20, 5 << 20):
+            os.truncate(small / "ballast", (small / "ballast").stat().st_size - room)
+            with Engine(1000, pieces=1).connect(dram_dir=small, disk_size=0) as connector:
+                print(sum(connector.lookup(chain(1000, name)) for name in range(12)))
+    """
+    logged, printed = on_small_file_system(tmp_path, "96m", code)
+    assert printed == ["12000", "0", "12000"]
+    assert any("free some, and it goes on" in line for line in logged)

@@ -46,7 +46,7 @@ class Disk:
         self.store = store
         self.database = Database(store / "index.db", remaining)
         if is_current(store):
-            upgrade.convert(self.database, "disk", remaining)
+            upgrade.convert(self.database, store, remaining)
         with self.database.reading(remaining) as txn:
             stored = tables.counter(txn, "capacity")
         self.capacity = size or stored or inherited or defaults.default_disk_size(store)
@@ -236,7 +236,9 @@ class Disk:
             if not all(segment > 0 and 0 <= size < _SPAN for segment, size in segments.items()):
                 raise Damaged("the index holds an impossible segment")
             self._repair_tail(txn, segments, newest)
-            self._evict(txn, segments, self._budget())
+            # Otherwise only an append evicts, so a full store stays whole when converting it has enlarged its index.
+            if self._capacity_unrecorded:
+                self._evict(txn, segments, self._budget())
             yield txn, segments
         self._capacity_unrecorded = False
         self.to_remove.done(removed)

@@ -43,6 +43,14 @@ class Budget(NamedTuple):
     free: int
 
 
+class Loaded(NamedTuple):
+    """A recent load: its `Access.request_id`, the time at which it ended, and the depth up to which it asked."""
+
+    request: int
+    ended: int
+    reach: int
+
+
 def now() -> int:
     """Return the time on the clock of leases, in milliseconds."""
     return time.time_ns() // 1_000_000
@@ -82,11 +90,11 @@ def break_oldest_hold(txn: Transaction, besides: int | None) -> bool:
     return bool(oldest)
 
 
-def release_ended(txn: Transaction, owner: Owner, withdrawn: Sequence[int], loaded: Sequence[tuple[int, int]]) -> None:
+def release_ended(txn: Transaction, owner: Owner, withdrawn: Sequence[int], loaded: Sequence[Loaded]) -> None:
     """Release the leases that have expired, whose process has died, or whose ids are in `withdrawn`.
 
-    `loaded` has the request id and the end time of recent loads. Each load releases one prefetch's lease and one hold
-    of its request, if they began before the load ended.
+    Each of `loaded` releases one prefetch's lease and one hold of its request, if they began before it ended. It must
+    also have reached the hold's end, but for the last block, which an engine computes to get the prompt's logits.
     """
     query = "SELECT owner, min(until) < :now OR max(since) > :now AS lapsed FROM leases GROUP BY owner"
     if not (holders := txn.numbers("owner, lapsed", query, now=now())):
@@ -98,12 +106,15 @@ def release_ended(txn: Transaction, owner: Owner, withdrawn: Sequence[int], load
         over.update(number for (number,) in txn.numbers("id", query, values=dead, now=now()))
     if loaded:
         waiting = {is_hold: list(loaded) for is_hold in (False, True)}
-        query, requests = f"SELECT rowid, * FROM leases WHERE request {_AMONG}", [request for request, _ in loaded]
-        for _, number, request, holder, since in txn.numbers(
-            "rowid, id, request, owner, since", query, values=requests
+        query, requests = f"SELECT rowid, * FROM leases WHERE request {_AMONG}", [load.request for load in loaded]
+        for _, number, request, holder, since, reach in txn.numbers(
+            "rowid, id, request, owner, since, reach", query, values=requests
         ):
             loads = waiting[holder == NO_OWNER]
-            if number not in over and (ending := [load for load in loads if load[0] == request and load[1] >= since]):
+            ending = [
+                load for load in loads if load.request == request and load.ended >= since and load.reach >= reach - 1
+            ]
+            if ending and number not in over:
                 loads.remove(ending[0])
                 over.add(number)
     release(txn, list(over))

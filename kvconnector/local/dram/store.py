@@ -81,7 +81,7 @@ class Dram:
         self.store, self._disk = store, disk
         self.database = Database(store / "index.db", remaining)
         if is_current(store):
-            upgrade.convert(self.database, "dram", remaining)
+            upgrade.convert(self.database, store, remaining)
         with self.database.reading(remaining) as txn:
             stored = tables.counter(txn, "capacity")
         self.capacity = size or stored or inherited or defaults.default_dram_size(store)
@@ -213,7 +213,8 @@ class Dram:
                 ranked = self._rank_writer.rank(txn, access, room)
                 slots.tick, slots.floor = ranked.tick, 0
                 slots.run()
-            while access.hold_seconds and slots.lacking and not slots.blocked_by_dirty:
+            could_fit = access.blocks.windowed or access.end * slot <= room
+            while access.hold_seconds and could_fit and slots.lacking and not slots.blocked_by_dirty:
                 if not leases.break_oldest_hold(txn, besides=access.hold_id):
                     break
                 slots.floor = 0
@@ -292,7 +293,11 @@ class Dram:
             waiting = [*(() if outputs_wait else self._outputs.take_all()), *self.accesses.take_all()]
             for access in sorted(waiting, key=lambda access: access.ended):
                 self._rank_writer.rank(txn, access, self._usable_bytes(txn))
-            loaded = [(access.request_id, access.ended) for access in waiting if access.verb is Verb.LOAD]
+            loaded = [
+                leases.Loaded(access.request_id, access.ended, access.blocks.depths[0] + access.end)
+                for access in waiting
+                if access.verb is Verb.LOAD
+            ]
             leases.release_ended(txn, owner, withdrawn, loaded)
             yield txn, owner
         self._capacity_unrecorded = False

@@ -60,7 +60,7 @@ class IndexQueries:
                 return None
             if not is_current(store):
                 return cls(folder, store, Database(store / "index.db", remaining, upgrade.read_as_runs))
-            upgrade.convert(database := Database(store / "index.db", remaining), folder.tier, remaining)
+            upgrade.convert(database := Database(store / "index.db", remaining), store, remaining)
             return cls(folder, store, database)
 
     @property

@@ -65,7 +65,10 @@ CREATE INDEX marks_by_tick ON marks (tick);
 """
 _DISK = "CREATE TABLE segments (id INTEGER PRIMARY KEY, size INTEGER NOT NULL);"
 
-SINCE_FORMAT_2 = {"dram": _RUNS + _DRAM_RUNS, "disk": _RUNS}
+# The disk can hold a block twice, if one copy was written from a row of format 1. Two runs may then begin with it.
+_DISK_RUNS = _RUNS.replace("UNIQUE", "UNIQUE ON CONFLICT REPLACE")
+
+SINCE_FORMAT_2 = {"dram": _RUNS + _DRAM_RUNS, "disk": _DISK_RUNS}
 SCHEMAS = {"dram": _COMMON + _DRAM + SINCE_FORMAT_2["dram"], "disk": _COMMON + _DISK + SINCE_FORMAT_2["disk"]}
 
 # The capacity is stored twice and the lower value is used, so that a flipped bit cannot raise it.
