@@ -33,7 +33,7 @@ _LONGEST_POLL = 0.05
 
 
 def connect(model: ModelIdentity, cache: Caches, **settings: Any) -> Connector:
-    """Read the settings, open and warm up the backends, and return a `Connector` for `model`.
+    """Read the settings, warm up the backends and the GPU, and return a `Connector` for `model`.
 
     `cache` is this process's `PagedCache`, or a list with one for each cache group. A `Layout` in its place, or in the
     list, stands for a shard that another process holds, and that a lookup must also find. `settings` are the KVC_*
@@ -46,6 +46,8 @@ def connect(model: ModelIdentity, cache: Caches, **settings: Any) -> Connector:
     _check_model(model)
     session = Session(Settings.load(**settings), lookup_only=not caches)
     connector = Connector(session, model, caches, layouts, owns_session=True)
+    for each in caches:
+        session.mover.warm_up(each)
     if model._is_settled and (scopes := connector._model_scopes.scopes()).is_identified:
         if sampled := scopes.sampled_for(None):
             session.start("lookup", session.operations.adopt(sampled)).result()

@@ -200,6 +200,8 @@ class Settings(EnvSettings):
     timeout: Seconds = 10.0
     prefetch_timeout: Seconds = 60.0
     threads: int = Field(default_factory=_default_threads, ge=1, le=256)
+    gpu_path: Annotated[Literal["direct", "ring", "torch"], _Lower] = "direct"
+    gpu_registered_size: Size = 32 << 30
     role: Annotated[Literal["prefill", "decode", "mixed"], _Lower] = "mixed"
     dp_id: int = Field(default=0, ge=0)
     rank: int | None = Field(default=None, ge=0)

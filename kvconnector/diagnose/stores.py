@@ -129,7 +129,7 @@ def open_inventories(
 @contextmanager
 def open_backend(name: str, settings: Settings) -> Iterator[GuardedBackend]:
     """Open one backend as a scheduler does, with no KV cache. Raises `ConfigError` or `BackendUnavailable`."""
-    with closing(Mover(1, None)) as mover:
+    with closing(Mover()) as mover:
         backend = GuardedBackend(name, settings, mover, Metrics(), lookup_only=True)
         with closing(backend):
             backend.open()

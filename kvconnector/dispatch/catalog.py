@@ -174,7 +174,7 @@ class _Blocks:
 
 
 def _call_directly(tier: GuardedBackend, verb: Verb, job: GroupJob, gate: Gate, *, transient: bool) -> None:
-    with closing(Mover(1, None)) as mover:
+    with closing(Mover()) as mover:
         getattr(tier.unguarded(), verb)(request := Request(verb, job, gate, mover, tier.name, transient))
         request._finish_here()
 

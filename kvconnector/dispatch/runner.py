@@ -50,15 +50,15 @@ class Session:
             engine_lock.check(settings.lock_file)
         self.settings, self.metrics, self.warnings = settings, Metrics(), Warnings()
         self._pid, self._closed, self._lock = os.getpid(), False, threading.Lock()
-        self._mover = Mover(settings.threads, settings.lock_file)
-        self._tiers = open_tiers(settings, self._mover, self.metrics, lookup_only)
+        self.mover = Mover(settings, self.metrics)
+        self._tiers = open_tiers(settings, self.mover, self.metrics, lookup_only)
         self._pools: dict[tuple[GuardedBackend, str, str], ThreadPool] = {}
         self.alarm = Alarm(tick=max(self._tiers[0].time_limit("lookup") / 2, _GRACE))
         self.live: set[Call[Any]] = set()
         self.catalogs = {
             tier: CatalogWriter(tier, settings.timeout) for tier in self._tiers if not tier.backend_class.lists_scopes
         }
-        self.operations = Operations(self._tiers, self.metrics, self._mover, self.catalogs, settings.timeout)
+        self.operations = Operations(self._tiers, self.metrics, self.mover, self.catalogs, settings.timeout)
         if settings.metrics_address:
             exporter.serve(self.metrics.registry, settings.metrics_address)
         atexit.register(self.close)
@@ -107,7 +107,7 @@ class Session:
         for pool in self._pools.values():
             pool.close()
         self.alarm.close()
-        self._mover.close()
+        self.mover.close()
         exporter.retire(self.metrics.registry)
 
     def _check_usable(self) -> None:
@@ -230,7 +230,8 @@ class Call(Generic[_T]):
         self._end_step(gate)
 
     def _is_moving(self, gate: Gate) -> bool:
-        return gate.held_up or count_pending(self._step.jobs) < self._pending
+        """Say whether the step has made progress, or has spent most of its time waiting for the engine."""
+        return count_pending(self._step.jobs) < self._pending or 2 * gate.held_up > self._seconds - gate.remaining
 
     def _end_step(self, gate: Gate, timed_out: bool = True) -> None:
         gate.shut()

@@ -1,13 +1,13 @@
 /* Gathers or scatters a batch of blocks and checksums them, with the GIL released once. */
 #define Py_LIMITED_API 0x030A0000
+#define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
-#include <setjmp.h>
-#include <signal.h>
-#include <sys/mman.h>
 #include <unistd.h>
 
 #include "copy_crc.h"
+#include "guard.h"
+#include "ring.h"
 
 #define PIECES_AHEAD 2
 
@@ -34,43 +34,6 @@ struct cursor {
 
 static struct method methods[4];
 static int method_count;
-
-/* Touching a mapped file that someone has cut raises SIGBUS. While a copy runs, that fails one block instead of
- * ending the engine. SQLite cannot be jumped out of, so while a thread queries, the lost page is replaced by zeros.
- * The handler is installed only meanwhile, so it never fights with another library's. */
-#define PER_THREAD __thread __attribute__((tls_model("initial-exec"))) /* no allocation inside the handler */
-static PER_THREAD sigjmp_buf *volatile escape;
-static PER_THREAD volatile sig_atomic_t guarded_queries, lost_pages;
-static struct sigaction outer_action;
-static int guards; /* guarded by the GIL */
-static uintptr_t page_bytes;
-
-static int replace_page(void *address) {
-    void *page = (void *)((uintptr_t)address & -page_bytes);
-    return mmap(page, page_bytes, PROT_READ | PROT_WRITE, MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) == page;
-}
-
-static void on_bus_error(int number, siginfo_t *info, void *context) {
-    (void)context;
-    if (escape && info->si_code > 0) siglongjmp(*escape, 1);
-    if (guarded_queries && info->si_code == BUS_ADRERR && replace_page(info->si_addr)) {
-        lost_pages++;
-        return;
-    }
-    sigaction(number, &outer_action, NULL);
-    if (info->si_code <= 0) raise(number); /* a real fault repeats by itself on return */
-}
-
-static void enter_guard(void) {
-    struct sigaction action = {.sa_sigaction = on_bus_error, .sa_flags = SA_SIGINFO | SA_NODEFER};
-    if (guards++ == 0) sigaction(SIGBUS, &action, &outer_action);
-}
-
-static void leave_guard(void) {
-    struct sigaction current;
-    if (--guards == 0 && sigaction(SIGBUS, NULL, &current) == 0 && current.sa_sigaction == on_bus_error)
-        sigaction(SIGBUS, &outer_action, NULL);
-}
 
 static inline uint8_t *in_engine(const struct batch *batch, struct cursor piece) {
     return (uint8_t *)(uintptr_t)(piece.region->address + batch->blocks[piece.at] * piece.region->stride);
@@ -177,6 +140,7 @@ static PyObject *method_names(PyObject *module, PyObject *unused) {
 
 static PyMethodDef functions[] = {
     {"move", move, METH_VARARGS, "Move a batch of blocks, given the addresses of its arrays."},
+    {"run_ring", run_ring, METH_VARARGS, "Move a batch of blocks to or from a GPU. Returns the driver's error, or 0."},
     {"methods", method_names, METH_NOARGS, "Name the methods that this CPU can run, fastest first."},
     {"raise_shield", raise_shield, METH_NOARGS, "Give this thread zeros for lost pages. Returns its count of them."},
     {"lower_shield", lower_shield, METH_NOARGS, "Undo raise_shield. Returns this thread's count of lost pages."},

@@ -32,10 +32,10 @@ def held(path: Path, gate: Gate) -> Iterator[None]:
     # A lock belongs to its descriptor: on a shared one, one thread's unlock would free another's hold.
     descriptor = _open(path)
     try:
-        while not try_lock(descriptor):
-            gate.held_up = True
-            gate.check()
-            time.sleep(_POLL_SECONDS)
+        with gate.waiting():
+            while not try_lock(descriptor):
+                gate.check()
+                time.sleep(_POLL_SECONDS)
         yield
     finally:
         fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing is not enough once a fork has copied the descriptor

@@ -2,6 +2,8 @@
 
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
 class DeadlineExceeded(TimeoutError):
@@ -17,16 +19,38 @@ class Gate:
 
     def __init__(self, deadline: float) -> None:
         self.deadline = deadline
-        self.held_up = False  # a copy had to wait for the engine, so a timeout is not the backend's fault
         self.lock = threading.Lock()
         self._inside = 0
-        self._shut = False
+        self.is_shut = bytearray(1)  # a flag that C code can watch
+        self._waits = 0
+        self._waited = self._waiting_since = 0.0
         self._emptied: threading.Event | None = None
 
     @property
     def remaining(self) -> float:
         """The seconds left, or 0."""
-        return 0.0 if self._shut else max(0.0, self.deadline - time.monotonic())
+        return 0.0 if self.is_shut[0] else max(0.0, self.deadline - time.monotonic())
+
+    @property
+    def held_up(self) -> float:
+        """The seconds that copies have spent in `waiting`."""
+        with self.lock:
+            return self._waited + (time.monotonic() - self._waiting_since if self._waits else 0.0)
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        """Count this block as a wait for the engine or its GPU, which is not the backend's fault."""
+        with self.lock:
+            if not self._waits:
+                self._waiting_since = time.monotonic()
+            self._waits += 1
+        try:
+            yield
+        finally:
+            with self.lock:
+                self._waits -= 1
+                if not self._waits:
+                    self._waited += time.monotonic() - self._waiting_since
 
     def check(self) -> None:
         """Raise `DeadlineExceeded` when no time is left."""
@@ -47,7 +71,7 @@ class Gate:
     def shut(self) -> None:
         """Refuse new copies, and return once the running ones have finished."""
         with self.lock:
-            self._shut = True
+            self.is_shut[0] = 1
             if self._inside and not self._emptied:
                 self._emptied = threading.Event()
         if self._emptied:

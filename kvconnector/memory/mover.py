@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import time
+from collections.abc import Callable
 from contextlib import nullcontext
-from pathlib import Path
+from functools import partial
 from typing import TYPE_CHECKING
 
 from kvconnector.memory import engine_lock
@@ -13,54 +15,67 @@ from kvconnector.memory.cache import PagedCache
 from kvconnector.memory.gate import Gate
 from kvconnector.memory.host import Batch, HostCopy
 from kvconnector.memory.kernel import Int64s, Mask
+from kvconnector.settings import Settings
+from kvconnector.telemetry.metrics import Metrics
 
 if TYPE_CHECKING:
     from kvconnector.memory.gpu.device import Event, Runtime
-    from kvconnector.memory.gpu.pipeline import Pipeline
+    from kvconnector.memory.gpu.paths import Gpu
 
 _POLL_SECONDS = 0.0002
 _NO_LOCK = nullcontext()
 
 
 class Mover:
-    """Chooses the host or the GPU path for each copy. All calls of one connector share it."""
+    """Chooses the host or the GPU path for each copy. All calls of one connector share it.
 
-    def __init__(self, threads: int, lock_file: Path | None) -> None:
-        self._host = HostCopy(threads)
-        self._lock_file = lock_file
-        self._pipelines: dict[tuple[Runtime, bool], Pipeline] = {}
+    Without `settings` it has one thread and ignores the engine's lock, which suits the core's own blocks.
+    """
+
+    def __init__(self, settings: Settings | None = None, metrics: Metrics | None = None) -> None:
+        self._settings, self._metrics = settings or Settings.model_construct(threads=1), metrics
+        self._host = HostCopy(self._settings.threads)
+        self._gpus: dict[Runtime, Gpu] = {}
         self._lock = threading.Lock()
+
+    def warm_up(self, cache: PagedCache) -> None:
+        """If `cache` is on a GPU, wait until a copy path has been proved for it, or all have failed."""
+        if device := cache._device:
+            self._gpu(device.runtime).proved_path(Gate(math.inf), device.unit)
 
     def move(self, gate: Gate, cache: PagedCache, ready: Event | None, blocks: Int64s, batch: Batch) -> Mask:
         """Copy between `blocks` and the batch once the GPU event `ready` has passed, and return which blocks succeeded.
 
         A load zeroes a block that failed its checksum. Raises `DeadlineExceeded` if the gate shuts first.
         """
-        # Wait before entering the gate, so that shutting the gate never waits for a model step.
-        while ready and not ready.query():
-            gate.held_up = True
-            gate.check()
-            time.sleep(_POLL_SECONDS)
-        device = cache._device
-        turn = self._pipeline(device.runtime, batch.expected is not None).turn(gate) if device else _NO_LOCK
-        with turn as pipeline, gate, engine_lock.held(self._lock_file, gate) if self._lock_file else _NO_LOCK:
-            cache._check_in_place()
-            if device and pipeline:
-                good = pipeline.run(gate, device, blocks, batch)
-            else:
-                good = self._host.run(gate, cache._regions, cache.layout.block_bytes, blocks, batch)
-            cache._check_in_place()
-            return good
+        if not (device := cache._device):
+            copy = partial(self._host.run, gate, cache._regions, cache.layout.block_bytes, blocks, batch)
+            return self._inside(gate, cache, copy)
+        device.runtime.select()
+        with gate.waiting():  # before entering the gate, so that shutting the gate never waits for a model step
+            while ready and not ready.query():
+                gate.check()
+                time.sleep(_POLL_SECONDS)
+        return self._gpu(device.runtime).move(gate, device, blocks, batch, partial(self._inside, gate, cache))
 
     def close(self) -> None:
         """Let the copy threads end, and give back pinned and device memory."""
         self._host.close()
-        self._pipelines.clear()
+        while self._gpus:
+            self._gpus.popitem()[1].close()
 
-    def _pipeline(self, runtime: Runtime, loading: bool) -> Pipeline:
-        from kvconnector.memory.gpu.pipeline import Pipeline
+    def _inside(self, gate: Gate, cache: PagedCache, copy: Callable[[], Mask]) -> Mask:
+        lock_file = self._settings.lock_file
+        with gate, engine_lock.held(lock_file, gate) if lock_file else _NO_LOCK:
+            cache._check_in_place()
+            good = copy()
+            cache._check_in_place()
+            return good
+
+    def _gpu(self, runtime: Runtime) -> Gpu:
+        from kvconnector.memory.gpu.paths import Gpu
 
         with self._lock:
-            if (runtime, loading) not in self._pipelines:
-                self._pipelines[runtime, loading] = Pipeline(runtime, self._host)
-            return self._pipelines[runtime, loading]
+            if runtime not in self._gpus:
+                self._gpus[runtime] = Gpu(runtime, self._host, self._settings, self._metrics or Metrics())
+            return self._gpus[runtime]

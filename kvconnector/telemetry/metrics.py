@@ -37,6 +37,12 @@ class Metrics:
         self.breaker = Gauge(
             "kvconnector_breaker_open", "1 while a backend is being left alone", ["backend"], registry=self.registry
         )
+        self.gpu_path = Gauge(
+            "kvconnector_gpu_path", "1 for the copy path that a GPU uses", ["device", "path"], registry=self.registry
+        )
+        self.gpu_registered = Gauge(
+            "kvconnector_gpu_registered_bytes", "DRAM that a GPU can copy directly", ["device"], registry=self.registry
+        )
         seconds = Histogram(
             "kvconnector_call_seconds",
             "Time from a call to its result",

@@ -43,8 +43,8 @@ sys.exit(pytest.main([*tests, "-qsx", "-k", chosen, "-p", "no:cacheprovider", "-
 
 def sanitized(folder, code, right="", wrong=""):
     """Run `code` on a kernel in whose source `right` was replaced by `wrong`."""
-    for name in ("_kernel.c", "copy_crc.h", "fold.h"):
-        (folder / name).write_text((SOURCE / name).read_text().replace(right, wrong))
+    for path in SOURCE.glob("*.[ch]"):
+        (folder / path.name).write_text(path.read_text().replace(right, wrong))
     flags = ["-O1", "-g", "-Wall", "-Wextra", "-Werror", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
     include, built = sysconfig.get_paths()["include"], folder / "_kernel.so"
     subprocess.run(

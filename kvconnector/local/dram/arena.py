@@ -5,6 +5,8 @@ import mmap
 import os
 import time
 import weakref
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +18,7 @@ from kvconnector.local.entries import Entries, counted_up, spans
 from kvconnector.local.folder import open_private
 from kvconnector.local.index.database import Damaged
 from kvconnector.memory import kernel
+from kvconnector.memory.areas import Area
 from kvconnector.memory.kernel import Int64s, Mask
 
 HUGE_PAGE = 2 << 20
@@ -40,14 +43,16 @@ def _map(address: int | None, size: int, protection: int, flags: int, descriptor
 
 
 class _Mapping:
-    """A shared mapping of the arena. It is unmapped when the last copy that uses it drops its reference."""
+    """A shared mapping of the arena. It is unmapped when no copy uses it and no GPU has it registered."""
 
-    def __init__(self, descriptor: int, size: int) -> None:
+    def __init__(self, descriptor: int, size: int, file_size: Callable[[], int]) -> None:
         self.size = -(-size // HUGE_PAGE) * HUGE_PAGE
         # Huge pages can be mapped only at a multiple of their size, so the file is mapped inside a larger area.
-        area = _map(None, self.size + HUGE_PAGE, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
-        weakref.finalize(self, _libc.munmap, area, self.size + HUGE_PAGE).atexit = False
-        self.base = area + -area % HUGE_PAGE
+        start = _map(None, self.size + HUGE_PAGE, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
+        self.base = start + -start % HUGE_PAGE
+        area = Area(self.base, self.size, file_size)
+        weakref.finalize(self, area.retire).atexit = False
+        weakref.finalize(area, _libc.munmap, start, self.size + HUGE_PAGE).atexit = False
         _map(self.base, self.size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED, descriptor)
         _libc.madvise(self.base, self.size, mmap.MADV_DONTDUMP)  # KV in a core dump would reveal prompts
         self._populated = np.zeros(self.size // HUGE_PAGE, dtype=np.bool_)
@@ -145,5 +150,10 @@ class Arena:
         if mapping is None or mapping.size < end:
             # The configured capacity may be far more than the machine has, so map only what the file could grow to.
             ample = min(self._capacity, self.size + self.room()) if mapping is None else 2 * end
-            mapping = self._mapping = _Mapping(self._descriptor, max(end, min(ample, 1 << 42)))
+            file_size = partial(_size_of, weakref.ref(self))
+            mapping = self._mapping = _Mapping(self._descriptor, max(end, min(ample, 1 << 42)), file_size)
         return mapping
+
+
+def _size_of(reference: Callable[[], Arena | None]) -> int:
+    return arena.size if (arena := reference()) else 0

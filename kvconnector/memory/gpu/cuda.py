@@ -1,6 +1,10 @@
-"""The CUDA runtime: streams, events and pinned memory, through torch."""
+"""A real GPU, of NVIDIA or AMD: its driver, its compiler target, and torch's streams, events and pinned memory."""
 
+import ctypes
+import functools
+import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -8,9 +12,11 @@ from typing import Any
 import torch
 
 from kvconnector.memory.gpu.device import DeviceMemory, Event, Stream, extents, storages
+from kvconnector.memory.gpu.driver import Binary, Driver
 from kvconnector.memory.kernel import Int64s
 
 _cuda: Any = torch.cuda  # its classes carry no annotations
+_thread = threading.local()
 
 
 @dataclass(frozen=True)
@@ -18,7 +24,6 @@ class _Stream:
     stream: Any
 
     def submit(self, work: Callable[[], None]) -> Event:
-        _cuda.set_device(self.stream.device)
         with _cuda.stream(self.stream):
             work()
         event: Event = self.stream.record_event(_cuda.Event(blocking=True))
@@ -27,12 +32,31 @@ class _Stream:
 
 @dataclass(frozen=True)
 class Cuda:
-    """One GPU. All methods but `mark` run on our own threads, and select it so as not to create a context on GPU 0."""
+    """One GPU."""
 
     device: torch.device
 
+    def select(self) -> None:
+        if getattr(_thread, "device", None) != self.device:
+            with suppress(OSError):  # without the driver's library, the torch path still works
+                self.driver().select()
+            _cuda.set_device(self.device)  # or torch would create a context on GPU 0
+            _thread.device = self.device
+
+    def driver(self) -> Driver:
+        return _driver(self.device.index)
+
+    def compile(self, unit: int, scatters: bool) -> Binary:
+        from kvconnector.memory.gpu import triton_kernel
+
+        facts = _cuda.get_device_properties(self.device)
+        if torch.version.hip:
+            target = "hip", facts.gcnArchName.partition(":")[0], facts.warp_size
+        else:
+            target = "cuda", 10 * facts.major + facts.minor, 32
+        return triton_kernel.compile_for(target, unit, scatters)
+
     def stream(self) -> Stream:
-        _cuda.set_device(self.device)
         return _Stream(_cuda.Stream(self.device))
 
     def mark(self) -> Event:
@@ -40,8 +64,14 @@ class Cuda:
         return event
 
     def pinned(self, size: int) -> torch.Tensor:
-        _cuda.set_device(self.device)
         return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+
+
+@functools.cache
+def _driver(index: int) -> Driver:
+    # torch may bring its own copy of HIP. Symbols are looked up in a library's dependencies, so this finds that one.
+    is_hip = bool(torch.version.hip)
+    return Driver(ctypes.CDLL(torch._C.__file__ if is_hip else "libcuda.so.1"), index, is_hip)
 
 
 def of_tensors(tensors: Sequence[torch.Tensor], regions: Int64s, num_blocks: int) -> DeviceMemory:

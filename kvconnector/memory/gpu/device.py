@@ -1,4 +1,4 @@
-"""Gathers and scatters a cache's blocks on the GPU, with a few torch indexing calls for each chunk."""
+"""Describes a cache in GPU memory, and gathers and scatters its blocks with torch indexing."""
 
 from __future__ import annotations
 
@@ -11,6 +11,9 @@ from typing import Protocol
 import numpy as np
 import torch
 
+from kvconnector.base.lazy import cached_property
+from kvconnector.memory.gpu import segments
+from kvconnector.memory.gpu.driver import Binary, Driver
 from kvconnector.memory.kernel import Int64s
 
 _WIDEST = {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.uint8}
@@ -28,6 +31,17 @@ class Stream(Protocol):
 
 class Runtime(Protocol):
     """The device operations that the copy path needs. CUDA implements them, and so does the tests' simulated device."""
+
+    @property
+    def device(self) -> torch.device: ...
+
+    def select(self) -> None:
+        """Prepare one of our own threads for using the device. Every method but `mark` needs this first."""
+
+    def driver(self) -> Driver: ...
+
+    def compile(self, unit: int, scatters: bool) -> Binary:
+        """Compile the kernel that moves `unit` bytes at a time."""
 
     def stream(self) -> Stream: ...
 
@@ -54,20 +68,33 @@ class DeviceMemory:
     """A cache in device memory. Its regions lie in `allocations`, which are flat uint8 tensors that do not overlap."""
 
     def __init__(self, runtime: Runtime, allocations: Sequence[torch.Tensor], regions: Int64s, num_blocks: int) -> None:
-        self.runtime = runtime
+        self.runtime, self.device = runtime, runtime.device
+        self._allocations, self._regions, self._num_blocks = allocations, regions, num_blocks
         self.block_bytes = int(regions[:, 2].sum())
-        ordered = sorted(allocations, key=torch.Tensor.data_ptr)
+        self.unit = 1 if (regions % 4).any() else 4
+        """The bytes that the Triton kernel can move at a time."""
+
+    @cached_property
+    def plan(self) -> segments.Plan:
+        return segments.plan(self._regions, self.unit)
+
+    @cached_property
+    def index_bytes(self) -> int:
+        """The scratch memory that torch indexing needs for the row numbers of each block of a chunk."""
+        return 8 * max(len(band.first_rows) for band in self._bands)
+
+    @cached_property
+    def _bands(self) -> list[_Band]:
+        ordered, regions = sorted(self._allocations, key=torch.Tensor.data_ptr), self._regions
         starts = [allocation.data_ptr() for allocation in ordered]
-        self.device = ordered[0].device
-        self._bands: list[_Band] = []
         kinds = [(bisect.bisect(starts, address) - 1, size) for address, _, size in regions.tolist()]
+        bands: list[_Band] = []
         first = column = 0
         for end in range(1, len(kinds) + 1):
             if end == len(kinds) or kinds[end] != kinds[first]:
-                self._bands.append(_band(ordered[kinds[first][0]], regions[first:end], num_blocks, column))
-                first, column = end, self._bands[-1].columns.stop
-        self.index_bytes = 8 * max(len(band.first_rows) for band in self._bands)
-        """The scratch memory that each block of a chunk needs for its row numbers."""
+                bands.append(_band(ordered[kinds[first][0]], regions[first:end], self._num_blocks, column))
+                first, column = end, bands[-1].columns.stop
+        return bands
 
     def gather(self, blocks: torch.Tensor, objects: torch.Tensor) -> None:
         """Fill `objects`, a uint8 tensor with a row for each of `blocks`. Both are on the device."""

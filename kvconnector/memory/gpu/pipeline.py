@@ -1,16 +1,14 @@
-"""Moves blocks to or from a GPU in chunks, so that verifying one chunk on the host overlaps the DMA of another."""
+"""The `torch` path: torch indexing gathers each chunk, and the host verifies one chunk during the DMA of another."""
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
-from kvconnector.memory.gate import DeadlineExceeded, Gate
+from kvconnector.memory.gate import Gate
 from kvconnector.memory.gpu.device import DeviceMemory, Event, Runtime
 from kvconnector.memory.host import Batch, HostCopy
 from kvconnector.memory.kernel import Int64s, Mask
@@ -43,21 +41,9 @@ class Pipeline:
         self._runtime, self._host = runtime, host
         self._stream = runtime.stream()
         self._buffers: list[_Buffer] = []
-        self._lock = threading.Lock()
-
-    @contextmanager
-    def turn(self, gate: Gate) -> Iterator[Pipeline]:
-        """Wait for exclusive use of the buffers. Raises `DeadlineExceeded` if the gate's deadline passes first."""
-        if not self._lock.acquire(timeout=gate.remaining):
-            gate.held_up = True
-            raise DeadlineExceeded("the deadline passed while other transfers had the device")
-        try:
-            yield self
-        finally:
-            self._lock.release()
 
     def run(self, gate: Gate, memory: DeviceMemory, blocks: Int64s, batch: Batch) -> Mask:
-        """Copy between `blocks` and the batch, inside `turn`. Even after an error, no device work is left running."""
+        """Copy between `blocks` and the batch. Even after an error, no device work is left running."""
         size = memory.block_bytes
         if not self._buffers or len(self._buffers[0].objects) < size:
             pinned = self._runtime.pinned
