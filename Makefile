@@ -32,7 +32,7 @@ wheels: .venv-wheels/test.done
 	scripts/wheels.sh .venv-wheels/bin/python dist
 
 # Each engine has an environment of its own, and adds its tests to `test-engines`.
-include $(wildcard tests/*/rules.mk tests/plugins/*/rules.mk)
+include $(wildcard tests/*/rules.mk tests/*/*/rules.mk)
 
 # Installs all that CI needs, and runs nothing.
 environments: $(ENVIRONMENTS:%=%/test.done)

@@ -21,7 +21,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [check, test, test-engines, test-pythons, test-lowest, check-locks, wheels]
+        target: [check, test, test-engines, test-triton, test-pythons, test-lowest, check-locks, wheels]
     steps:
       - uses: actions/checkout@v4
         with:

@@ -10,9 +10,11 @@ from kvconnector.diagnose import setting_origins
 
 
 def doctor(as_json: terminal.AsJson = False) -> None:
-    """Check the settings, the plugins, the room in each tier and a round trip to each backend."""
+    """Check the settings, the plugins, the GPU, the room in each tier and a round trip to each backend."""
     report, settings, usable = checks.check_installation()
     if settings:
+        with terminal.progress("Trying the GPU"):
+            checks.check_gpu(report, settings)
         for name in usable:
             with terminal.progress(f"Trying the {name} backend"):
                 checks.check_backend(report, name, settings)
@@ -29,6 +31,8 @@ def _show(report: checks.Report, tried: bool) -> None:
         return ", ".join(f"{each['name']} {each['version'] or '(not installed)'}" for each in plugins) or "none"
 
     terminal.say(f"kvconnector {report.version}, copy kernel {report.kernel}")
+    for gpu in report.gpus:
+        terminal.say(f"GPU: {gpu['device']}, {gpu['name']}, copy path {gpu['path']}")
     terminal.say(f"Backends: {listed(report.backends)}")
     terminal.say(f"Engines: {listed(report.engines)}")
     terminal.say()

@@ -12,7 +12,7 @@ from typing import Any
 from kvconnector.backend import Inventory, registry
 from kvconnector.base import defaults
 from kvconnector.base.errors import BackendUnavailable, ConfigError
-from kvconnector.diagnose import engines, setting_origins
+from kvconnector.diagnose import engines, gpus, setting_origins
 from kvconnector.diagnose.stores import Store, open_backend, open_inventories
 from kvconnector.dispatch.guarded_backend import GuardedBackend
 from kvconnector.memory import engine_lock, kernel
@@ -33,6 +33,7 @@ class Report:
     settings: list[setting_origins.Origin] = field(default_factory=list)
     tiers: list[dict[str, Any]] = field(default_factory=list)
     round_trips: list[dict[str, Any]] = field(default_factory=list)
+    gpus: list[dict[str, Any]] = field(default_factory=list)
     problems: list[dict[str, str]] = field(default_factory=list)
 
     def add(self, severity: str, message: object) -> None:
@@ -61,6 +62,15 @@ def check_installation() -> tuple[Report, Settings | None, list[str]]:
                 "warning", "the C copy kernel is missing: install a C compiler and Python's headers, then reinstall"
             )
         return report, *_read_settings(report)
+
+
+def check_gpu(report: Report, settings: Settings) -> None:
+    """Prove the copy paths on the first GPU, if there is one, as `connect` would."""
+    with _without_log(), report.checking():
+        if found := gpus.try_first(settings):
+            report.gpus.append({"device": found.device, "name": found.name, "path": found.path})
+            if found.problem:
+                report.add("error" if found.path == "off" else "warning", found.problem)
 
 
 def check_backend(report: Report, name: str, settings: Settings) -> None:

@@ -1,6 +1,7 @@
 """Times loads and saves through the public API, against a plain copy and against torch indexing and safetensors."""
 
 import itertools
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack
 from importlib.metadata import entry_points
@@ -11,6 +12,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 
 import kvconnector as kvc
+from kvconnector.cli.bench import busy_thread
 from kvconnector.cli.bench.rig import MODEL, Rig, prefix, require_complete, scratch
 from kvconnector.cli.bench.timing import Contender, Figure, speed, time_interleaved
 
@@ -42,6 +44,7 @@ def measure(rig: Rig, rounds: int, threads: int) -> Iterator[Figure]:
         if rig.tensors[0].is_cuda:
             limits = dict(zip((save, load), up_and_down := _pinned_copies(rig), strict=True))
             contenders |= up_and_down
+            _wait_for_registration(connector, contenders[save], contenders[load])
         else:
             contenders |= _plain_ways(rig, Path(settings["dram_dir"]) / "peer.safetensors")
             limits = dict.fromkeys(contenders, "memmove")
@@ -50,9 +53,29 @@ def measure(rig: Rig, rounds: int, threads: int) -> Iterator[Figure]:
         for entry in entry_points(group="kvconnector.benchmarks", name=backend) if not rig.tensors[0].is_cuda else ():
             raw = stack.enter_context(entry.load()(list(map(tuple, rig.cache._regions.tolist())), rig.ids))
         seconds = time_interleaved(contenders | {name: Contender(run) for name, run in raw.items()}, rounds)
+        beside = [
+            figure
+            for verb, name in (("save", save), ("load", load))
+            if rig.tensors[0].is_cuda
+            for figure in busy_thread.measure(rig, verb, contenders[name], rounds)
+        ]
         rig.check_round_trip(connector, current)
     for name, limit in [*limits.items(), *((load, name) for name in raw)]:
         yield speed(rig.name, name, seconds[name], limit, seconds[limit], rig.size)
+    yield from beside
+
+
+def _wait_for_registration(connector: kvc.Connector, save: Contender, load: Contender) -> None:
+    """Fill the store, and let the GPU register as much of it as it will, as it has in an engine that is running."""
+    save.run()
+    before = None
+    for _ in range(30):
+        load.run()
+        time.sleep(1.5)
+        gauge = next(each for each in connector.metrics.collect() if each.name == "kvconnector_gpu_registered_bytes")
+        if gauge.samples == before:
+            return
+        before = gauge.samples
 
 
 def _plain_ways(rig: Rig, path: Path) -> dict[str, Contender]:

@@ -1,13 +1,12 @@
 """Times loads from the `local` backend in a new process, in several at once, and next to a busy Python thread."""
 
 import multiprocessing
-import threading
-import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import kvconnector as kvc
+from kvconnector.cli.bench import busy_thread
 from kvconnector.cli.bench.rig import MODEL, Rig, prefix, require_complete, scratch
 from kvconnector.cli.bench.timing import Contender, Figure, speed, time_interleaved
 
@@ -38,7 +37,8 @@ def measure(rig: Rig, rounds: int, threads: int) -> Iterator[Figure]:
         name = f"load, {_PROCESSES} processes at once"
         yield speed(rig.name, name, seconds["load"], "as many memmoves", seconds["memmove"], _PROCESSES * rig.size)
 
-        yield from _beside_python(rig, lambda: require_complete(connector.load(stored, rig.ids)), rounds)
+        load = Contender(lambda: require_complete(connector.load(stored, rig.ids)))
+        yield from busy_thread.measure(rig, "load", load, rounds)
 
 
 def _first_load(shape: str, size: int, settings: dict[str, Any]) -> tuple[float, float]:
@@ -63,24 +63,3 @@ def _load_in_lockstep(
 
         load = together(lambda: require_complete(connector.load(stored, rig.ids)))
         return time_interleaved({"memmove": together(rig.memmove), "load": load}, rounds)
-
-
-def _beside_python(rig: Rig, load: Callable[[], None], rounds: int) -> Iterator[Figure]:
-    def spin_during(work: Callable[[], object]) -> tuple[float, float]:
-        """Run a Python loop during `work`. Returns the seconds that `work` took, and those of one iteration."""
-        worker, turns, began = threading.Thread(target=work), 0, time.perf_counter()
-        worker.start()
-        while worker.is_alive():
-            turns += sum(1 for _ in range(200))
-        took = time.perf_counter() - began
-        return took, took / max(1, turns)
-
-    alone, beside, idle_turns, busy_turns = [], [], [], []
-    for _ in range(rounds):
-        alone += time_interleaved({"load": Contender(load)}, 1, warm_ups=0)["load"]
-        took, turn = spin_during(load)
-        beside.append(took)
-        busy_turns.append(turn)
-        idle_turns.append(spin_during(lambda: time.sleep(0.1))[1])
-    yield speed(rig.name, "load beside a busy Python thread", beside, "a load alone", alone, rig.size)
-    yield speed(rig.name, "a busy Python thread beside a load", busy_turns, "that thread alone", idle_turns, None)

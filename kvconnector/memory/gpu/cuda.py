@@ -74,6 +74,11 @@ def _driver(index: int) -> Driver:
     return Driver(ctypes.CDLL(torch._C.__file__ if is_hip else "libcuda.so.1"), index, is_hip)
 
 
+def first() -> tuple[Cuda, str] | None:
+    """Return the first visible GPU and its model's name, or None if torch sees none."""
+    return (Cuda(torch.device("cuda", 0)), _cuda.get_device_name(0)) if _cuda.is_available() else None
+
+
 def of_tensors(tensors: Sequence[torch.Tensor], regions: Int64s, num_blocks: int) -> DeviceMemory:
     return DeviceMemory(Cuda(tensors[0].device), storages(tensors), regions, num_blocks)
 

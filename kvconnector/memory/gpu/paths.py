@@ -44,7 +44,12 @@ class Gpu:
         return self._proved(gate, unit).path
 
     def move(
-        self, gate: Gate, memory: DeviceMemory, blocks: Int64s, batch: Batch, inside: Callable[[Callable[[], Mask]], Mask]
+        self,
+        gate: Gate,
+        memory: DeviceMemory,
+        blocks: Int64s,
+        batch: Batch,
+        inside: Callable[[Callable[[], Mask]], Mask],
     ) -> Mask:
         """Copy between `blocks` and the batch, and return which succeeded. `inside` runs a copy inside the gate."""
         while (route := self._proved(gate, memory.unit)).path is not Path.OFF:

@@ -181,7 +181,12 @@ class Ring:
 
     def _new_slot(self) -> list[int]:
         new, size = self._new, segments.SLOT_BYTES
-        return [new("stream", NON_BLOCKING), new("event", SLEEPING_EVENT), new("pinned", size, PORTABLE), new("memory", size)]
+        return [
+            new("stream", NON_BLOCKING),
+            new("event", SLEEPING_EVENT),
+            new("pinned", size, PORTABLE),
+            new("memory", size),
+        ]
 
     def _new(self, kind: str, *arguments: int) -> int:
         made = self._driver.new(f"new_{kind}", *arguments)

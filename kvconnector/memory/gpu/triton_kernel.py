@@ -50,7 +50,9 @@ def move(
     block = tl.program_id(1).to(tl.int64)
     rows, columns = tl.program_id(0).to(tl.int64) * _ROWS + tl.arange(0, _ROWS), tl.arange(0, _COLUMNS)
     segment, is_there = _at(first_segment, tl.int64) + 5 * rows, rows < segment_count
-    in_cache = tl.load(segment, is_there, 0) + tl.load(segment + 1, is_there, 0) * tl.load(_at(block_ids, tl.int64) + block)
+    in_cache = tl.load(segment, is_there, 0) + tl.load(segment + 1, is_there, 0) * tl.load(
+        _at(block_ids, tl.int64) + block
+    )
     in_object = objects + block * object_stride + tl.load(segment + 2, is_there, 0)
     word: tl.constexpr = tl.uint32 if unit == 4 else tl.uint8
     source = _at(in_object if scatters else in_cache, word)[:, None]
@@ -80,7 +82,8 @@ def compile_for(target: tuple[str, int | str, int], unit: int, scatters: bool) -
     """Compile `move` for a Triton backend, architecture and warp size. This needs neither a GPU nor a C compiler."""
     constants = {"unit": unit, "scatters": scatters}
     signature = {name: "constexpr" if name in constants else "i64" for name in move.arg_names}
-    compiled = triton.compile(ASTSource(move, signature, constants), GPUTarget(*target), {"num_warps": _WARPS})
+    options = {"num_warps": _WARPS, "enable_fp_fusion": False}  # there are no floats, but Triton warns if it is not set
+    compiled = triton.compile(ASTSource(move, signature, constants), GPUTarget(*target), options)
     facts = compiled.metadata
     if getattr(facts, "global_scratch_size", 0) or getattr(facts, "profile_scratch_size", 0):
         raise RuntimeError("Triton made a kernel that needs scratch memory, as it does when it instruments kernels")

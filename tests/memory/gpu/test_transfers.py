@@ -1,105 +1,17 @@
-"""The device path, on a simulated device everywhere and on a GPU where there is one.
+"""What must hold on every copy path, on a simulated device everywhere and on a GPU where there is one."""
 
-The simulation's streams are threads that lag behind, so a missing wait shows as wrong bytes.
-"""
-
-import dataclasses
 import itertools
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 import kvconnector as kvc
-from kvconnector.memory.gpu import device, pipeline
+from kvconnector.local.backend import LocalBackend
+from kvconnector.memory.gpu import device, segments
+from tests.memory.gpu.hardware import BLOCKS, LAYOUTS, Gpu, samples
 from tests.support import MODEL, chain
-
-BLOCKS = 24
-
-
-class LaggingStream:
-    def __init__(self):
-        self.thread = ThreadPoolExecutor(1)
-
-    def submit(self, work):
-        future = self.thread.submit(lambda: (time.sleep(0.002), work()))
-        future.query, future.synchronize = future.done, future.result
-        return future
-
-
-class Simulated:
-    name = "cpu"
-
-    def __init__(self):
-        self.compute, self.pinned_bytes, self.streams = LaggingStream(), 0, 0
-
-    def stream(self):
-        self.streams += 1
-        return LaggingStream()
-
-    def mark(self):
-        return self.compute.submit(lambda: None)
-
-    def pinned(self, size):
-        self.pinned_bytes += size
-        return torch.empty(size, dtype=torch.uint8)
-
-    def cache(self, tensors):
-        cache = kvc.PagedCache.from_tensors(tensors, 16)
-        memory = device.DeviceMemory(self, device.storages(tensors), cache._regions, cache.num_blocks)
-        return dataclasses.replace(cache, _device=memory)
-
-    def later(self, work):
-        self.compute.submit(lambda: (time.sleep(0.3), work()))
-
-    def synchronize(self):
-        self.mark().synchronize()
-
-
-class Gpu:
-    name = "cuda"
-    synchronize = staticmethod(torch.cuda.synchronize)
-
-    def cache(self, tensors):
-        return kvc.PagedCache.from_tensors(tensors, 16)
-
-    def later(self, work):
-        torch.cuda._sleep(500_000_000)
-        work()
-
-
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
-
-
-@pytest.fixture(params=[Simulated, pytest.param(Gpu, marks=needs_gpu)])
-def hardware(request):
-    return request.param()
-
-
-@pytest.fixture(autouse=True)
-def small_chunks(monkeypatch):
-    monkeypatch.setattr(pipeline, "CHUNK_BYTES", 20_000)
-
-
-def noise(hardware, *shape, dtype=torch.int16):
-    return torch.randint(1, 127, shape, dtype=dtype, device=hardware.name)
-
-
-def in_order(hardware, order):
-    """Give each layer as a [B, H, N, C] view of one allocation whose axes lie in `order`."""
-    sizes = {"L": 3, "B": BLOCKS, "H": 2, "N": 16, "C": 8}
-    return list(noise(hardware, *(sizes[axis] for axis in order)).permute(*map(order.index, "LBHNC")))
-
-
-LAYOUTS = {
-    **{order: lambda hw, order=order: in_order(hw, order) for order in "LBNHC LBHNC LHBNC BLHNC BLNHC BHLNC".split()},  # noqa: SIM905
-    "separate": lambda hw: [noise(hw, BLOCKS, 2, 16, 8) for _ in range(4)],
-    "padded": lambda hw: list(noise(hw, 3, BLOCKS, 300)[:, :, 3:259]),
-    "scales": lambda hw: [noise(hw, BLOCKS, 3, dtype=torch.uint8), noise(hw, BLOCKS, 16, dtype=torch.int32)],
-    "a block larger than a chunk": lambda hw: [noise(hw, BLOCKS, 15_000)],
-}
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -109,10 +21,11 @@ def test_every_layout_is_stored_as_the_host_would_store_it(hardware, layout):
     original = [tensor.cpu().clone() for tensor in tensors]
     twins = [torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype) for tensor in tensors]
     sources, targets = torch.randperm(BLOCKS, generator=torch.Generator().manual_seed(0)).view(2, -1)
-    with kvc.connect(MODEL, hardware.cache(tensors)) as connector:
+    with hardware.connect(tensors) as connector:
         assert connector.save(chain(12), sources).blocks == 12
         assert connector.load(chain(12), targets).blocks == 12
         assert connector.with_cache(kvc.PagedCache.from_tensors(twins, 16)).load(chain(12), targets).blocks == 12
+        assert not samples(connector, "backend_faults")
     for tensor, twin, before in zip(tensors, twins, original, strict=True):
         assert torch.equal(twin[targets], before[sources])
         before[targets] = before[sources]
@@ -120,9 +33,8 @@ def test_every_layout_is_stored_as_the_host_would_store_it(hardware, layout):
 
 
 def test_a_save_waits_for_a_delayed_writer(hardware):
-    tensors = LAYOUTS["separate"](hardware)
-    with kvc.connect(MODEL, hardware.cache(tensors)) as connector:
-        connector.save(chain(1, 1), [0])  # allocating the buffers would synchronise a GPU
+    tensors = hardware.separate()
+    with hardware.connect(tensors) as connector:
         hardware.later(lambda: [tensor[:12].fill_(-5) for tensor in tensors])
         assert connector.save(chain(12), range(12)).blocks == 12
         assert connector.load(chain(12), range(12, 24)).blocks == 12
@@ -130,9 +42,9 @@ def test_a_save_waits_for_a_delayed_writer(hardware):
 
 
 def test_a_load_waits_for_a_reader_still_on_the_block(hardware):
-    tensors = LAYOUTS["separate"](hardware)
+    tensors = hardware.separate()
     old, seen = tensors[0][12:].clone(), torch.zeros_like(tensors[0][12:])
-    with kvc.connect(MODEL, hardware.cache(tensors)) as connector:
+    with hardware.connect(tensors) as connector:
         connector.save(chain(12), range(12))
         connector.load(chain(12), range(12))
         hardware.later(lambda: seen.copy_(tensors[0][12:]))
@@ -143,19 +55,19 @@ def test_a_load_waits_for_a_reader_still_on_the_block(hardware):
 
 
 def test_a_corrupt_block_reaches_the_device_as_zeros(hardware, store):
-    tensors = LAYOUTS["separate"](hardware)
-    with kvc.connect(MODEL, hardware.cache(tensors), disk_size=0) as connector:
+    tensors = hardware.separate()
+    with hardware.connect(tensors, disk_size=0) as connector:
         connector.save(chain(12), range(12))
         with next(store["dram"].rglob("arena")).open("r+b") as arena:
-            arena.seek(5 * 4096 + 100)
-            arena.write(b"\xff")
+            arena.seek(arena.read(1 << 20).index(tensors[0][5].cpu().numpy().tobytes()) + 100)
+            arena.write(b"\0")
         assert connector.load(chain(12), range(12, 24)) == kvc.Transfer(5, 80, {"dram": 5}, "corrupt")
     assert not any(tensor[17].any() for tensor in tensors)
 
 
 def test_loads_and_saves_at_once_share_the_buffers_safely(hardware):
     tensors = LAYOUTS["LBNHC"](hardware)
-    with kvc.connect(MODEL, hardware.cache(tensors)) as connector:
+    with hardware.connect(tensors) as connector:
         thirds = [range(at, at + 4) for at in (0, 4, 8)]
         for future in [connector.save_async(chain(4, name), ids) for name, ids in enumerate(thirds)]:
             future.result()
@@ -165,11 +77,10 @@ def test_loads_and_saves_at_once_share_the_buffers_safely(hardware):
     assert all(torch.equal(tensor[12:], tensor[:12]) for tensor in tensors)
 
 
-def test_pinned_memory_is_taken_lazily_and_bounded():
-    hardware = Simulated()
-    with kvc.connect(MODEL, hardware.cache(LAYOUTS["separate"](hardware))) as connector:
-        assert (connector.lookup(chain(1)), hardware.pinned_bytes) == (0, 0)
-        usage = set()
+def test_the_torch_path_takes_its_pinned_memory_once(simulate):
+    hardware = simulate("torch")
+    with hardware.connect(hardware.separate()) as connector:
+        usage = {(hardware.pinned_bytes, hardware.streams)}
         for name, blocks in itertools.product(range(2), (1, BLOCKS)):
             connector.save(chain(blocks, name), range(blocks))
             connector.load(chain(blocks, name), range(blocks))
@@ -177,17 +88,55 @@ def test_pinned_memory_is_taken_lazily_and_bounded():
     assert [streams for _, streams in usage] == [2]
 
 
-def test_a_stuck_compute_stream_costs_a_timeout_and_no_late_write():
-    hardware, released = Simulated(), threading.Event()
-    tensors = LAYOUTS["separate"](hardware)
+def test_a_stuck_compute_stream_costs_a_timeout_but_no_late_write_and_no_open_breaker(simulate):
+    hardware, released = simulate("torch"), threading.Event()
+    tensors = hardware.separate()
     before = tensors[0].clone()
-    with kvc.connect(MODEL, hardware.cache(tensors)) as connector:
+    with hardware.connect(tensors) as connector:
         connector.save(chain(12), range(12))
         hardware.compute.submit(lambda: released.wait(60))
-        assert connector.load(chain(12), range(12, 24), timeout=0.2).reason == "timeout"
+        loads = [connector.load_async(chain(12), range(12, 24), timeout=2) for _ in range(3)]
+        assert [load.result().reason for load in loads] == ["timeout"] * 3
         released.set()
         hardware.synchronize()
+        assert not samples(connector, "backend_faults")
     assert torch.equal(tensors[0], before)
+
+
+def test_a_backend_that_hangs_after_a_wait_for_the_compute_stream_opens_its_breaker(simulate, monkeypatch):
+    hardware, released, save = simulate("torch"), threading.Event(), LocalBackend.save
+    with hardware.connect(hardware.separate()) as connector:
+        scratch = torch.empty(1 << 20, dtype=torch.uint8)
+
+        def hang(backend, request):
+            request.gather([0], [scratch.data_ptr()])
+            released.wait(60)
+            save(backend, request)
+
+        monkeypatch.setattr(LocalBackend, "save", hang)
+        for name in range(3):
+            hardware.compute.submit(lambda: time.sleep(0.02))
+            assert connector.save(chain(1, name), [0], timeout=1.5).reason == "timeout"
+        assert connector.save(chain(1, 3), [0]).reason == "unavailable"
+        released.set()
+
+
+def test_nothing_is_written_after_a_timeout_in_the_middle_of_a_copy(hardware):
+    size = segments.SLOT_BYTES // 2 if hardware.device != "cuda" else 16 << 20
+    (tensor,) = tensors = [hardware.noise(BLOCKS, size, dtype=torch.uint8)]
+    with hardware.connect(tensors, dram_size=24 * size + (4 << 20), disk_size=0) as connector:
+        assert connector.save(chain(12), range(12)).blocks == 12
+        began = time.perf_counter()
+        assert connector.load(chain(12), range(12, 24)).blocks == 12
+        whole = time.perf_counter() - began
+        for share in (0.2, 0.5, 0.8):
+            tensor[12:] = 0
+            loaded = connector.load(chain(12), range(12, 24), timeout=share * whole).blocks
+            assert torch.equal(tensor[12 : 12 + loaded], tensor[:loaded])
+            tensor[12:] = 7
+            time.sleep(whole)
+            hardware.synchronize()
+            assert (tensor[12:] == 7).all()
 
 
 def test_raw_regions_that_interleave_share_one_view():
@@ -195,9 +144,9 @@ def test_raw_regions_that_interleave_share_one_view():
     assert device.extents(regions, 4) == [(1000, 256), (5000, 32)]
 
 
-@needs_gpu
+@pytest.mark.gpu
 def test_raw_gpu_addresses_round_trip():
-    tensors = LAYOUTS["separate"](Gpu())
+    tensors = Gpu("direct").separate()
     regions = [(tensor.data_ptr(), tensor[0].nbytes, tensor[0].nbytes) for tensor in tensors]
     cache = kvc.PagedCache.from_addresses(regions, 16, num_blocks=BLOCKS, dtype="int16", device="cuda:0")
     with kvc.connect(MODEL, cache) as connector:
