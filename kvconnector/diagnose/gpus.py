@@ -1,12 +1,10 @@
 """Finds out for `kvconnector doctor` which copy path an engine would get on this machine's GPUs."""
 
 import importlib.util
-import math
 import os
 from contextlib import closing
 from typing import NamedTuple
 
-from kvconnector.memory.gate import Gate
 from kvconnector.memory.host import HostCopy
 from kvconnector.settings import Settings
 from kvconnector.telemetry.metrics import Metrics
@@ -31,6 +29,6 @@ def try_first(settings: Settings) -> Trial | None:
         return None
     runtime, name = found
     with closing(HostCopy(1)) as host, closing(paths.Gpu(runtime, host, settings, Metrics())) as gpu:
-        path = gpu.proved_path(Gate(math.inf), unit=4)
+        path = gpu.warm_up()
     device = str(runtime.device)
     return Trial(device, name, path.value, paths.describe(device, path, gpu.failures) if gpu.failures else None)

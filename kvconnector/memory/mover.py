@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import threading
 import time
 from collections.abc import Callable
@@ -41,7 +40,7 @@ class Mover:
     def warm_up(self, cache: PagedCache) -> None:
         """If `cache` is on a GPU, wait until a copy path has been proved for it, or all have failed."""
         if device := cache._device:
-            self._gpu(device.runtime).proved_path(Gate(math.inf), device.unit)
+            self._gpu(device.runtime).warm_up(device)
 
     def move(self, gate: Gate, cache: PagedCache, ready: Event | None, blocks: Int64s, batch: Batch) -> Mask:
         """Copy between `blocks` and the batch once the GPU event `ready` has passed, and return which blocks succeeded.

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from kvconnector.memory.gpu.device import DeviceMemory, Event, Stream, extents, storages
-from kvconnector.memory.gpu.driver import Binary, Driver
+from kvconnector.memory.gpu.driver import Binary, Driver, DriverError
 from kvconnector.memory.kernel import Int64s
 
 _cuda: Any = torch.cuda  # its classes carry no annotations
@@ -38,7 +38,7 @@ class Cuda:
 
     def select(self) -> None:
         if getattr(_thread, "device", None) != self.device:
-            with suppress(OSError):  # without the driver's library, the torch path still works
+            with suppress(OSError, AttributeError, DriverError):  # the torch path works without the driver's library
                 self.driver().select()
             _cuda.set_device(self.device)  # or torch would create a context on GPU 0
             _thread.device = self.device

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -39,9 +40,12 @@ class Gpu:
         self.failures: dict[Path, str] = {}
         """Why each path that was given up failed."""
 
-    def proved_path(self, gate: Gate, unit: int) -> Path:
-        """Return the path for caches with this `unit`, once it is known. Raises `DeadlineExceeded`."""
-        return self._proved(gate, unit).path
+    def warm_up(self, memory: DeviceMemory | None = None) -> Path:
+        """Wait until a path has been proved for `memory`, or for a usual cache, and return it."""
+        route = self._proved(Gate(math.inf), memory.unit if memory else 4)
+        if memory:
+            route.lay_out(memory)
+        return route.path
 
     def move(
         self,
@@ -53,6 +57,8 @@ class Gpu:
     ) -> Mask:
         """Copy between `blocks` and the batch, and return which succeeded. `inside` runs a copy inside the gate."""
         while (route := self._proved(gate, memory.unit)).path is not Path.OFF:
+            with gate.waiting():
+                route.lay_out(memory)
             try:
                 with route.turn(gate, batch.expected is not None):
                     if route is self._route:

@@ -17,7 +17,7 @@ from kvconnector.memory.gpu.driver import PORTABLE, Driver, DriverError
 from kvconnector.memory.kernel import Int64s, Mask
 from kvconnector.telemetry.logs import logger
 
-# Registering takes about 0.1 s for a gigabyte, and may hold up the engine's launches. So it goes in pieces, with pauses.
+# Registering takes about 0.1 s a gigabyte, and may hold up the engine's launches. So it goes in pieces, with pauses.
 PIECE_BYTES = 64 << 20
 PAUSE_SECONDS = 0.02
 LOOK_SECONDS = 1.0  # between two looks at whether an area has grown or been retired

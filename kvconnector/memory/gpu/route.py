@@ -56,6 +56,10 @@ class Route:
             if self.path is Path.DIRECT and not self.registrations:
                 self.registrations = Registrations(runtime.driver(), settings.gpu_registered_size)
 
+    def lay_out(self, memory: DeviceMemory) -> None:
+        """Make the tables that this path needs of a cache. Sending torch's to the device may wait for a model step."""
+        _ = memory.index_bytes if self.path is Path.TORCH else memory.plan
+
     @contextmanager
     def turn(self, gate: Gate, loading: bool) -> Iterator[None]:
         """Wait for exclusive use of one direction. Raises `DeadlineExceeded` if the gate's deadline passes first."""

@@ -1,4 +1,7 @@
-"""A simulated GPU behind the driver's real interface. It runs the real kernel in Triton's interpreter.
+"""A simulated GPU behind the driver's real interface.
+
+With `interprets`, it runs the real kernel in Triton's interpreter. That is slow, so otherwise the host's kernel does
+the same job from the same tables.
 
 Queued work is done only when somebody waits for it, so a missing wait shows as wrong bytes. A call that a real driver
 would refuse, or that would make it copy synchronously, is recorded in `misuse`.
@@ -14,6 +17,9 @@ from collections import Counter, deque
 from pathlib import Path
 
 import numpy as np
+
+from kvconnector.memory import kernel
+from kvconnector.memory.gpu import crc
 
 CONTEXT, ERROR = 0x7000_0000_1234, 719
 _INTERPRETER = threading.Lock()  # it patches Triton's modules while it runs
@@ -36,6 +42,23 @@ def _library_bytes():
         return built.read_bytes()
 
 
+def _interpret(grid, *arguments, **constants):
+    from kvconnector.memory.gpu import triton_kernel
+
+    with _INTERPRETER:
+        triton_kernel.move[grid](*arguments, **constants)
+
+
+def _imitate(grid, tables, first_segment, count, block_ids, crcs, objects, object_stride, steps, unit, scatters):
+    rows, blocks = kernel.bytes_at(first_segment, 40 * count).view(np.int64).reshape(-1, 5), grid[1]
+    regions, sums = np.ascontiguousarray(rows[:, [0, 1, 3]] * [1, 1, unit]), np.full(blocks, 0xFFFFFFFF, np.uint32)
+    addresses = objects + rows[0, 2] + object_stride * np.arange(blocks)
+    kernel.PORTABLE.move(scatters, regions, kernel.bytes_at(block_ids, 8 * blocks).view(np.int64), addresses, sums)
+    shares = [crc._multiply(int(each), int(rows[-1, 4])) for each in ~sums]
+    with _INTERPRETER:
+        kernel.bytes_at(crcs, 4 * blocks).view(np.uint32)[:] ^= np.array(shares, np.uint32)
+
+
 class FakeDriver:
     def __init__(self):
         with tempfile.NamedTemporaryFile(suffix=".so") as file:  # each file is loaded as a library of its own
@@ -44,11 +67,11 @@ class FakeDriver:
             self.library = ctypes.CDLL(file.name)
         _handlers.append(_HANDLER(self._handle))
         ctypes.c_void_p.in_dll(self.library, "handler").value = ctypes.cast(_handlers[-1], ctypes.c_void_p).value
-        self.calls, self.misuse, self.threads = Counter(), [], set()
+        self.calls, self.misuse = Counter(), []
         self.before = {}
         """By call, a function of its arguments that runs first. If it returns an error, the call fails with that."""
         self.after_kernel = self.after_direct_dma = lambda *arguments: None
-        self.direct_bytes = 0
+        self.direct_bytes, self.interprets = 0, False
         self.memory, self.pinned, self.registered, self.streams, self.events = {}, {}, {}, {}, {}
         self._orphans, self._modules, self._modes = {}, {}, {}
         self._handles = itertools.count(1 << 40)
@@ -149,16 +172,12 @@ class FakeDriver:
         self.streams[stream].append(copy)
 
     def _launch(self, function, x, y, others, threads, shared, stream, pointers, extra):
-        from kvconnector.memory.gpu import triton_kernel
-
         assert x > 0 and 0 < y < 65536 and (others, threads, shared, extra) == (1, 128, 32, 0)
         values = [ctypes.c_int64.from_address(at).value for at in (ctypes.c_uint64 * 10).from_address(pointers)]
         assert values[8:] == [0, 0]
-        self.threads.add(threading.get_native_id())
 
         def run():
-            with _INTERPRETER:
-                triton_kernel.move[x, y](*values[:8], **self._modules[function])
+            (_interpret if self.interprets else _imitate)((x, y), *values[:8], **self._modules[function])
             self.after_kernel(self._modules[function]["scatters"], *values[:8])
 
         self.streams[stream].append(run)

@@ -113,6 +113,15 @@ def warnings(caplog):
 
 
 @pytest.mark.triton
+@pytest.mark.parametrize("size", [8, 7], ids=["words", "bytes"])
+def test_the_real_kernel_passes_the_proof(simulate, caplog, size):
+    hardware = simulate()
+    hardware.fake.interprets = True
+    with kvc.connect(MODEL, hardware.cache([hardware.noise(BLOCKS, size, dtype=torch.uint8)])) as connector:
+        assert (path_of(connector), warnings(caplog)) == ("direct", [])
+
+
+@pytest.mark.triton
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_path_that_fails_its_proof_is_never_used_and_is_named_once(simulate, monkeypatch, caplog, fault):
     inject, expected, words = FAULTS[fault]

@@ -11,7 +11,7 @@ import kvconnector as kvc
 from kvconnector.local.backend import LocalBackend
 from kvconnector.memory.gpu import device, segments
 from tests.memory.gpu.hardware import BLOCKS, LAYOUTS, Gpu, samples
-from tests.support import MODEL, chain
+from tests.support import MODEL, chain, eventually
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -22,6 +22,8 @@ def test_every_layout_is_stored_as_the_host_would_store_it(hardware, layout):
     twins = [torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype) for tensor in tensors]
     sources, targets = torch.randperm(BLOCKS, generator=torch.Generator().manual_seed(0)).view(2, -1)
     with hardware.connect(tensors) as connector:
+        if hardware.fake:
+            hardware.fake.interprets = True
         assert connector.save(chain(12), sources).blocks == 12
         assert connector.load(chain(12), targets).blocks == 12
         assert connector.with_cache(kvc.PagedCache.from_tensors(twins, 16)).load(chain(12), targets).blocks == 12
@@ -88,14 +90,16 @@ def test_the_torch_path_takes_its_pinned_memory_once(simulate):
     assert [streams for _, streams in usage] == [2]
 
 
-def test_a_stuck_compute_stream_costs_a_timeout_but_no_late_write_and_no_open_breaker(simulate):
+def test_a_stuck_compute_stream_costs_a_timeout_but_no_late_write_and_no_open_breaker(simulate, fast_forward):
     hardware, released = simulate("torch"), threading.Event()
     tensors = hardware.separate()
     before = tensors[0].clone()
     with hardware.connect(tensors) as connector:
         connector.save(chain(12), range(12))
         hardware.compute.submit(lambda: released.wait(60))
-        loads = [connector.load_async(chain(12), range(12, 24), timeout=2) for _ in range(3)]
+        loads = [connector.load_async(chain(12), range(12, 24)) for _ in range(3)]
+        eventually(lambda: all(call._gate._waits for call in connector._session.live.copy()))
+        fast_forward(connector, 1000)
         assert [load.result().reason for load in loads] == ["timeout"] * 3
         released.set()
         hardware.synchronize()
@@ -103,21 +107,25 @@ def test_a_stuck_compute_stream_costs_a_timeout_but_no_late_write_and_no_open_br
     assert torch.equal(tensors[0], before)
 
 
-def test_a_backend_that_hangs_after_a_wait_for_the_compute_stream_opens_its_breaker(simulate, monkeypatch):
-    hardware, released, save = simulate("torch"), threading.Event(), LocalBackend.save
+def test_a_backend_that_hangs_after_a_wait_for_the_gpu_opens_its_breaker(simulate, monkeypatch, fast_forward):
+    hardware, gathered, released = simulate("torch"), threading.Semaphore(0), threading.Event()
+    scratch = torch.empty(1 << 20, dtype=torch.uint8)
+
+    def hang(backend, request):
+        hardware.compute.submit(lambda: eventually(lambda: request._gate._waits))
+        request._job.ready = hardware.mark()
+        request.gather([0], [scratch.data_ptr()])
+        gathered.release()
+        released.wait(200)
+
     with hardware.connect(hardware.separate()) as connector:
-        scratch = torch.empty(1 << 20, dtype=torch.uint8)
-
-        def hang(backend, request):
-            request.gather([0], [scratch.data_ptr()])
-            released.wait(60)
-            save(backend, request)
-
         monkeypatch.setattr(LocalBackend, "save", hang)
         for name in range(3):
-            hardware.compute.submit(lambda: time.sleep(0.02))
-            assert connector.save(chain(1, name), [0], timeout=1.5).reason == "timeout"
-        assert connector.save(chain(1, 3), [0]).reason == "unavailable"
+            save = connector.save_async(chain(1, name), [0])
+            assert gathered.acquire(timeout=100)
+            fast_forward(connector, 1000)
+            assert save.result().reason == "timeout"
+        assert [sample.value for sample in samples(connector, "breaker_open")] == [1]
         released.set()
 
 
