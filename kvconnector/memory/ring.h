@@ -5,7 +5,7 @@
 #define SLOTS 2 /* in a lane, so that the host's copy of one chunk overlaps the DMA of another */
 #define MOST_LANES 4
 #define MOST_DIRECT_RUNS 32 /* in a chunk; more calls to the driver than this take longer than a host copy */
-#define SEGMENT_BYTES 40
+#define FRAGMENT_BYTES 40
 #define RELAXED_CAPTURE 2
 
 enum outcome { NOT_MOVED, STAGED, DIRECT, BUS_ERROR, STALE };
@@ -15,7 +15,7 @@ struct slot {
 };
 
 struct slice {
-    int64_t first_segment, segments, offset, size;
+    int64_t first_fragment, fragments, offset, size;
 };
 
 /* The same fields, in the same order, as `_Transfer` in gpu/ring.py. */
@@ -34,8 +34,8 @@ struct transfer {
     const struct slot *slots;
     const struct slice *slices;
     int64_t slice_count, block_bytes, count, per_chunk, piece_bytes;
-    uint64_t control_host, control_device; /* holds the kernel's tables, the segments, the block ids and the checksums */
-    int64_t segments_at, blocks_at, crcs_at;
+    uint64_t control_host, control_device; /* holds the kernel's tables, the fragments, the block ids and the checksums */
+    int64_t fragments_at, blocks_at, crcs_at;
     const int64_t *objects;
     const uint8_t *registered, *is_shut;
     uint8_t *outcomes;
@@ -112,8 +112,8 @@ static int queue_kernel(const struct transfer *t, const struct slot *slot, const
     uint64_t control = t->control_device;
     /* The arguments of `move` in gpu/triton_kernel.py. Triton adds pointers to scratch memory, which stay null. */
     uint64_t values[12] = {control,
-                           control + t->segments_at + slice->first_segment * SEGMENT_BYTES,
-                           slice->segments,
+                           control + t->fragments_at + slice->first_fragment * FRAGMENT_BYTES,
+                           slice->fragments,
                            control + t->blocks_at + chunk->first * sizeof(int64_t),
                            control + t->crcs_at + chunk->first * sizeof(uint32_t),
                            slot->device - slice->offset,
@@ -121,7 +121,7 @@ static int queue_kernel(const struct transfer *t, const struct slot *slot, const
                            t->steps};
     void *arguments[12];
     for (int at = 0; at < 12; at++) arguments[at] = values + at;
-    return t->launch(t->function, (slice->segments + t->rows - 1) / t->rows, chunk->count, 1, t->threads, 1, 1,
+    return t->launch(t->function, (slice->fragments + t->rows - 1) / t->rows, chunk->count, 1, t->threads, 1, 1,
                      t->shared_bytes, slot->stream, arguments, NULL);
 }
 

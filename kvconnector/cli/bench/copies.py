@@ -23,6 +23,7 @@ def measure(rig: Rig, rounds: int, threads: int) -> Iterator[Figure]:
     On `local` the store has room for exactly one prefix, so each save also pays for evicting the one before.
     """
     torch.set_num_threads(threads)
+    on_gpu = rig.cache._device is not None
     with ExitStack() as stack:
         settings = stack.enter_context(scratch(dram_size=rig.stored_size, threads=threads))
         connector = stack.enter_context(kvc.connect(MODEL, rig.cache, **settings))
@@ -41,7 +42,7 @@ def measure(rig: Rig, rounds: int, threads: int) -> Iterator[Figure]:
             save: Contender(lambda: require_complete(connector.save(current, rig.ids)), renew),
             load: Contender(lambda: require_complete(connector.load(current, rig.ids))),
         }
-        if rig.tensors[0].is_cuda:
+        if on_gpu:
             limits = dict(zip((save, load), up_and_down := _pinned_copies(rig), strict=True))
             contenders |= up_and_down
             _wait_for_registration(connector, contenders[save], contenders[load])
@@ -50,13 +51,13 @@ def measure(rig: Rig, rounds: int, threads: int) -> Iterator[Figure]:
             limits = dict.fromkeys(contenders, "memmove")
             contenders["memmove"] = Contender(rig.memmove)
         raw = {}
-        for entry in entry_points(group="kvconnector.benchmarks", name=backend) if not rig.tensors[0].is_cuda else ():
+        for entry in entry_points(group="kvconnector.benchmarks", name=backend) if not on_gpu else ():
             raw = stack.enter_context(entry.load()(list(map(tuple, rig.cache._regions.tolist())), rig.ids))
         seconds = time_interleaved(contenders | {name: Contender(run) for name, run in raw.items()}, rounds)
         beside = [
             figure
             for verb, name in (("save", save), ("load", load))
-            if rig.tensors[0].is_cuda
+            if on_gpu
             for figure in busy_thread.measure(rig, verb, contenders[name], rounds)
         ]
         rig.check_round_trip(connector, current)

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from kvconnector.base.lazy import cached_property
-from kvconnector.memory.gpu import segments
+from kvconnector.memory.gpu import fragments
 from kvconnector.memory.gpu.driver import Binary, Driver
 from kvconnector.memory.kernel import Int64s
 
@@ -75,8 +75,8 @@ class DeviceMemory:
         """The bytes that the Triton kernel can move at a time."""
 
     @cached_property
-    def plan(self) -> segments.Plan:
-        return segments.plan(self._regions, self.unit)
+    def plan(self) -> fragments.Plan:
+        return fragments.plan(self._regions, self.unit)
 
     @cached_property
     def index_bytes(self) -> int:

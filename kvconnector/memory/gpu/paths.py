@@ -14,7 +14,7 @@ from kvconnector.memory.gate import Gate
 from kvconnector.memory.gpu import proof
 from kvconnector.memory.gpu.device import DeviceMemory, Runtime
 from kvconnector.memory.gpu.driver import DriverError
-from kvconnector.memory.gpu.route import Path, Route
+from kvconnector.memory.gpu.route import CopyPath, Route
 from kvconnector.memory.host import Batch, HostCopy
 from kvconnector.memory.kernel import Int64s, Mask
 from kvconnector.settings import Settings
@@ -32,15 +32,17 @@ class Gpu:
     def __init__(self, runtime: Runtime, host: HostCopy, settings: Settings, metrics: Metrics) -> None:
         self._new_route = partial(Route, runtime=runtime, host=host, settings=settings)
         self._name, self._metrics = str(runtime.device), metrics
-        first = Path(settings.gpu_path)
-        self._route = self._new_route(Path.RING if first is Path.DIRECT and not settings.gpu_registered_size else first)
+        first = CopyPath(settings.gpu_path)
+        self._route = self._new_route(
+            CopyPath.RING if first is CopyPath.DIRECT and not settings.gpu_registered_size else first
+        )
         self._proofs: dict[tuple[Route, int], tuple[Future[None], float]] = {}  # by unit, each with its deadline
         self._announced: Route | None = None
         self._lock = threading.Lock()
-        self.failures: dict[Path, str] = {}
+        self.failures: dict[CopyPath, str] = {}
         """Why each path that was given up failed."""
 
-    def warm_up(self, memory: DeviceMemory | None = None) -> Path:
+    def warm_up(self, memory: DeviceMemory | None = None) -> CopyPath:
         """Wait until a path has been proved for `memory`, or for a usual cache, and return it."""
         route = self._proved(Gate(math.inf), memory.unit if memory else 4)
         if memory:
@@ -56,7 +58,7 @@ class Gpu:
         inside: Callable[[Callable[[], Mask]], Mask],
     ) -> Mask:
         """Copy between `blocks` and the batch, and return which succeeded. `inside` runs a copy inside the gate."""
-        while (route := self._proved(gate, memory.unit)).path is not Path.OFF:
+        while (route := self._proved(gate, memory.unit)).path is not CopyPath.OFF:
             with gate.waiting():
                 route.lay_out(memory)
             try:
@@ -69,12 +71,12 @@ class Gpu:
 
     def close(self) -> None:
         with self._lock:
-            route, self._route = self._route, self._new_route(Path.OFF)
+            route, self._route = self._route, self._new_route(CopyPath.OFF)
             self._announced = self._route
         wait([in_background("gpu-close", route.close)], _CLOSE_SECONDS)
 
     def _proved(self, gate: Gate, unit: int) -> Route:
-        while (route := self._route).path is not Path.OFF:
+        while (route := self._route).path is not CopyPath.OFF:
             with self._lock:
                 if (route, unit) not in self._proofs:
                     started = in_background("gpu-proof", partial(proof.run, route, unit, PROOF_SECONDS))
@@ -100,7 +102,7 @@ class Gpu:
             if route is not self._route:
                 return
             self.failures[route.path] = printable(reason)
-            self._route = self._new_route(list(Path)[list(Path).index(route.path) + 1])
+            self._route = self._new_route(list(CopyPath)[list(CopyPath).index(route.path) + 1])
             self._proofs.clear()  # an error's traceback holds the scratch memory
         in_background("gpu-close", route.close)
 
@@ -109,7 +111,7 @@ class Gpu:
             if route is self._announced or route is not self._route:
                 return
             self._announced = route
-        for path in Path:
+        for path in CopyPath:
             self._metrics.gpu_path.labels(self._name, path.value).set(path is route.path)
         registered = self._metrics.gpu_registered.labels(self._name)
         registered.set_function(lambda: route.registrations.bytes if route.registrations else 0)
@@ -119,12 +121,12 @@ class Gpu:
             logger.info("%s", describe(self._name, route.path, self.failures))
 
 
-def describe(device: str, path: Path, failures: dict[Path, str]) -> str:
+def describe(device: str, path: CopyPath, failures: dict[CopyPath, str]) -> str:
     """Return a sentence that says which path `device` uses, and why no faster one."""
     by_reason: dict[str, list[str]] = {}
     for failed, reason in failures.items():
         by_reason.setdefault(reason, []).append(failed.value)
     why = "".join(f"; {' and '.join(names)} failed ({reason})" for reason, names in by_reason.items())
-    if path is Path.OFF:
+    if path is CopyPath.OFF:
         return f"no copy path works on {device}, so nothing is saved or loaded{why}"
     return f"{device} uses the {path.value} copy path{why}"

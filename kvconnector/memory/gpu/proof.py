@@ -14,10 +14,10 @@ from kvconnector.base.pages import whole_pages
 from kvconnector.memory import kernel
 from kvconnector.memory.areas import Area
 from kvconnector.memory.gate import Gate
-from kvconnector.memory.gpu import segments
+from kvconnector.memory.gpu import fragments
 from kvconnector.memory.gpu.device import DeviceMemory
 from kvconnector.memory.gpu.registration import Registrations
-from kvconnector.memory.gpu.route import Path, Route
+from kvconnector.memory.gpu.route import CopyPath, Route
 from kvconnector.memory.host import Batch
 from kvconnector.memory.kernel import Checksums, Int64s, Mask
 
@@ -32,7 +32,7 @@ def run(route: Route, unit: int, seconds: float) -> None:
     """Prepare `route` for caches with this `unit`, and try it. Raises `WrongResult`, or whatever the path raises."""
     route.runtime.select()
     route.prepare(unit)
-    gate, slot = Gate(time.monotonic() + seconds), segments.SLOT_BYTES
+    gate, slot = Gate(time.monotonic() + seconds), fragments.SLOT_BYTES
     # Blocks that share a chunk, in more chunks than a lane has slots; and then blocks that each take two chunks.
     for sizes, count in (([slot // 4, 4 * 65, 4], 7), ([4 * 5, slot], 2)):
         sizes = [size + unit for size in sizes]
@@ -46,10 +46,10 @@ def _scratch(route: Route, size: int) -> Iterator[tuple[NDArray[np.uint8], Regis
     with open(os.memfd_create("kvconnector-proof"), "r+b") as file:
         file.truncate(mapped := whole_pages(size))
         host = np.frombuffer(mmap.mmap(file.fileno(), mapped), dtype=np.uint8)[:size]
-    if route.path is not Path.DIRECT:
+    if route.path is not CopyPath.DIRECT:
         yield host, None
         return
-    with closing(Registrations(route.runtime.driver(), mapped, whole_pages(segments.SLOT_BYTES))) as registrations:
+    with closing(Registrations(route.runtime.driver(), mapped, whole_pages(fragments.SLOT_BYTES))) as registrations:
         registrations.register_now(Area(host.ctypes.data, mapped, lambda: mapped))
         yield host, registrations
 

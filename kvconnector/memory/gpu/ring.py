@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from kvconnector.memory import kernel
 from kvconnector.memory.gate import Gate
-from kvconnector.memory.gpu import crc, segments
+from kvconnector.memory.gpu import crc, fragments
 from kvconnector.memory.gpu.device import DeviceMemory, Runtime
 from kvconnector.memory.gpu.driver import NON_BLOCKING, PORTABLE, SLEEPING_EVENT, DriverError
 from kvconnector.memory.gpu.registration import Registrations
@@ -49,7 +49,7 @@ class _Transfer(NamedTuple):
     piece_bytes: int
     control_host: int
     control_device: int
-    segments_at: int
+    fragments_at: int
     blocks_at: int
     crcs_at: int
     objects: int
@@ -131,21 +131,21 @@ class Ring:
 
         plan, count, size = memory.plan, len(blocks), memory.block_bytes
         initial = ~crc.followed_by(~batch.crcs, size)  # the checksum of zeros, into which the kernel XORs the data's
-        parts = [plan.tables.tobytes(), plan.segments.tobytes(), blocks.astype(np.int64).tobytes(), initial.tobytes()]
-        segments_at, blocks_at, crcs_at, end = np.cumsum(list(map(len, parts))).tolist()
+        parts = [plan.tables.tobytes(), plan.fragments.tobytes(), blocks.astype(np.int64).tobytes(), initial.tobytes()]
+        fragments_at, blocks_at, crcs_at, end = np.cumsum(list(map(len, parts))).tolist()
         control_host, control_device = self._control_of(end)
         control = kernel.bytes_at(control_host, end).data
         control[:] = b"".join(parts)
         outcomes = np.zeros(count, dtype=np.uint8)
         registered = np.zeros(count, dtype=np.bool_) if registered is None else registered
-        per_chunk = max(1, min(_MOST_BLOCKS, segments.SLOT_BYTES // size))
+        per_chunk = max(1, min(_MOST_BLOCKS, fragments.SLOT_BYTES // size))
         binary = self._runtime.compile(memory.unit, self._loading)
         transfer = _Transfer(
             context=self._driver.context,
             function=self._driver.load(binary),
             threads=binary.threads,
             shared_bytes=binary.shared_bytes,
-            rows=segments.ROWS,
+            rows=fragments.ROWS,
             steps=plan.steps,
             loading=self._loading,
             lanes=min(self._lanes, -(-count // per_chunk)),
@@ -158,7 +158,7 @@ class Ring:
             piece_bytes=piece_bytes,
             control_host=control_host,
             control_device=control_device,
-            segments_at=segments_at,
+            fragments_at=fragments_at,
             blocks_at=blocks_at,
             crcs_at=crcs_at,
             objects=batch.objects.ctypes.data,
@@ -180,7 +180,7 @@ class Ring:
         return self._control[1:]
 
     def _new_slot(self) -> list[int]:
-        new, size = self._new, segments.SLOT_BYTES
+        new, size = self._new, fragments.SLOT_BYTES
         return [
             new("stream", NON_BLOCKING),
             new("event", SLEEPING_EVENT),

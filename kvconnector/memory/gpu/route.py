@@ -17,7 +17,7 @@ from kvconnector.memory.kernel import Int64s, Mask
 from kvconnector.settings import Settings
 
 
-class Path(enum.Enum):
+class CopyPath(enum.Enum):
     """The ways to copy between a GPU and the host, from the fastest to the simplest."""
 
     DIRECT = "direct"
@@ -29,7 +29,7 @@ class Path(enum.Enum):
 class Route:
     """Copies by one path. Loads and saves have buffers of their own, so that no load waits behind a save."""
 
-    def __init__(self, path: Path, runtime: Runtime, host: HostCopy, settings: Settings) -> None:
+    def __init__(self, path: CopyPath, runtime: Runtime, host: HostCopy, settings: Settings) -> None:
         self.path, self.runtime, self._host, self._settings = path, runtime, host, settings
         self.registrations: Registrations | None = None
         self._copiers: dict[bool, Ring | Pipeline] = {}
@@ -48,17 +48,17 @@ class Route:
                 if loading not in self._copiers:
                     self._copiers[loading] = (
                         Pipeline(runtime, self._host)
-                        if self.path is Path.TORCH
+                        if self.path is CopyPath.TORCH
                         else Ring(runtime, settings.threads, loading)
                     )
                 if isinstance(copier := self._copiers[loading], Ring):
                     copier.prepare(unit)
-            if self.path is Path.DIRECT and not self.registrations:
+            if self.path is CopyPath.DIRECT and not self.registrations:
                 self.registrations = Registrations(runtime.driver(), settings.gpu_registered_size)
 
     def lay_out(self, memory: DeviceMemory) -> None:
         """Make the tables that this path needs of a cache. Sending torch's to the device may wait for a model step."""
-        _ = memory.index_bytes if self.path is Path.TORCH else memory.plan
+        _ = memory.index_bytes if self.path is CopyPath.TORCH else memory.plan
 
     @contextmanager
     def turn(self, gate: Gate, loading: bool) -> Iterator[None]:

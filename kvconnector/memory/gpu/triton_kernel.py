@@ -7,11 +7,11 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from kvconnector.memory.gpu import crc, segments
+from kvconnector.memory.gpu import crc, fragments
 from kvconnector.memory.gpu.driver import Binary
 
 _POLYNOMIAL = tl.constexpr(crc.POLYNOMIAL)
-_ROWS, _COLUMNS = tl.constexpr(segments.ROWS), tl.constexpr(segments.COLUMNS)
+_ROWS, _COLUMNS = tl.constexpr(fragments.ROWS), tl.constexpr(fragments.COLUMNS)
 _WARPS = 4
 
 
@@ -33,8 +33,8 @@ def _at(address: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 @triton.jit
 def move(
     tables: tl.int64,
-    first_segment: tl.int64,
-    segment_count: tl.int64,
+    first_fragment: tl.int64,
+    fragment_count: tl.int64,
     block_ids: tl.int64,
     crcs: tl.int64,
     objects: tl.int64,
@@ -43,23 +43,23 @@ def move(
     unit: tl.constexpr,
     scatters: tl.constexpr,
 ) -> None:
-    """Move some segments of one block, and XOR their share of its checksum into `crcs`. See `segments.Plan`.
+    """Move some fragments of one block, and XOR their share of its checksum into `crcs`. See `fragments.Plan`.
 
-    The grid is (segments / ROWS, blocks). Addresses are passed as integers, since ring.h launches the kernel.
+    The grid is (fragments / ROWS, blocks). Addresses are passed as integers, since ring.h launches the kernel.
     """
     block = tl.program_id(1).to(tl.int64)
     rows, columns = tl.program_id(0).to(tl.int64) * _ROWS + tl.arange(0, _ROWS), tl.arange(0, _COLUMNS)
-    segment, is_there = _at(first_segment, tl.int64) + 5 * rows, rows < segment_count
-    in_cache = tl.load(segment, is_there, 0) + tl.load(segment + 1, is_there, 0) * tl.load(
+    fragment, is_there = _at(first_fragment, tl.int64) + 5 * rows, rows < fragment_count
+    in_cache = tl.load(fragment, is_there, 0) + tl.load(fragment + 1, is_there, 0) * tl.load(
         _at(block_ids, tl.int64) + block
     )
-    in_object = objects + block * object_stride + tl.load(segment + 2, is_there, 0)
+    in_object = objects + block * object_stride + tl.load(fragment + 2, is_there, 0)
     word: tl.constexpr = tl.uint32 if unit == 4 else tl.uint8
     source = _at(in_object if scatters else in_cache, word)[:, None]
     target = _at(in_cache if scatters else in_object, word)[:, None]
 
-    # All segments end in the last column of the last step. A short one starts with zeros, which change no checksum.
-    position = (tl.load(segment + 3, is_there, 0) - steps * _COLUMNS).to(tl.int32)[:, None] + columns[None, :]
+    # All fragments end in the last column of the last step. A short one starts with zeros, which change no checksum.
+    position = (tl.load(fragment + 3, is_there, 0) - steps * _COLUMNS).to(tl.int32)[:, None] + columns[None, :]
     table, sums = _at(tables, tl.uint32), tl.zeros((_ROWS, _COLUMNS), tl.uint32)
     left = steps.to(tl.int32)
     while left > 0:
@@ -72,8 +72,8 @@ def move(
         left -= 1
 
     column_weights = tl.broadcast_to(tl.load(table + 1024 + columns)[None, :], (_ROWS, _COLUMNS))
-    of_segments = tl.xor_sum(_multiply(sums, column_weights), 1)
-    share = tl.xor_sum(_multiply(of_segments, tl.load(segment + 4, is_there, 0).to(tl.uint32)), 0)
+    of_fragments = tl.xor_sum(_multiply(sums, column_weights), 1)
+    share = tl.xor_sum(_multiply(of_fragments, tl.load(fragment + 4, is_there, 0).to(tl.uint32)), 0)
     tl.atomic_xor(_at(crcs, tl.uint32) + block, share, sem="relaxed")
 
 

@@ -3,7 +3,7 @@ import os
 import pytest
 import torch
 
-from kvconnector.memory.gpu import paths, pipeline, registration, segments
+from kvconnector.memory.gpu import fragments, paths, pipeline, registration
 from tests.memory.gpu.hardware import Gpu, Simulated
 
 
@@ -18,7 +18,7 @@ def pytest_runtest_setup(item):
 def simulate(monkeypatch):
     """Gives a function that makes a simulated device. Chunks are small, as the interpreter is slow."""
     monkeypatch.setattr(pipeline, "CHUNK_BYTES", 20_000)
-    monkeypatch.setattr(segments, "SLOT_BYTES", 8192)
+    monkeypatch.setattr(fragments, "SLOT_BYTES", 8192)
     monkeypatch.setattr(paths, "PROOF_SECONDS", 200)
     made = []
     yield lambda path="direct": made.append(Simulated(path)) or made[-1]

@@ -49,8 +49,8 @@ def _interpret(grid, *arguments, **constants):
         triton_kernel.move[grid](*arguments, **constants)
 
 
-def _imitate(grid, tables, first_segment, count, block_ids, crcs, objects, object_stride, steps, unit, scatters):
-    rows, blocks = kernel.bytes_at(first_segment, 40 * count).view(np.int64).reshape(-1, 5), grid[1]
+def _imitate(grid, tables, first_fragment, count, block_ids, crcs, objects, object_stride, steps, unit, scatters):
+    rows, blocks = kernel.bytes_at(first_fragment, 40 * count).view(np.int64).reshape(-1, 5), grid[1]
     regions, sums = np.ascontiguousarray(rows[:, [0, 1, 3]] * [1, 1, unit]), np.full(blocks, 0xFFFFFFFF, np.uint32)
     addresses = objects + rows[0, 2] + object_stride * np.arange(blocks)
     kernel.PORTABLE.move(scatters, regions, kernel.bytes_at(block_ids, 8 * blocks).view(np.int64), addresses, sums)

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 import kvconnector as kvc
-from kvconnector.memory.gpu import device, segments
+from kvconnector.memory.gpu import device, fragments
 from kvconnector.memory.gpu.driver import Binary, Driver
 from tests.memory.gpu.fake_driver import FakeDriver
 from tests.support import MODEL, eventually
@@ -145,5 +145,5 @@ LAYOUTS = {
     "scales": lambda hw: [hw.noise(BLOCKS, 3, dtype=torch.uint8), hw.noise(BLOCKS, 16, dtype=torch.int32)],
     "one byte": lambda hw: [hw.noise(BLOCKS, 1, dtype=torch.uint8)],
     "whole pages": lambda hw: [hw.noise(BLOCKS, 1024) for _ in range(2)],
-    "a block larger than a chunk": lambda hw: [hw.noise(BLOCKS, segments.SLOT_BYTES * 3 // 4)],
+    "a block larger than a chunk": lambda hw: [hw.noise(BLOCKS, fragments.SLOT_BYTES * 3 // 4)],
 }

@@ -29,16 +29,16 @@ def raiser(error):
 
 
 def wrong_gather(hardware, monkeypatch):
-    def damage(scatters, tables, segments, count, ids, crcs, objects, stride, steps):
+    def damage(scatters, tables, fragments, count, ids, crcs, objects, stride, steps):
         if not scatters:
-            flip(objects + ctypes.c_int64.from_address(segments + 16).value)
+            flip(objects + ctypes.c_int64.from_address(fragments + 16).value)
 
     hardware.fake.after_kernel = damage
 
 
 def wrong_scatter(hardware, monkeypatch):
-    def damage(scatters, tables, segments, count, ids, crcs, *_):
-        address, stride = (ctypes.c_int64 * 2).from_address(segments)
+    def damage(scatters, tables, fragments, count, ids, crcs, *_):
+        address, stride = (ctypes.c_int64 * 2).from_address(fragments)
         if scatters:
             flip(address + stride * ctypes.c_int64.from_address(ids).value)
 
@@ -46,8 +46,8 @@ def wrong_scatter(hardware, monkeypatch):
 
 
 def overrun(hardware, monkeypatch):
-    def damage(scatters, tables, segments, count, ids, crcs, objects, size, steps):
-        address, stride, _, length = (ctypes.c_int64 * 4).from_address(segments + 40 * (count - 1))
+    def damage(scatters, tables, fragments, count, ids, crcs, objects, size, steps):
+        address, stride, _, length = (ctypes.c_int64 * 4).from_address(fragments + 40 * (count - 1))
         if scatters:
             ctypes.memset(address + stride * ctypes.c_int64.from_address(ids).value + 4 * length, 0, 4)
 
@@ -55,7 +55,7 @@ def overrun(hardware, monkeypatch):
 
 
 def wrong_checksum(hardware, monkeypatch):
-    hardware.fake.after_kernel = lambda scatters, tables, segments, count, ids, crcs, *_: flip(crcs)
+    hardware.fake.after_kernel = lambda scatters, tables, fragments, count, ids, crcs, *_: flip(crcs)
 
 
 def wrong_direct_dma(hardware, monkeypatch):

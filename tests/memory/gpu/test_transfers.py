@@ -9,7 +9,7 @@ import torch
 
 import kvconnector as kvc
 from kvconnector.local.backend import LocalBackend
-from kvconnector.memory.gpu import device, segments
+from kvconnector.memory.gpu import device, fragments
 from tests.memory.gpu.hardware import BLOCKS, LAYOUTS, Gpu, samples
 from tests.support import MODEL, chain, eventually
 
@@ -130,7 +130,7 @@ def test_a_backend_that_hangs_after_a_wait_for_the_gpu_opens_its_breaker(simulat
 
 
 def test_nothing_is_written_after_a_timeout_in_the_middle_of_a_copy(hardware):
-    size = segments.SLOT_BYTES // 2 if hardware.device != "cuda" else 16 << 20
+    size = fragments.SLOT_BYTES // 2 if hardware.device != "cuda" else 16 << 20
     (tensor,) = tensors = [hardware.noise(BLOCKS, size, dtype=torch.uint8)]
     with hardware.connect(tensors, dram_size=24 * size + (4 << 20), disk_size=0) as connector:
         assert connector.save(chain(12), range(12)).blocks == 12

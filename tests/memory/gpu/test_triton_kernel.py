@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from kvconnector.memory import kernel
-from kvconnector.memory.gpu import crc, driver, segments
+from kvconnector.memory.gpu import crc, driver, fragments
 from tests.memory.gpu.fake_driver import triton_headers
 
 COMPILE = """
@@ -56,10 +56,10 @@ def test_the_kernel_gives_the_hosts_bytes_and_checksums(unit, lengths, seed):
             cache, objects, crcs = original.copy(), stored.copy(), seeds.copy()
             regions = np.stack([cache.ctypes.data + starts[:-1], np.full_like(sizes, starts[-1]), sizes], axis=1)
             if on_device:
-                plan, crcs = segments.plan(regions, unit), ~crc.followed_by(~crcs, size)
-                tables, rows, *rest = (each.ctypes.data for each in (plan.tables, plan.segments, ids, crcs, objects))
-                grid = -(-len(plan.segments) // segments.ROWS), 2
-                triton_kernel.move[grid](tables, rows, len(plan.segments), *rest, size, plan.steps, unit, scatters)
+                plan, crcs = fragments.plan(regions, unit), ~crc.followed_by(~crcs, size)
+                tables, rows, *rest = (each.ctypes.data for each in (plan.tables, plan.fragments, ids, crcs, objects))
+                grid = -(-len(plan.fragments) // fragments.ROWS), 2
+                triton_kernel.move[grid](tables, rows, len(plan.fragments), *rest, size, plan.steps, unit, scatters)
             else:
                 kernel.best().move(scatters, regions, ids, objects.ctypes.data + size * np.arange(2), crcs)
             results.append([each.tobytes() for each in (cache, objects, crcs)])

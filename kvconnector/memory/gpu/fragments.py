@@ -1,4 +1,4 @@
-"""Cuts a block into segments, and makes the tables from which the Triton kernel moves and checksums them."""
+"""Cuts a block into fragments, and makes the tables from which the Triton kernel moves and checksums them."""
 
 import functools
 from dataclasses import dataclass
@@ -9,40 +9,40 @@ from numpy.typing import NDArray
 from kvconnector.memory.gpu import crc
 from kvconnector.memory.kernel import Int64s
 
-ROWS = 4  # segments that one program of the kernel moves
-COLUMNS = 64  # units of each segment that it moves in one step
+ROWS = 4  # fragments that one program of the kernel moves
+COLUMNS = 64  # units of each fragment that it moves in one step
 SLOT_BYTES = 4 << 20  # what one DMA moves
-_SEGMENT_BYTES = 4096  # the most; shorter ones give the GPU more to do at once, and cost more to combine
+_FRAGMENT_BYTES = 4096  # the most; shorter ones give the GPU more to do at once, and cost more to combine
 
 
 @dataclass(frozen=True)
 class Plan:
-    """What the kernel must know of a cache. Everything but the segments' addresses and strides is about one block."""
+    """What the kernel must know of a cache. Everything but the fragments' addresses and strides is about one block."""
 
     tables: NDArray[np.uint8]
     """For the checksum: `crc.table` for one step, and then the weight of each column."""
-    segments: Int64s
+    fragments: Int64s
     """Rows of the address in block 0, the stride, the offset in the object, the length in units, and the weight."""
     slices: Int64s
-    """The runs of segments that fit a slot: rows of the first segment, their number, their offset and their size."""
+    """The runs of fragments that fit a slot: rows of the first fragment, their number, their offset and their size."""
     steps: int
-    """How many steps the longest segment takes."""
+    """How many steps the longest fragment takes."""
 
 
 def plan(regions: Int64s, unit: int) -> Plan:
-    counts = -(-regions[:, 2] // _SEGMENT_BYTES)
+    counts = -(-regions[:, 2] // _FRAGMENT_BYTES)
     addresses, strides, sizes = np.repeat(regions, counts, axis=0).T
-    skipped = (np.arange(len(sizes)) - np.repeat(counts.cumsum() - counts, counts)) * _SEGMENT_BYTES
-    sizes = np.minimum(sizes - skipped, _SEGMENT_BYTES)
+    skipped = (np.arange(len(sizes)) - np.repeat(counts.cumsum() - counts, counts)) * _FRAGMENT_BYTES
+    sizes = np.minimum(sizes - skipped, _FRAGMENT_BYTES)
     ends = sizes.cumsum()
     offsets = ends - sizes
-    segments = np.stack([addresses + skipped, strides, offsets, sizes // unit, crc.weights(ends[-1] - ends)], axis=1)
+    fragments = np.stack([addresses + skipped, strides, offsets, sizes // unit, crc.weights(ends[-1] - ends)], axis=1)
     slices, first = [], 0
     while first < len(ends):
         end = int(ends.searchsorted(offsets[first] + SLOT_BYTES, side="right"))
         slices.append((first, end - first, offsets[first], ends[end - 1] - offsets[first]))
         first = end
-    return Plan(_tables(unit), segments, np.array(slices, dtype=np.int64), -(-int(sizes.max()) // (unit * COLUMNS)))
+    return Plan(_tables(unit), fragments, np.array(slices, dtype=np.int64), -(-int(sizes.max()) // (unit * COLUMNS)))
 
 
 @functools.cache
