@@ -39,6 +39,12 @@ chosen = "crc32c or equals_the_fallback or cut_file or several_threads or cut_in
 tests = ["tests/memory/test_kernel.py", "tests/local/test_database.py"]
 sys.exit(pytest.main([*tests, "-qsx", "-k", chosen, "-p", "no:cacheprovider", "--basetemp", sys.argv[2]]))
 """
+RING_TESTS = """
+import pytest
+chosen = "among_the_threads or no_host_copy or is_cut_during or no_longer"
+options = ["-qsx", "-m", "triton", "-k", chosen, "-p", "no:cacheprovider", "--basetemp", sys.argv[2]]
+sys.exit(pytest.main(["tests/memory/gpu/test_ring.py", *options]))
+"""
 
 
 def sanitized(folder, code, right="", wrong=""):
@@ -65,6 +71,12 @@ def test_the_kernels_tests_pass_under_the_sanitizers_with_either_tuning(tmp_path
     ended = sanitized(tmp_path, EXACT_FITS + KERNEL_TESTS, vendor, intel)
     assert ended.returncode == 0, ended.stdout + ended.stderr
     assert "moved" in ended.stdout and " passed" in ended.stdout
+
+
+@pytest.mark.triton
+def test_the_gpu_loop_passes_its_tests_under_the_sanitizers(tmp_path):
+    ended = sanitized(tmp_path, RING_TESTS)
+    assert ended.returncode == 0 and " passed" in ended.stdout, ended.stdout + ended.stderr
 
 
 @pytest.mark.parametrize(

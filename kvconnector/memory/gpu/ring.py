@@ -88,8 +88,9 @@ class Ring:
 
         Raises `DriverError`, or `DeadlineExceeded` if the gate is shut meanwhile. No device work is left running.
         """
-        if registrations and memory.block_bytes >= _CANARY_BYTES:
+        if registrations:
             with registrations.covering(batch.objects, memory.block_bytes) as registered:
+                registered &= memory.block_bytes >= _CANARY_BYTES
                 outcomes, crcs = self._move(gate, memory, blocks, batch, registered, registrations.piece_bytes)
         else:
             outcomes, crcs = self._move(gate, memory, blocks, batch)
