@@ -82,7 +82,7 @@ class FakeDriver:
 
     def orphan_registered_pages(self):
         """Do what cutting a file does: DMA goes on with the old pages, which the mapping no longer shows."""
-        for start, size in self.registered.items():
+        for start, size in self.registered.copy().items():
             self._orphans[start] = np.frombuffer(ctypes.string_at(start, size), np.uint8).copy()
 
     def _handle(self, name, count, values):
