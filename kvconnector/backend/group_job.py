@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from kvconnector.backend.places import Places
 from kvconnector.backend.result import Reason
@@ -54,12 +54,20 @@ class GroupJob:
     def __post_init__(self) -> None:
         layout = self.scope.layout
         self.ratio = layout.block_size // self.prefix.block_size
-        # How many blocks before a cut the group needs, or None for all of them.
+        # The most blocks before a cut that the group needs, or None for all of them.
         self.window_blocks = None if layout.window is None else -(-layout.window // layout.block_size)
 
     @property
     def token_bytes(self) -> float:
         return self.scope.layout.block_bytes / self.scope.layout.block_size
+
+    def first_needed(self, end: Any) -> Any:
+        """Return the first place that a cut at place `end` needs, which may be negative. `end` may be an array."""
+        layout = self.scope.layout
+        if not (layout.chunked and layout.window):
+            return end - min(self.window_blocks or self.length, self.length)
+        position = self.prefix._first_block * self.prefix.block_size + end * layout.block_size
+        return end + position % min(layout.window, 1 << 30) // -layout.block_size
 
     @cached_property
     def keys(self) -> Sequence[bytes]:

@@ -43,7 +43,7 @@ def between(there: Scope, here: Scope) -> list[Difference]:
         "weights": (there.model.weights, here.model.weights),
         **{
             name: (getattr(there.layout, name), getattr(here.layout, name))
-            for name in ("block_size", "shard", "window", "variant")
+            for name in ("block_size", "shard", "window", "chunked", "variant")
         },
     }
     found = [Difference(field, *pair) for field, pair in pairs.items() if pair[0] != pair[1]]

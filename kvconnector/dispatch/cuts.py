@@ -1,6 +1,7 @@
 """Works out the cut: the longest prefix at which every cache group on every shard can resume.
 
-A group without a window needs all blocks before the cut. A group with a window needs only the last few.
+A group without a window needs all blocks before the cut. A group with a window needs only the last few, which
+for a chunked window are those of the chunk that the cut lies in.
 """
 
 import itertools
@@ -73,7 +74,7 @@ def restorable(jobs: Sequence[GroupJob], start: int, end: int, step: int) -> int
     for job in windowed:
         missing_before = np.cumsum(np.append(False, ~places.as_mask(job.done(), job.length)), dtype=np.int32)
         ends = cuts // job.ratio
-        begins = np.maximum(start // job.ratio, ends - min(job.window_blocks or end, end))
+        begins = np.maximum(start // job.ratio, job.first_needed(ends))
         cuts = cuts[missing_before[ends] == missing_before[begins]]
     return int(cuts[-1]) if len(cuts) else start
 
@@ -81,7 +82,7 @@ def restorable(jobs: Sequence[GroupJob], start: int, end: int, step: int) -> int
 def needed_at(job: GroupJob, cut: int) -> Places:
     """Return the wanted places that an engine needs in order to resume at `cut`."""
     end = cut // job.ratio
-    return job.wanted & places.between(max(0, end - (job.window_blocks or end)), end)
+    return job.wanted & places.between(max(0, job.first_needed(end)), end)
 
 
 def stored(jobs: Sequence[GroupJob], start: int, end: int, step: int) -> int:

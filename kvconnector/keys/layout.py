@@ -37,11 +37,14 @@ class Layout:
     group: str = ""
     shard: str = ""
     window: int | None = None
+    chunked: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "block_size", whole_number("block_size", self.block_size, 1))
         if self.window is not None:
             object.__setattr__(self, "window", whole_number("window", self.window, 1))
+        if not isinstance(self.chunked, bool) or (self.chunked and self.window is None):
+            raise ValueError(f"chunked must be False, or True with the chunk's size as window, not {self.chunked!r}")
         for name in ("variant", "group", "shard"):
             if not isinstance(getattr(self, name), str):
                 raise ValueError(f"{name} must be a string, not {getattr(self, name)!r}")
@@ -57,6 +60,8 @@ class Layout:
         """Return the canonical text that keys are derived from."""
         fields = asdict(self)
         fields["pieces"] = fields.pop("_pieces")
+        if not self.chunked:  # the keys of every other layout were derived without this field
+            del fields["chunked"]
         return canonical_json(fields)
 
     @classmethod
@@ -72,6 +77,6 @@ class Layout:
 
     def __repr__(self) -> str:
         dtypes = "+".join(dict.fromkeys(piece.dtype for piece in self._pieces))
-        named = {name: getattr(self, name) for name in ("variant", "group", "shard", "window")}
+        named = {name: getattr(self, name) for name in ("variant", "group", "shard", "window", "chunked")}
         details = "".join(f", {name}={value!r}" for name, value in named.items() if value)
         return f"Layout({self.block_size} tokens in {self.block_bytes} bytes of {dtypes}{details})"

@@ -49,6 +49,7 @@ class PagedCache:
         shard: str = "",
         window: int | None = None,
         value_dtype: str | None = None,
+        chunked: bool = False,
     ) -> PagedCache:
         """Return the cache made of `tensors`: every K, V and scale tensor, of any dtype and strides, on one device.
 
@@ -56,7 +57,8 @@ class PagedCache:
         changes the bytes, such as the attention kernel or the fp8 type held in a uint8 tensor. `group` tells a model's
         cache groups apart, and `shard` says which layers and heads these are. `window` is how many of the latest tokens
         the group needs in order to resume, if not all: 1 for a recurrent state. `value_dtype`, such as `float8_e4m3fn`,
-        tells an audit how to read uint8 tensors, and is not part of any key.
+        tells an audit how to read uint8 tensors, and is not part of any key. With `chunked`, the window does not slide:
+        the group needs the tokens since the last multiple of `window`, as in chunked local attention.
 
         Raises `ValueError` for a tensor that cannot be copied into. A tensor whose storage later moves, as by
         `share_memory_`, `resize_` or `set_`, is followed if its layout stays the same. Otherwise loads and saves raise
@@ -69,7 +71,7 @@ class PagedCache:
         if not listed:
             raise ValueError("tensors is empty: pass every K, V and scale tensor")
         pieces = tuple(_piece(tensor, number) for number, tensor in enumerate(listed))
-        layout = Layout(block_size, pieces, variant, group, shard, window)
+        layout = Layout(block_size, pieces, variant, group, shard, window, chunked)
         counts = sorted({tensor.shape[0] for tensor in listed})
         if len(counts) > 1:
             raise ValueError(f"axis 0 is the block id, so it must be equally long in every tensor, not {counts}")
@@ -144,7 +146,7 @@ class PagedCache:
         for number, tensor in enumerate(tensors := self._placement.tensors):
             if (base := tensor._base) is not None and _storage(base) != _storage(tensor):
                 raise ValueError(f"tensor {number} is a view of one that has been given other memory: {advice}")
-        names = {name: getattr(layout, name) for name in ("variant", "group", "shard", "window")}
+        names = {name: getattr(layout, name) for name in ("variant", "group", "shard", "window", "chunked")}
         moved = PagedCache.from_tensors(tensors, layout.block_size, value_dtype=self._value_dtype, **names)
         if moved.layout != layout:
             raise ValueError(f"the cache's tensors have changed their shape, dtype or order in memory: {advice}")
