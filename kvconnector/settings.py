@@ -207,6 +207,7 @@ class Settings(EnvSettings):
     rank: int | None = Field(default=None, ge=0)
     cache_output: Flag = True
     decline_slow_hits: Flag = True
+    shared_tp_size: int | None = Field(default=None, ge=1, le=1024)
     lock_file: _Path | None = None
     fingerprint: Annotated[Literal["auto", "sampled", "full"], _Lower] = "auto"
     audit: float = Field(default=0.0, ge=0, le=1, allow_inf_nan=False)

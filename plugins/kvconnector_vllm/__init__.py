@@ -4,6 +4,7 @@ Start reading at `connector.py`, which passes vLLM's calls on to `scheduler/side
 through the classes in `messages.py`. `key_scheme.py` has the rules for keys.
 """
 
+import os
 from contextlib import suppress
 
 __all__ = ["register"]
@@ -17,3 +18,8 @@ def register() -> None:
     for name in ("kvconnector", "KVConnectorPlugin"):
         with suppress(ValueError):
             KVConnectorFactory.register_connector(name, "kvconnector_vllm.connector", "KVConnectorPlugin")
+    # With some flags, the process that starts Ray's actors never imports the connector.
+    if any(name.startswith("KVC_") for name in os.environ):
+        from kvconnector_vllm.ray_variables import forward_to_ray
+
+        forward_to_ray()

@@ -11,10 +11,15 @@ from vllm.logger import init_logger
 
 from kvconnector_vllm.common.metrics import Exporter, Stats
 from kvconnector_vllm.messages import Report, Shard, Step
+from kvconnector_vllm.ray_variables import forward_to_ray
+from kvconnector_vllm.scheduler.hit_sources import hit_sources
 from kvconnector_vllm.scheduler.side import SchedulerSide
 from kvconnector_vllm.worker.side import WorkerSide
 
 logger = init_logger("vllm.kvconnector")
+
+# vLLM imports this module while it checks a configuration that names the connector, before it starts any actor.
+forward_to_ray()
 
 
 class KVConnectorPlugin(KVConnectorBase_V1, SupportsHMA):
@@ -80,6 +85,9 @@ class KVConnectorPlugin(KVConnectorBase_V1, SupportsHMA):
         tokens = self._scheduler.match(request, num_computed_tokens)
         return tokens, bool(tokens)
 
+    def get_external_cache_hit_sources(self, request: Any, num_external_tokens: int) -> dict[Any, int]:
+        return hit_sources(self._scheduler.offered_by_tier(request), num_external_tokens)
+
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         self._scheduler.admit(request, num_external_tokens)
 
@@ -104,7 +112,7 @@ class KVConnectorPlugin(KVConnectorBase_V1, SupportsHMA):
         return bool(self._scheduler.jobs) or self._scheduler.store.awaits_workers
 
     def reset_cache(self) -> bool:
-        self._scheduler.switch_weights()
+        self._scheduler.weights.reset()
         return True
 
     # In a worker
@@ -125,7 +133,7 @@ class KVConnectorPlugin(KVConnectorBase_V1, SupportsHMA):
         self._worker.begin(connector_metadata)
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
-        self._worker.start_loads()
+        """Do nothing. vLLM may call this only after the forward pass, so loads start with the step's metadata."""
 
     def wait_for_layer_load(self, layer_name: str) -> None:
         """Do nothing, since a request is scheduled only after its whole load has ended."""

@@ -27,6 +27,8 @@ class Shard(KVConnectorHandshakeMetadata):
     model: kvc.ModelIdentity | None
     layouts: tuple[kvc.Layout, ...]
     problem: str | None = None
+    checksum: str | None = None
+    """Of the weights in the worker's memory at its start, if they can be read."""
 
     @property
     def is_final(self) -> bool:
@@ -39,7 +41,7 @@ class Job:
     """A load or a save of blocks `start` to `end` of a request's prefix, which the workers keep under `serial`.
 
     A job is identified by `number`, since a request keeps its id through preemption and can have many jobs. `tables`
-    has each cache group's block ids from `start` on.
+    has each stored cache group's block ids from `start` on.
     """
 
     number: int
@@ -53,6 +55,8 @@ class Job:
     """Whether this saves blocks that are stored already, which are first to be compared with the stored ones."""
     awaited: bool = False
     """Whether this saves blocks that a decode instance waits for."""
+    is_in_dram: bool = False
+    """Whether this loads blocks that were all found in this machine's DRAM."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +72,9 @@ class Step(KVConnectorMetadata):
     awaited: set[str]
     """The requests whose saves, from this step and earlier ones, must end before the step does."""
     model: kvc.ModelIdentity | None
-    """The new model identity after a weight update, which applies to these jobs and all later ones."""
+    """The model identity after a reset or a weight update, which applies to these jobs and all later ones."""
+    check: int | None
+    """If set, each worker is to report a checksum of its weights under this number."""
     idle: bool
     """Whether the engine has nothing to compute until the store answers."""
     flushes_metrics: bool
@@ -83,6 +89,8 @@ class Outcome:
     by_tier: dict[str, int] | None
     seconds: float | None = None
     """How long a load took, unless it stopped early for a reason that says nothing about speed."""
+    lacking: int = 0
+    """How many blocks at the job's end this worker should have moved, and did not."""
 
 
 @dataclass(frozen=True)
@@ -91,6 +99,7 @@ class Report(KVConnectorWorkerMetadata):
 
     outcomes: list[Outcome] = field(default_factory=list)
     shards: list[Shard] = field(default_factory=list)
+    checksums: list[tuple[int, str | None]] = field(default_factory=list)
 
     def aggregate(self, other: Report) -> Report:
-        return Report(self.outcomes + other.outcomes, self.shards + other.shards)
+        return Report(self.outcomes + other.outcomes, self.shards + other.shards, self.checksums + other.checksums)

@@ -28,6 +28,11 @@ _FROM_CORE = {
     "audit_mismatches": ("Audited blocks that differed by more than the tolerance", ()),
     "backend_faults": ("Errors, timeouts and corrupt reads", ("backend", "kind")),
 }
+# Each rank reports its own, since ranks on different nodes can have the same device.
+_GAUGES = {
+    "gpu_path": ("1 for the path on which a rank copies to and from its GPU", ("device", "path")),
+    "gpu_registered_bytes": ("Bytes of the store's DRAM that a rank's GPU can copy directly", ("device",)),
+}
 _COUNTERS = _TOKENS | _FROM_CORE
 _BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
 _READ_EVERY = 1.0
@@ -62,7 +67,7 @@ class Stats(KVConnectorStats):
 
 
 class EventBuffer:
-    """Collects one process's events until vLLM asks for them."""
+    """Collects one process's events until vLLM asks for them. `process` is a worker's rank, or "scheduler"."""
 
     def __init__(self, process: str) -> None:
         self._process = process
@@ -107,8 +112,9 @@ class EventBuffer:
         for family in store.metrics.collect():
             name = family.name.removeprefix("kvconnector_")
             for sample in family.samples:
-                if name == "breaker_open":
-                    key: tuple[str, ...] = (name, sample.labels["backend"], self._process)
+                if name == "breaker_open" or name in _GAUGES:
+                    labels = _GAUGES[name][1] if name in _GAUGES else ("backend",)
+                    key: tuple[str, ...] = (name, *(sample.labels[label] for label in labels), self._process)
                     if self._reported.get(key) != sample.value:
                         self._rows.append([name, list(key[1:]), sample.value])
                 elif name in _FROM_CORE and sample.name.endswith("_total"):
@@ -142,6 +148,10 @@ class Exporter(KVConnectorPromMetrics):
             ("backend",),
             multiprocess_mode="mostrecent",
         )
+        self._gauges = {
+            name: make(self._gauge_cls, name, meaning, (*own, "rank"), multiprocess_mode="mostrecent")
+            for name, (meaning, own) in _GAUGES.items()
+        }
         self._breakers: defaultdict[tuple[int, str], dict[str, float]] = defaultdict(dict)
         for name in (name for name, (_, own) in _COUNTERS.items() if not own):
             for values in engines.values():
@@ -157,5 +167,7 @@ class Exporter(KVConnectorPromMetrics):
                 states = self._breakers[engine_idx, backend]
                 states[process] = number
                 self._breaker.labels(*engine, backend).set(max(states.values()))
+            elif name in _GAUGES:
+                self._gauges[name].labels(*engine, *labels).set(number)
             else:
                 self._counters[name].labels(*engine, *labels).inc(number)

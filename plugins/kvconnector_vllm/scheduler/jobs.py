@@ -5,21 +5,27 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import kvconnector as kvc
 from kvconnector.settings import Settings
-from kvconnector_vllm.common.groups import Group, Groups
+from kvconnector_vllm.common.groups import Groups
 from kvconnector_vllm.common.metrics import EventBuffer
 from kvconnector_vllm.messages import Job, Outcome
+from kvconnector_vllm.scheduler.block_tables import BlockTables
+from kvconnector_vllm.scheduler.lookup import Lookup
 from kvconnector_vllm.scheduler.request_state import RequestState
 from kvconnector_vllm.scheduler.retained_blocks import RetainedBlocks
+from kvconnector_vllm.scheduler.roles import Role
 from kvconnector_vllm.scheduler.speeds import LoadSpeeds
 
 # Part of a save's cost is fixed, and part grows with the whole sequence. Generated tokens are therefore saved in
 # batches, once they have made the sequence longer by one part in this many.
 _OUTPUT_SHARE = 32
+# How often a request's failed blocks go with its next save. After that they wait for its end, or a store that is down
+# would be sent the whole prompt with each batch of output.
+_RETRIES = 2
 _TIERS = {"local": ["dram", "disk"]}  # any other backend is one tier of its own name
 
 
@@ -36,16 +42,19 @@ class Jobs:
     """One engine's loads and saves that have been planned and have not ended on every worker."""
 
     def __init__(self, config: Any, groups: Groups, blocks: Any, settings: Settings, events: EventBuffer) -> None:
-        self._groups, self._blocks, self._cache_output, self._events = groups, blocks, settings.cache_output, events
+        self._groups, self._cache_output, self._events = groups, settings.cache_output, events
+        self.tables = BlockTables(groups, blocks, config.cache_config.prefix_cache_retention_interval)
         self._tier_order = [tier for name in settings.backend.split(",") for tier in _TIERS.get(name, [name])]
         # A sliding-window group's blocks must be saved before the window moves past them and vLLM frees them.
-        self._largest_batch = min((g.window - groups.stride for g in groups.members if g.window), default=math.inf)
+        windows = (group.window - groups.stride for group in groups.members if group.window and not group.is_chunked)
+        self._largest_batch = min(windows, default=math.inf)
         self._workers: int = config.parallel_config.world_size
         self._drafted: int = config.num_speculative_tokens
         self._numbers = itertools.count()
         self._open: dict[int, _Open] = {}
         self._loads: list[Job] = []
         self._saves: list[Job] = []
+        self._unconfirmed: dict[int, Lookup] = {}  # by job: the saves that are sent only if this finds too little
         self._ended: list[RequestState] = []
         self._is_over_limit: bool | None = None
         self.speeds = LoadSpeeds()
@@ -56,7 +65,8 @@ class Jobs:
 
     def load(self, tracked: RequestState, end: int) -> None:
         """Plan a load of the request's blocks, from the end of its hit in vLLM's own cache up to token `end`."""
-        job = self._job(tracked, tracked.local, end, self._tables(tracked, tracked.local, end))
+        job = self._job(tracked, tracked.local, end, self.tables.held(tracked, tracked.local, end))
+        job = replace(job, is_in_dram=tracked.offered_by_tier.keys() == {"dram"})
         self._open[job.number] = _Open(job, tracked, True, tracked.prefetch)
         tracked.prefetch = None
         self._loads.append(job)
@@ -75,25 +85,30 @@ class Jobs:
         known = request.num_tokens - (1 if self._drafted and not inputs.lookahead else 0)
         end = min(computed, inputs.covered(known if self._cache_output else min(known, request.num_prompt_tokens)))
         start, end = tracked.saved, end // stride * stride
-        if end <= start or not (last or self._is_due(tracked, computed, end)):
+        is_due = last or (end > start and self._is_due(tracked, computed, end))
+        if is_retry := tracked.failed_from < start and (last or needed or tracked.retries < _RETRIES):
+            start = int(tracked.failed_from)
+        if end <= start or not is_due:
             return
         if not tracked.has_keys():
             return
         if not needed and self._retains_too_much():
             self._events.add("saves_dropped", int(last))
             return
-        tables = self._tables(tracked, start, end)
-        for group, table in zip(self._groups.members, tables, strict=True):
-            if group.is_state:
-                places = enumerate(table, start // group.block_size)
-                table[:] = [block if _holds_state(block, place, group) else None for place, block in places]
-        job = self._job(tracked, start, end, tables, awaited=needed)
-        tracked.saved = end
-        if all(table[-1] is not None for table in tables):
+        self._saves.append(job := self._plan_save(tracked, start, end, awaited=needed))
+        tracked.saved = max(tracked.saved, end)
+        if is_retry:
+            tracked.failed_from, tracked.retries = math.inf, tracked.retries + 1
+        if all(table[-1] is not None for table in job.tables):
             tracked.restorable = end
-        self.retained.retain(job.number, [block for table in tables for block in table if block is not None])
-        self._open[job.number] = _Open(job, tracked, False)
-        self._saves.append(job)
+
+    def save_if_missing(self, tracked: RequestState, lookup: Lookup) -> None:
+        """Plan a save of the request's hit in vLLM's own cache, which is given up if `lookup` finds it all stored.
+
+        The request does not wait for the answer, and may have ended by then.
+        """
+        if tracked.may_save and (lookup.poll() or 0) < lookup.most and not self._retains_too_much():
+            self._unconfirmed[self._plan_save(tracked, 0, lookup.most).number] = lookup
 
     def next_due(self, tracked: RequestState) -> float:
         """Return the position that a request which is past its prompt must reach before `save` can have work."""
@@ -116,6 +131,7 @@ class Jobs:
 
     def take(self) -> tuple[list[Job], list[Job], dict[int, tuple[int, kvc.Prefix]], list[int]]:
         """Return what the workers have not been given yet: the first four fields of a `Step`."""
+        self._confirm()
         loads, saves, self._loads, self._saves = self._loads, self._saves, [], []
         self._is_over_limit = None
         ends: dict[RequestState, int] = {}
@@ -126,7 +142,9 @@ class Jobs:
         for tracked, end in ends.items():
             tails[tracked.serial] = tracked.sent, tracked.prefix().head(end).tail(tracked.sent)
             tracked.sent = end
-        ended, self._ended = [tracked.serial for tracked in self._ended if tracked.sent], []
+        kept = {self._open[number].tracked for number in self._unconfirmed}
+        ended = [tracked.serial for tracked in self._ended if tracked.sent and tracked not in kept]
+        self._ended = [tracked for tracked in self._ended if tracked in kept]
         return loads, saves, tails, ended
 
     def slowest(self, tiers: Iterable[str]) -> str:
@@ -135,10 +153,9 @@ class Jobs:
         return max(tiers, key=lambda tier: order.index(tier) if tier in order else len(order))
 
     def drop_unsent_saves(self) -> None:
-        while self._saves:
-            number = self._saves.pop().number
-            del self._open[number]
-            self.retained.release(number)
+        for number in (*self._unconfirmed, *(job.number for job in self._saves)):
+            self._drop(number)
+        self._unconfirmed, self._saves = {}, []
 
     def settle(self, outcomes: Iterable[Outcome]) -> None:
         """Record the workers' outcomes, and finish each job that every worker has now reported."""
@@ -153,16 +170,45 @@ class Jobs:
                 if entry.is_load:
                     self._end_load(entry.tracked, entry.job, entry.outcomes)
                 else:
-                    self.retained.release(outcome.job)
+                    self._end_save(entry.tracked, entry.job, max(each.lacking for each in entry.outcomes))
+
+    def _plan_save(self, tracked: RequestState, start: int, end: int, *, awaited: bool = False) -> Job:
+        tables = self.tables.to_save(tracked, start, end)
+        job = self._job(tracked, start, end, tables, awaited)
+        self.retained.retain(job.number, [block for table in tables for block in table if block is not None])
+        self._open[job.number] = _Open(job, tracked, False)
+        return job
+
+    def _confirm(self) -> None:
+        for number, lookup in list(self._unconfirmed.items()):
+            if (found := lookup.poll()) is not None:
+                del self._unconfirmed[number]
+                if found < lookup.most:
+                    self._saves.append(self._open[number].job)
+                else:
+                    self._drop(number)
+
+    def _drop(self, save: int) -> None:
+        del self._open[save]
+        self.retained.release(save)
+
+    def _end_save(self, tracked: RequestState, job: Job, lacking: int) -> None:
+        self.retained.release(job.number)
+        if lacking:
+            stride = self._groups.stride
+            stored = (job.end - lacking) * self._groups.block_size // stride * stride
+            tracked.failed_from = min(tracked.failed_from, stored)
+            if tracked.marks:
+                Role.correct(tracked.marks, stored if self._groups.resumes_anywhere else 0)
 
     def _end_load(self, tracked: RequestState, job: Job, outcomes: list[Outcome]) -> None:
         size, request = self._groups.block_size, tracked.request
-        by_tier = min((o.by_tier for o in outcomes if o.by_tier is not None), key=lambda tiers: sum(tiers.values()))
-        for tier, blocks in by_tier.items():
+        worst = max(outcomes, key=lambda outcome: (outcome.lacking, sum((outcome.by_tier or {}).values())))
+        for tier, blocks in (worst.by_tier or {}).items():
             self._events.add("tokens_loaded", blocks * size, tier)
-        loaded = sum(by_tier.values())
-        self._record_speed(tracked, outcomes, is_whole=loaded == job.end - job.start)
-        if loaded < job.end - job.start:
+        loaded = job.end - job.start - worst.lacking
+        self._record_speed(tracked, outcomes, is_whole=not worst.lacking)
+        if worst.lacking:
             # Load no more for this request: vLLM may ask again, and the same hit could fail the same way for ever. The
             # recomputed blocks are all saved, which replaces any that were damaged.
             tracked.may_load, tracked.saved, tracked.restorable = False, 0, 0
@@ -195,14 +241,6 @@ class Jobs:
     def _batch(self, tracked: RequestState) -> float:
         return min(tracked.saved // _OUTPUT_SHARE, self._largest_batch)
 
-    def _tables(self, tracked: RequestState, start: int, end: int) -> list[list[Any]]:
-        """Return each group's blocks from token `start` to `end`, with None where vLLM keeps none."""
-        held = self._blocks.get_blocks(tracked.request.request_id).blocks
-        return [
-            [None if block.is_null else block for block in blocks[start // group.block_size : end // group.block_size]]
-            for group, blocks in zip(self._groups.members, held, strict=True)
-        ]
-
     def _job(self, tracked: RequestState, start: int, end: int, tables: list[list[Any]], awaited: bool = False) -> Job:
         assert tracked.inputs is not None
         ids = tuple([None if block is None else block.block_id for block in table] for table in tables)
@@ -211,8 +249,3 @@ class Jobs:
         return Job(
             number, name, tracked.serial, start // size, end // size, ids, tracked.inputs.adapter, audit, awaited
         )
-
-
-def _holds_state(block: Any, place: int, group: Group) -> bool:
-    """Return whether vLLM has cached `block` as the state at its end, so it is not a running or speculative state."""
-    return block is not None and block.block_hash_num_tokens == (place + 1) * group.block_size

@@ -6,12 +6,13 @@ import hashlib
 import json
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import kvconnector as kvc
 from kvconnector_vllm.common.adapters import Adapter, AdapterFiles
 from kvconnector_vllm.key_scheme import request_prefix
+from kvconnector_vllm.scheduler.media_contents import MediaContents
 
 # A content hash. vLLM puts the adapter's name before it if the adapter also applies to the media encoder.
 _CONTENT_HASH = re.compile(r"(?:.*:)?([0-9a-f]{64,})", re.DOTALL)
@@ -22,7 +23,8 @@ class KeyInputs:
     """What goes into a request's keys besides its tokens.
 
     `lookahead` is how many tokens ahead a draft model reads. `end`, if set, is the position of the first media item
-    without a content hash. No block from there on has a key.
+    without a content hash. No block from there on has a key. `media` names each item by its content where that is
+    known, and `hashed_media` always by vLLM's hash, which also covers the model's path.
     """
 
     block_size: int
@@ -31,17 +33,22 @@ class KeyInputs:
     adapter: Adapter | None
     media: tuple[kvc.Media, ...]
     end: int | None
+    hashed_media: tuple[kvc.Media, ...]
 
     @property
     def is_plain(self) -> bool:
         """Whether the KV depends on nothing but the tokens and the salt."""
         return self.adapter is None and not self.media and self.end is None
 
+    def with_hashed_media(self) -> KeyInputs:
+        """Return the inputs under which version 0.1 stores the request, as does an engine that lacks the contents."""
+        return replace(self, media=self.hashed_media)
+
     def agrees_with(self, other: KeyInputs, tokens: int) -> bool:
         """Return whether the first `tokens` tokens, given that they are equal, have the same KV with both inputs."""
 
         def facts(inputs: KeyInputs) -> object:
-            media = [item for item in inputs.media if item.offset < known]
+            media = [item for item in inputs.hashed_media if item.offset < known]
             return (
                 inputs.salt,
                 inputs.adapter and inputs.adapter.digest,
@@ -78,7 +85,7 @@ class KeyInputsReader:
     """Reads the `KeyInputs` of one engine's requests."""
 
     def __init__(self, config: Any, block_size: int, adapters: AdapterFiles) -> None:
-        self._block_size, self._adapters = block_size, adapters
+        self._block_size, self._adapters, self._contents = block_size, adapters, MediaContents(config)
         self._lookahead: int = config.num_prefill_lookahead_tokens
         media = config.model_config.multimodal_config
         # With both the processor cache and prefix caching off, vLLM identifies a media item by a counter that starts
@@ -89,7 +96,8 @@ class KeyInputsReader:
 
     def is_slow(self, request: Any) -> bool:
         """Return whether `make` would read files or hash tensors, and so should run on another thread."""
-        return request.lora_request is not None or request.prompt_embeds is not None
+        has_new_media = self._hashes_media and any(map(self._contents.is_slow, request.mm_features))
+        return has_new_media or request.lora_request is not None or request.prompt_embeds is not None
 
     def make(self, request: Any) -> KeyInputs | None:
         """Return the request's key inputs, or None if its KV depends on something that cannot be identified."""
@@ -99,16 +107,19 @@ class KeyInputsReader:
         adapter = None
         if request.lora_request is not None and (adapter := self._adapters.identify(request.lora_request)) is None:
             return None
-        items, unidentified = self._embeddings(request), []
+        hashed, unidentified = self._embeddings(request), []
+        items = hashed.copy()
         for feature in request.mm_features:
             place, named = feature.mm_position, _CONTENT_HASH.fullmatch(feature.identifier)
             if named and self._hashes_media:
-                items.append(kvc.Media(place.offset, max(1, place.length), f"{feature.modality} {named[1]}"))
+                hashed.append(item := kvc.Media(place.offset, max(1, place.length), f"{feature.modality} {named[1]}"))
+                content = self._contents.digest(feature)
+                items.append(replace(item, digest=f"{feature.modality} content {content}") if content else item)
             else:
                 unidentified.append(place.offset)
-        media = _disjoint(items, self._lookahead)
-        end = min(unidentified, default=None)
-        return KeyInputs(self._block_size, self._lookahead, request.cache_salt or None, adapter, media, end)
+        media, hashed_media = _disjoint(items, self._lookahead), _disjoint(hashed, self._lookahead)
+        end, salt = min(unidentified, default=None), request.cache_salt or None
+        return KeyInputs(self._block_size, self._lookahead, salt, adapter, media, end, hashed_media)
 
     def _embeddings(self, request: Any) -> list[kvc.Media]:
         """Digest prompt embeddings a block at a time, so that prompts which begin alike share blocks."""

@@ -13,6 +13,14 @@ _FRESH_SECONDS = 0.25
 _TRUSTED_SECONDS = 10.0  # for an answer that found everything, which only eviction can change
 
 
+def last_cut(prefix: kvc.Prefix, stride: int, tokens: int) -> int:
+    """Return the last position up to `tokens` that is a multiple of `stride`, and at which the engine can resume."""
+    size = prefix.block_size
+    while (allowed := prefix.reusable(tokens // size) * size // stride * stride) != tokens:
+        tokens = allowed
+    return tokens
+
+
 class Lookup:
     """Finds how many tokens of `prefix` the engine can skip. A lookup reserves nothing, so this needs no closing."""
 
@@ -41,11 +49,7 @@ class Lookup:
         return self._cut(self._located.tokens - self._located.by_tier[tier] * self._prefix.block_size)
 
     def _cut(self, tokens: int) -> int:
-        """Return the last position up to `tokens` at which a block ends in every group and the engine can resume."""
-        size = self._prefix.block_size
-        while (allowed := self._prefix.reusable(tokens // size) * size // self._stride * self._stride) != tokens:
-            tokens = allowed
-        return tokens
+        return last_cut(self._prefix, self._stride, tokens)
 
     def poll(self, seconds: float = 0.0) -> int | None:
         """Return the latest answer, or None if none comes within `seconds`. The first call starts the lookup."""

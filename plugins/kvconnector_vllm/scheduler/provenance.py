@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from kvconnector_vllm.common.groups import Groups
 from kvconnector_vllm.scheduler.key_inputs import KeyInputs
 from kvconnector_vllm.scheduler.request_state import RequestState
 
@@ -19,8 +20,8 @@ class Provenance:
     Requests with only tokens and a salt are not recorded, since vLLM's hash covers those.
     """
 
-    def __init__(self, blocks: Any, groups: int, find: Callable[[str], RequestState | None]) -> None:
-        self._pool, self._groups = blocks.block_pool, groups
+    def __init__(self, blocks: Any, groups: Groups, find: Callable[[str], RequestState | None]) -> None:
+        self._pool, self._groups = blocks.block_pool, [group.number for group in groups.members]
         self._authors: dict[bytes, KeyInputs | None] = {}  # None: the KV matches no key
         self._prune_at = self._pool.num_gpu_blocks
         cache_blocks, size = blocks.coordinator.cache_blocks, self._pool.hash_block_size
@@ -80,7 +81,7 @@ class Provenance:
                 self._authors[block_hash] = inputs
 
     def _is_cached(self, block_hash: bytes) -> bool:
-        return any(self._pool.get_cached_block(block_hash, [group]) for group in range(self._groups))
+        return any(self._pool.get_cached_block(block_hash, [group]) for group in self._groups)
 
 
 def _agree(author: KeyInputs | None, inputs: KeyInputs | None, tokens: int) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import time
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -29,6 +30,12 @@ class RequestState:
     pending_inputs: Future[KeyInputs | None] | None = None
     inputs: KeyInputs | None = None
     lookup: Lookup | None = None
+    hashed_lookup: Lookup | None = None
+    """Of the keys that go by vLLM's media hashes, if those are other keys."""
+    fork_lookup: Lookup | None = None
+    """Of the cache groups that have no window, if another group has one that is not stored at every cut."""
+    unconfirmed: Lookup | None = None
+    """Tells whether the store has the blocks that vLLM's own cache supplied, which were taken to be `saved`."""
     prefetch: kvc.Prefetch | None = None
     give_up_at: float | None = None
     """When to stop answering vLLM with "ask again later", and go on with what has been found."""
@@ -67,6 +74,13 @@ class RequestState:
     """The first step that may save. Until then, a load by another connector may yet be reported as failed."""
     saved: int = 0
     """The blocks before this position are stored, or are being saved."""
+    failed_from: float = math.inf
+    """Where the earliest save failed that has not been tried again."""
+    retries: int = 0
+    cuts: tuple[int, ...] = ()
+    """Where the store's prompts end or part from this one. Later requests are likely to resume there too."""
+    marks: dict[str, Any] | None = None
+    """The `kv_transfer_params` of its response."""
     restorable: int = 0
     """The furthest cut at which an engine could resume from those blocks."""
     sent: int = 0
@@ -102,8 +116,15 @@ class RequestState:
         assert self._prefix is not None
         return self._prefix
 
+    def use_hashed_media(self) -> None:
+        """Change to the keys that go by vLLM's media hashes, and forget the lookups."""
+        assert self.inputs is not None
+        self.inputs = self.inputs.with_hashed_media()
+        self._prefix = self.lookup = self.hashed_lookup = self.fork_lookup = None
+
     def leave_queue(self) -> None:
         """Withdraw the prefetch and forget the lookup, which only a waiting request needs."""
         if self.prefetch:
             self.prefetch.withdraw()
-        self.lookup = self.prefetch = self.give_up_at = self.leader = self.follows_until = None
+        self.lookup = self.hashed_lookup = self.fork_lookup = None
+        self.prefetch = self.give_up_at = self.leader = self.follows_until = None

@@ -40,6 +40,11 @@ class Role:
             return {"do_remote_prefill": True, "do_remote_decode": False, _STORED: stored}
         return None
 
+    @staticmethod
+    def correct(marks: dict[str, Any], stored: int) -> None:
+        """Lower the count in a response's `marks`. vLLM asks for them before it passes on the same step's reports."""
+        marks[_STORED] = min(marks[_STORED], stored)
+
     def _marks(self, request: Any) -> dict[str, Any]:
         marks = request.kv_transfer_params
         return marks if self.reads_marks and isinstance(marks, dict) else {}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import random
 import time
 from collections.abc import Mapping
@@ -14,20 +15,17 @@ from kvconnector_vllm.common.adapters import AdapterFiles
 from kvconnector_vllm.common.groups import Groups
 from kvconnector_vllm.common.metrics import EventBuffer, Stats
 from kvconnector_vllm.messages import Step
+from kvconnector_vllm.scheduler.finder import Finder
 from kvconnector_vllm.scheduler.jobs import Jobs
 from kvconnector_vllm.scheduler.key_inputs import KeyInputsReader
 from kvconnector_vllm.scheduler.loads_in_flight import LoadsInFlight
-from kvconnector_vllm.scheduler.lookup import Lookup
 from kvconnector_vllm.scheduler.provenance import Provenance
 from kvconnector_vllm.scheduler.request_state import RequestState
 from kvconnector_vllm.scheduler.roles import Role
 from kvconnector_vllm.scheduler.speeds import PrefillSpeed
 from kvconnector_vllm.scheduler.store import Store
 from kvconnector_vllm.scheduler.waiting import Waiting
-
-# How many seconds one scheduling pass may wait in all for lookups in the `local` backend. That backend answers in far
-# less time than the extra engine step that asking again would cost.
-_LOCAL_WAIT_SECONDS = 0.002
+from kvconnector_vllm.scheduler.weight_changes import WeightChanges
 
 
 class SchedulerSide:
@@ -46,18 +44,17 @@ class SchedulerSide:
         self._config, self._awaits_saves = config, awaits_saves
         self._groups = Groups.of(config, cache_config)
         self.store = Store(config.parallel_config.world_size, overrides)
+        self.weights = WeightChanges(self.store, config.parallel_config.world_size, overrides, self._forget_weights)
         self._role = Role(self.store.settings.role, reads_marks=not nested)
         self._key_inputs = KeyInputsReader(config, self._groups.block_size, AdapterFiles(config.lora_config, overrides))
         self._readers = ThreadPoolExecutor(2, "kvconnector-keys")
         self._events = EventBuffer("scheduler")
         self._tracked: dict[str, RequestState] = {}
-        self._waiting = Waiting(self._look_up)
         self._prefilling: dict[RequestState, None] = {}
         self._prefill = PrefillSpeed(config.max_concurrent_batches, config.model_config.get_hidden_size())
         self._admissions: list[RequestState] = []
         self._chance = random.Random()  # vLLM seeds the global generator alike in every engine
         self._step = self._saves_from_step = 0
-        self._wait_left = self._wait_per_pass = _LOCAL_WAIT_SECONDS if self.store.settings.backend == "local" else 0.0
         self._has_deferred = self._flushes_metrics = False
         self._local_is_empty, self._local_is_stale = True, False
 
@@ -65,8 +62,11 @@ class SchedulerSide:
         """Attach to vLLM's `KVCacheManager`, which is `blocks`."""
         self._blocks = blocks
         self.jobs = Jobs(self._config, self._groups, blocks, self.store.settings, self._events)
+        finds_forks = self.jobs.tables.leaves_out_cuts
+        self._finder = Finder(self.store, self._groups, self._role, self._events, finds_forks=finds_forks)
+        self._waiting = Waiting(self._finder.look_up)
         self._loads = LoadsInFlight(blocks, self._groups, self.store.settings.timeout)
-        self._provenance = Provenance(blocks, len(self._groups.members), self._tracked.get)
+        self._provenance = Provenance(blocks, self._groups, self._tracked.get)
         reset = blocks.reset_prefix_cache
 
         # vLLM refuses to reset its prefix cache while any block is allocated, and has no hook before a reset. An engine
@@ -100,22 +100,11 @@ class SchedulerSide:
         tracked.local, tracked.offered, tracked.declined, tracked.is_sound = local, 0, 0, None
         self._prefilling.pop(tracked, None)
         self._loads.discard(tracked)
-        if not tracked.may_load or request.skip_reading_prefix_cache:
-            return 0
-        if tracked.give_up_at is None:
-            tracked.give_up_at = time.monotonic() + self.store.settings.timeout
-            self._waiting.note_asked(tracked)
-            if tracked.lookup and local < tracked.lookup.most:  # it was made while the request was further back
-                tracked.lookup.forget_if_outdated(has_moved=tracked.prefetch is not None)
-        found, is_final = self._find(tracked)
-        is_hit = found > local
-        if (not is_final and time.monotonic() < tracked.give_up_at) or (
-            is_hit and self._loads.should_wait(tracked, found)
-        ):
+        if tracked.may_load and not request.skip_reading_prefix_cache and not self._decide(tracked):
             self._has_deferred, tracked.deferred_in = True, self._step
             return None
-        if is_hit and not self._audits(tracked, found):
-            self._offer(tracked, found)
+        if local + tracked.offered <= self._groups.replayed:  # vLLM gives up a hit that it would have to replay in full
+            tracked.local = 0
         return tracked.offered
 
     def admit(self, request: Any, external: int) -> None:
@@ -127,12 +116,15 @@ class SchedulerSide:
         is_sound = self._provenance.is_sound(tracked) and not (self._local_is_stale and tracked.local)
         tracked.may_save = self._config.kv_transfer_config.is_kv_producer and is_sound
         tracked.planned, tracked.due_at = tracked.local + external, 0
+        tracked.failed_from, tracked.unconfirmed = math.inf, None
         self._admissions.append(tracked)
         if lookup := tracked.lookup:
-            # If vLLM's own cache has the whole prompt, no lookup is made and the store is assumed to have it too. That
-            # is not assumed where a decode instance depends on it, since the store may have evicted it.
+            # If vLLM's own cache has the whole prompt, the request does not wait for its lookup, and the store is
+            # assumed to have it too until that answers. Where a decode instance depends on it, it is saved at once.
             is_assumed = tracked.local >= lookup.most and not self._role.hands_over(request)
             stored = tracked.local if is_assumed else lookup.found or 0
+            tracked.unconfirmed = lookup if is_assumed else None
+            tracked.cuts = tuple(each.found for each in (lookup, tracked.fork_lookup) if each and each.found)
             if tracked.audit_until:
                 stored = min(stored, tracked.local // self._groups.stride * self._groups.stride)
             tracked.saved = tracked.restorable = stored
@@ -151,7 +143,7 @@ class SchedulerSide:
         """Return the workers' jobs for the step in `output`, which vLLM has just scheduled."""
         self._step += 1
         self._postpone_unconfirmed_saves(output)
-        model, work = self.store.take_new_model(), 0.0
+        model, check, work = self.weights.take_model(), self.weights.take_check(), 0.0
         awaited: set[str] = set()
         for request_id in output.preempted_req_ids or ():
             if tracked := self._tracked.get(request_id):
@@ -171,12 +163,13 @@ class SchedulerSide:
             awaited.update(job.request_id for job in saves)
         waiting = self._has_deferred or bool(self.jobs) or self.store.awaits_digest
         idle = waiting and not output.num_scheduled_tokens and not self._is_computing()
-        self._wait_left, self._has_deferred = self._wait_per_pass, False
+        self._has_deferred = False
+        self._finder.end_pass()
         # Gathering metrics in a step that loads or computes a prompt would add to its TTFT.
         only_generates = bool(output.num_scheduled_tokens) and not (work or loads)
         self._flushes_metrics = not requests or (only_generates and self._may_stop())
         self._prefill.begin_step(work)
-        return Step(loads, saves, tails, ended, awaited, model, idle, self._flushes_metrics)
+        return Step(loads, saves, tails, ended, awaited, model, check, idle, self._flushes_metrics)
 
     def take_reports(self, output: Any) -> None:
         """Process what the workers reported in a `KVConnectorOutput`."""
@@ -184,6 +177,7 @@ class SchedulerSide:
             self._distrust(output.invalid_block_ids)
         if (report := output.kv_connector_worker_meta) is not None:
             self.store.add_shards(report.shards)
+            self.weights.add_checksums(report.checksums)
             self.jobs.settle(report.outcomes)
 
     def finish(self, request: Any) -> dict[str, Any] | None:
@@ -201,16 +195,15 @@ class SchedulerSide:
         if tracked.has_run and (answered or tracked.saves_from_step <= self._step) and self.store.connector:
             settled = min(request.num_computed_tokens - request.num_in_flight_tokens, request.num_tokens - 1)
             self.jobs.save(tracked, settled, last=True)
-        return self._role.response_marks(request, tracked.restorable) if answered else None
+        if answered:
+            stored = tracked.restorable if tracked.failed_from >= tracked.restorable else 0
+            tracked.marks = self._role.response_marks(request, stored)
+        return tracked.marks
 
-    def switch_weights(self) -> None:
-        """Move to new keys after a weight update, so that no block is shared between the old weights and the new."""
-        self.store.renew_version()
-        self.jobs.drop_unsent_saves()
-        self._local_is_stale = not self._local_is_empty
-        for tracked in self._tracked.values():
-            tracked.may_save, tracked.saved, tracked.restorable = False, 0, 0
-            tracked.leave_queue()
+    def offered_by_tier(self, request: Any) -> Mapping[str, int]:
+        """Return how many tokens of the hit that `match` gave lie in each tier."""
+        tracked = self._tracked.get(request.request_id)
+        return tracked.offered_by_tier if tracked else {}
 
     def end_step(self) -> Stats | None:
         """Record that vLLM has the output of a step, and return the metrics if they are due."""
@@ -223,6 +216,14 @@ class SchedulerSide:
         for tracked in self._tracked.values():
             tracked.leave_queue()
         self.store.close()
+
+    def _forget_weights(self) -> None:
+        """Keep what was computed or found so far apart from the keys that will be chosen next."""
+        self.jobs.drop_unsent_saves()
+        self._local_is_stale = not self._local_is_empty
+        for tracked in self._tracked.values():
+            tracked.may_save, tracked.saved, tracked.restorable = False, 0, 0
+            tracked.leave_queue()
 
     def _advance(self, tracked: RequestState, computed: int, awaited: set[str]) -> float:
         """Plan the save for a step that takes a request to token `computed`. Returns the step's work on its prompt."""
@@ -238,36 +239,32 @@ class SchedulerSide:
             if needed and computed >= prompt:
                 awaited.add(request.request_id)
             has_block = computed - tracked.saved >= self._groups.stride
-            if has_block and tracked.saves_from_step <= self._step and tracked.has_inputs():
-                self.jobs.save(tracked, computed, needed=needed)
-            if computed >= prompt:
+            if tracked.saves_from_step <= self._step and tracked.has_inputs():
+                if lookup := tracked.unconfirmed:
+                    tracked.unconfirmed = None
+                    self.jobs.save_if_missing(tracked, lookup)
+                if has_block:
+                    self.jobs.save(tracked, computed, needed=needed)
+            if computed >= prompt and not tracked.unconfirmed:
                 tracked.due_at = self.jobs.next_due(tracked)
         return self._prefill.work(before, computed) if before < prompt else 0.0
 
-    def _look_up(self, tracked: RequestState) -> Lookup | None:
-        """Return the request's lookup, which is made once its keys and the store are there."""
-        if tracked.lookup is None and (connector := self.store.connector) and tracked.has_keys():
-            tracked.lookup = Lookup(connector, tracked.prefix(), self._groups.stride, self._events)
-        return tracked.lookup
-
-    def _find(self, tracked: RequestState) -> tuple[int, bool]:
-        """Return the cut known to be stored, and whether that answer is final, so that waiting would not improve it."""
-        if not tracked.has_inputs():
-            return 0, tracked.pending_inputs is None
-        is_opening = self.store.will_open_soon  # read first, since it may open at any moment
-        if (lookup := self._look_up(tracked)) is None:
-            return 0, not is_opening
-        if tracked.local >= lookup.most:
-            return 0, True
-        began = time.monotonic()
-        found = lookup.poll(self._wait_left)
-        self._wait_left -= time.monotonic() - began
-        if found is None:
-            return 0, False
-        if max(found, tracked.local) >= lookup.most or not self._role.awaits_prefill(tracked.request):
-            return found, True
-        lookup.refresh(urgent=True)
-        return found, False
+    def _decide(self, tracked: RequestState) -> bool:
+        """Make the request's offer if it has a hit. Returns False if it is to wait for the store or another load."""
+        if tracked.give_up_at is None:
+            tracked.give_up_at = time.monotonic() + self.store.settings.timeout
+            self._waiting.note_asked(tracked)
+            if tracked.lookup and tracked.local < tracked.lookup.most:  # it was made while the request was further back
+                tracked.lookup.forget_if_outdated(has_moved=tracked.prefetch is not None)
+        found, is_final = self._finder.find(tracked)
+        if not is_final and time.monotonic() < tracked.give_up_at:
+            return False
+        if found > max(tracked.local, self._groups.replayed):
+            if self._loads.should_wait(tracked, found):
+                return False
+            if not self._audits(tracked, found):
+                self._offer(tracked, found)
+        return True
 
     def _offer(self, tracked: RequestState, found: int) -> None:
         """Offer vLLM the hit up to token `found`, less the part that would be computed sooner than it is loaded."""
@@ -331,8 +328,8 @@ class SchedulerSide:
         # Drafts that the last step planned may have been rejected since.
         written = tracked.planned - self._config.num_speculative_tokens * self._config.max_concurrent_batches
         for block_hash in tracked.request.block_hashes[max(0, written) // pool.hash_block_size :]:
-            for group in range(len(self._groups.members)):
-                while cached := pool.get_cached_block(block_hash, [group]):
+            for group in self._groups.members:
+                while cached := pool.get_cached_block(block_hash, [group.number]):
                     pool.evict_blocks({cached[0].block_id})
 
     def _distrust(self, bad: set[int]) -> None:

@@ -1,9 +1,8 @@
-"""Opens the scheduler's connector once every worker has described its shard, and tracks the weights' version."""
+"""Opens the scheduler's connector once every worker has described its shard."""
 
 from __future__ import annotations
 
 import json
-import secrets
 import socket
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -37,8 +36,9 @@ class Store:
         self._model: kvc.ModelIdentity | None = None
         self._opening: Future[kvc.Connector] | None = None
         self._connector: kvc.Connector | None = None
-        self._named_version = self.settings.weights_version
-        self._new_version: str | None = None
+        self._without_windows: kvc.Connector | None = None
+        self.is_suspended = False
+        """Whether it is unknown which keys fit the weights, so that nothing may be looked up or saved."""
 
     @property
     def awaits_workers(self) -> bool:
@@ -47,25 +47,38 @@ class Store:
     @property
     def will_open_soon(self) -> bool:
         """Whether to wait while `connector` is None. Not during the weights' digest, which can take minutes."""
-        return not self.awaits_digest and (self._is_opening or self._new_version is not None)
+        return not self.awaits_digest and (self.is_opening or self.is_suspended)
 
     @property
     def awaits_digest(self) -> bool:
         return self._opening is None and not all(shard.is_final for shard in self._shards.values())
 
     @property
-    def _is_opening(self) -> bool:
+    def is_opening(self) -> bool:
         return self._opening is None or not self._opening.done()
 
     @property
     def connector(self) -> kvc.Connector | None:
-        """The connector, or None if it is not open yet, could not be opened, or still has the old weights' keys."""
+        """The connector, or None if it is not open yet, could not be opened, or is suspended."""
         if self._connector is None and self._opening and self._opening.done():
             if error := self._opening.exception():
                 logger.error_once("kvconnector's scheduler cannot look anything up: %s", printable(error))
             else:
                 self._connector = self._opening.result()
-        return None if self._new_version else self._connector
+        return None if self.is_suspended else self._connector
+
+    @property
+    def checksums(self) -> list[str | None]:
+        """Of each worker's weights, when the engine started."""
+        return [shard.checksum for shard in self._shards.values()]
+
+    def without_windows(self) -> kvc.Connector:
+        """Return a view of `connector` that asks only the cache groups that have no window."""
+        assert self._connector is not None
+        if self._without_windows is None:
+            layouts = (layout for shard in self._shards.values() for layout in shard.layouts)
+            self._without_windows = self._connector.with_cache([each for each in layouts if each.window is None])
+        return self._without_windows
 
     def add_shards(self, shards: Sequence[Shard], *, wait: bool = False) -> None:
         """Record some workers' shards, and start opening the connector once all are known.
@@ -85,27 +98,12 @@ class Store:
         if wait:
             self._opening.result()
 
-    def renew_version(self) -> None:
-        """Choose the version for updated weights: KVC_WEIGHTS_VERSION if it has changed, or else a random one."""
-        try:
-            named = Settings.load(**self._overrides).weights_version
-        except kvc.ConfigError as error:
-            logger.warning("kvconnector could not read the weights' new version: %s", error)
-            named = None
-        if named is not None and named != self._named_version:
-            self._new_version = self._named_version = named
-        else:
-            self._new_version = secrets.token_hex(16)
-
-    def take_new_model(self) -> kvc.ModelIdentity | None:
-        """Switch to the new version, if there is one, and return the new model identity to send to the workers."""
-        if self._new_version is None or self._is_opening:
-            return None
-        first, version, self._new_version = self._model, self._new_version, None
-        if first is None:
-            return None
-        model = kvc.ModelIdentity(json.dumps([first.weights, version]), first.config, first.name)
-        if self.connector:
+    def resume(self, version: str | None) -> kvc.ModelIdentity | None:
+        """Go on under the weights' `version`, or None for the first weights. Returns the workers' new identity."""
+        self.is_suspended, self._without_windows = False, None
+        if (model := self._model) is not None and version is not None:
+            model = kvc.ModelIdentity(json.dumps([model.weights, version]), model.config, model.name)
+        if model is not None and self.connector:
             self.connector.switch_model(model)
         return model
 

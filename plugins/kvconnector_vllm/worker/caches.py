@@ -1,4 +1,4 @@
-"""Describes one worker's KV tensors to the core, as a `PagedCache` for each cache group."""
+"""Describes one worker's KV tensors to the core, as a `PagedCache` for each shard of each cache group."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import hashlib
 import json
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import vllm
 from vllm.distributed import get_tensor_model_parallel_rank, model_parallel_is_initialized
@@ -16,8 +16,9 @@ from vllm.platforms import current_platform
 from vllm.v1.kv_cache_interface import UniformTypeKVCacheSpecs, compute_layer_kv_cache_shape_bytes, group_kernel_blocks
 
 import kvconnector as kvc
-from kvconnector_vllm.common.groups import Groups, refuse
+from kvconnector_vllm.common.groups import Group, Groups, refuse
 from kvconnector_vllm.key_scheme import VARIANT_START
+from kvconnector_vllm.worker.heads import HeadShards
 
 # These fields of a cache spec only position a page in memory or guide the scheduler. Every other field is assumed to
 # affect a page's bytes, and goes into the layout's variant.
@@ -25,30 +26,55 @@ _PLACEMENT = {"block_stride_alignment", "max_tp_shards", "page_size_padded", "pr
 _LAYER_FACTS = ("isa", "kv_cache_dtype", "_k_scale_float", "_v_scale_float")
 
 
-def paged_caches(config: Any, cache_config: Any, tensors: Mapping[str, Any]) -> dict[int, kvc.PagedCache]:
-    """Return the cache of each group that has layers on this worker, by the group's number."""
+class Held(NamedTuple):
+    """One shard that a worker holds. `group` is the place of its cache group in `Groups.members`."""
+
+    group: int
+    cache: kvc.PagedCache
+    is_replica: bool
+    """Whether a lower tensor-parallel rank holds the same KV, as with MLA. Only the lowest one saves it."""
+
+
+def held_shards(
+    config: Any, cache_config: Any, tensors: Mapping[str, Any], model: Any, shared_size: int | None
+) -> list[Held]:
+    """Return this worker's shards of the groups that are stored. `shared_size` is KVC_SHARED_TP_SIZE.
+
+    Without that, each group that has layers on this worker is one shard. Raises `ConfigError` for what is refused.
+    """
     grouped = {name for group in cache_config.kv_cache_groups for name in group.layer_names}
     starts = {tensors[name].data_ptr() for name in grouped}
     for name in tensors.keys() - grouped:
         if tensors[name].data_ptr() not in starts:  # otherwise the layer shares another layer's KV
             refuse(f"the buffer {name!r}, which belongs to no cache group")
-    caches = {}
-    for number, group in enumerate(Groups.of(config, cache_config).members):
-        described = cache_config.kv_cache_groups[number]
+    groups, rank, replicas = Groups.of(config, cache_config), _tensor_rank(config), _replicas(config, cache_config)
+    heads = HeadShards(config, model, rank, shared_size) if shared_size else None
+
+    def describe(group: Group, specs: Mapping[str, Any], shard: str, part: slice = slice(None)) -> kvc.PagedCache:
+        return kvc.PagedCache.from_tensors(
+            [group_kernel_blocks(tensors[name][:, part] if heads else tensors[name], blocks) for name in specs],
+            group.block_size,
+            variant=_variant(config, specs, groups.replayed),
+            group=f"{len(specs)} layers {_digest(list(specs))}",
+            shard=shard,
+            window=group.window,
+            chunked=group.is_chunked,
+            value_dtype=_fp8_dtype(config.cache_config.cache_dtype),
+        )
+
+    held, blocks = [], cache_config.num_blocks
+    for place, group in enumerate(groups.members):
+        described = cache_config.kv_cache_groups[group.number]
         owners = {tensors[name].data_ptr(): name for name in reversed(described.layer_names)}
-        if names := sorted(owners.values()):
-            for name in names:
-                _check_size(name, tensors[name], _spec(described.kv_cache_spec, name), cache_config.num_blocks)
-            caches[number] = kvc.PagedCache.from_tensors(
-                [group_kernel_blocks(tensors[name], cache_config.num_blocks) for name in names],
-                group.block_size,
-                variant=_variant(config, described.kv_cache_spec, names),
-                group=f"{len(names)} layers {_digest(names)}",
-                shard=_shard(config, cache_config),
-                window=group.window,
-                value_dtype=_fp8_dtype(config.cache_config.cache_dtype),
-            )
-    return caches
+        specs = {name: _spec(described.kv_cache_spec, name) for name in sorted(owners.values())}
+        for name, spec in specs.items():
+            _check_size(name, tensors[name], spec, blocks)
+        if heads:
+            cuts = heads.cut(specs, tensors)
+            held += [Held(place, describe(group, cut.specs, cut.name, cut.heads), cut.is_replica) for cut in cuts]
+        elif specs:
+            held.append(Held(place, describe(group, specs, _shard(config, cache_config)), bool(rank % replicas)))
+    return held
 
 
 def addresses(config: Any, tensors: Mapping[str, Any]) -> list[int]:
@@ -57,11 +83,6 @@ def addresses(config: Any, tensors: Mapping[str, Any]) -> list[int]:
     bound = (getattr(layers.get(name), "kv_cache", None) for name in tensors)
     parts: Iterator[Any] = (part for cache in bound for part in (cache if isinstance(cache, list | tuple) else [cache]))
     return [tensor.data_ptr() for tensor in (*tensors.values(), *parts) if hasattr(tensor, "data_ptr")]
-
-
-def is_replica(config: Any, cache_config: Any) -> bool:
-    """Return whether a lower tensor-parallel rank holds the same KV, as with MLA. Only the lowest one saves it."""
-    return bool(_tensor_rank(config) % _replicas(config, cache_config))
 
 
 def _spec(group_spec: Any, name: str) -> Any:
@@ -101,11 +122,10 @@ def _shard(config: Any, cache_config: Any) -> str:
     return shard
 
 
-def _variant(config: Any, group_spec: Any, names: list[str]) -> str:
+def _variant(config: Any, specs: Mapping[str, Any], replayed: int) -> str:
     """Describe what decides the order of a page's bytes. Two kernels may fill the same shape differently."""
     layers = []
-    for name in names:
-        spec = _spec(group_spec, name)
+    for name, spec in specs.items():
         facts = {item.name: getattr(spec, item.name) for item in dataclasses.fields(spec)}
         facts = {key: value for key, value in facts.items() if key not in _PLACEMENT}
         if (layer := config.compilation_config.static_forward_context.get(name)) is not None:
@@ -118,7 +138,8 @@ def _variant(config: Any, group_spec: Any, names: list[str]) -> str:
         layers.append(facts)
     cache = config.cache_config
     order = cache.kv_cache_layout
-    details = _digest([layers, config.attention_config.indexer_kv_dtype])
+    # What is computed after a replayed window differs from what follows a stored one.
+    details = _digest([layers, config.attention_config.indexer_kv_dtype, *([replayed] if replayed else [])])
     device = config.device_config.device_type
     return f"{VARIANT_START}{vllm.__version__} {device} {order} {cache.cache_dtype} {details}"
 

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import inspect
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ from vllm.model_executor.model_loader import get_model_loader
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
 import kvconnector as kvc
+from kvconnector_vllm.common.call_stack import callers
 
 
 @dataclass(frozen=True)
@@ -52,16 +52,17 @@ def loaded_by(model_config: Any, load_config: Any, model: Any) -> list[Checkpoin
 
 
 def running_model() -> Any:
-    """Return the model of the worker that is constructing this connector, or None.
+    """Return the model of the worker that is constructing this connector, or None."""
+    return next((worker.get_model() for worker in _workers()), None)
 
-    vLLM does not pass the model to a connector, so it is found on the call stack.
-    """
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_code.co_name == "initialize_from_config" and hasattr(frame.f_locals.get("self"), "model_runner"):
-            return frame.f_locals["self"].get_model()
-        frame = frame.f_back
-    return None
+
+def running_draft() -> Any:
+    """Return that worker's draft model, or None."""
+    return next((worker.get_draft_model() for worker in _workers() if hasattr(worker, "get_draft_model")), None)
+
+
+def _workers() -> Iterator[Any]:
+    return (caller for caller in callers("initialize_from_config") if hasattr(caller, "model_runner"))
 
 
 def _checkpoint(source: Any, load_config: Any) -> Checkpoint:

@@ -6,7 +6,7 @@ import secrets
 import socket
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
 from typing import Any
@@ -15,12 +15,15 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransfe
 from vllm.logger import init_logger
 
 import kvconnector as kvc
+from kvconnector.settings import Settings
 from kvconnector_vllm.common.adapters import AdapterFiles, LoadedAdapters
-from kvconnector_vllm.common.groups import Groups
+from kvconnector_vllm.common.groups import Groups, steps_with_others
 from kvconnector_vllm.common.metrics import EventBuffer, Stats
 from kvconnector_vllm.messages import Job, Outcome, Report, Shard, Step
-from kvconnector_vllm.worker.caches import addresses, is_replica, paged_caches
+from kvconnector_vllm.worker import checkpoints
+from kvconnector_vllm.worker.caches import Held, addresses, held_shards
 from kvconnector_vllm.worker.model_identity import served_model
+from kvconnector_vllm.worker.weight_checksum import checksum
 
 logger = init_logger("vllm.kvconnector")
 
@@ -28,6 +31,10 @@ logger = init_logger("vllm.kvconnector")
 # this much.
 _IDLE_SECONDS = 0.02
 _IDLE_YIELD_SECONDS = 0.0005
+# A step waits this long for its own loads from DRAM, up to this many bytes, so that it can report them and spare their
+# requests a step. A GPU is meanwhile busy with the step's forward pass.
+_SHORT_LOAD_SECONDS = 0.02
+_SHORT_LOAD_BYTES = 64 << 20
 _CLOSE_SECONDS = 3.0  # vLLM kills an engine whose workers and scheduler together take over 5 s to shut down
 _NOTHING = kvc.Transfer(0, 0, {}, "unavailable")
 
@@ -54,7 +61,7 @@ class WorkerSide:
     """The connector's work in one vLLM worker.
 
     vLLM calls every method on the worker's own thread, so a transfer is ordered after the GPU work queued there. A step
-    is `begin`, `start_loads`, the forward pass, `finish_computing` and `results`.
+    is `begin`, the forward pass, `finish_computing` and `results`.
     """
 
     def __init__(self, config: Any, cache_config: Any, overrides: Mapping[str, Any]) -> None:
@@ -63,16 +70,19 @@ class WorkerSide:
         self._model = served_model(config, overrides)
         self._adapters = LoadedAdapters(AdapterFiles(config.lora_config, overrides))
         self._stop_watching = self._adapters.watch() if config.lora_config else None
-        self._events = EventBuffer(f"rank {config.parallel_config.rank}")
-        self._may_save = not is_replica(config, cache_config)
-        self._caches: dict[int, kvc.PagedCache] = {}
+        self._events = EventBuffer(str(config.parallel_config.rank))
+        self._module, self._draft = checkpoints.running_model(), checkpoints.running_draft()
+        self._first_checksum = self._checksum()
+        self._may_save, self._may_wait = True, not steps_with_others(config)
+        self._held: list[Held] = []
         self._tensors: Mapping[str, Any] = {}
         self._addresses: list[int] = []
         self._has_moved: bool | None = None
         self._name, self._must_resend_shard = secrets.token_hex(8), False
         self._store: kvc.Connector | None = None
+        self._writer: kvc.Connector | None = None  # over the shards that this worker saves
         self._prefixes: dict[int, kvc.Prefix] = {}  # by the request's serial
-        self._due_loads: list[_Task] = []
+        self._short_loads: list[Future[kvc.Transfer]] = []
         self._due_saves: list[_Task] = []
         self._loads: dict[Future[kvc.Transfer], _Task] = {}
         self._saves: dict[Future[kvc.Transfer], _Task] = {}
@@ -89,22 +99,25 @@ class WorkerSide:
             model = self._model if self._model.wait(0) else None
         except kvc.ConfigError as error:
             problem = str(error)
-        layouts = tuple(cache.layout for cache in self._caches.values())
-        return Shard(self._name, socket.gethostname(), model, layouts, problem)
+        layouts = tuple(held.cache.layout for held in self._held)
+        return Shard(self._name, socket.gethostname(), model, layouts, problem, self._first_checksum)
 
     def register(self, tensors: Mapping[str, Any]) -> None:
         """Open a connector over the engine's KV `tensors`, which are given by layer name."""
-        self._caches = paged_caches(self._config, self._cache_config, tensors)
+        shared_size = Settings.load(**self._overrides).shared_tp_size
+        self._held = held_shards(self._config, self._cache_config, tensors, self._module, shared_size)
         self._tensors, self._addresses = tensors, addresses(self._config, tensors)
         self._has_moved = None
-        if self._caches:  # a pipeline stage may have no layer with a cache
+        if caches := [held.cache for held in self._held]:  # a pipeline stage may have no layer with a cache
             parallel, device = self._config.parallel_config, next(iter(tensors.values())).device
             rank = parallel.rank % parallel.local_world_size if device.index is None else device.index
-            self._store = kvc.connect(self._model, list(self._caches.values()), **{"rank": rank, **self._overrides})
+            self._store = kvc.connect(self._model, caches, **{"rank": rank, **self._overrides})
+            written = [held.cache for held in self._held if not held.is_replica]
+            self._writer = self._store.with_cache(written) if written else None
         self._send_shard()
 
     def begin(self, step: Step) -> None:
-        """Queue the jobs of a step that is about to run."""
+        """Start the loads of a step that is about to run, so that they need not wait for it, and queue its saves."""
         if self._is_in_step:
             # The previous step never finished. vLLM's prefix cache now holds blocks that were never written, and any
             # later request may build on them.
@@ -118,21 +131,18 @@ class WorkerSide:
         if step.model is not None:
             self._model = step.model
             self._adapters.forget_replaced()
-            if self._store:
-                self._store.switch_model(step.model)
+            for connector in filter(None, (self._store, self._writer)):
+                connector.switch_model(step.model)
+        if step.check is not None:
+            self._report.checksums.append((step.check, self._checksum()))
         # Every worker gets every step in order, so it has each prefix up to where the tail begins.
         for serial, (known, tail) in step.tails.items():
             self._prefixes[serial] = self._prefixes[serial] + tail if known else tail
-        for due, jobs in ((self._due_loads, step.loads), (self._due_saves, step.saves)):
-            due.extend(_Task(job, self._prefixes[job.serial].head(job.end)) for job in jobs)
+        self._start_loads(map(self._task, step.loads))
+        self._due_saves.extend(map(self._task, step.saves))
         for serial in step.ended:
             del self._prefixes[serial]
         self._awaited, self._idle, self._flushes_metrics = step.awaited, step.idle, step.flushes_metrics
-
-    def start_loads(self) -> None:
-        while self._due_loads:
-            task = self._due_loads.pop(0)
-            self._loads[self._start("load", task)] = task
 
     def finish_computing(self) -> None:
         """Start the step's saves, now that all the GPU work that writes their blocks has been queued."""
@@ -148,7 +158,9 @@ class WorkerSide:
         if self._is_failing():  # this step's output will be thrown away
             return results
         self._is_in_step = False
-        if self._idle:
+        if self._may_wait and self._short_loads:
+            wait(self._short_loads, _SHORT_LOAD_SECONDS)
+        elif self._may_wait and self._idle and not self._report.checksums:
             self._yield_to_transfers()
         if self._must_resend_shard and self.shard.is_final:
             self._send_shard()
@@ -157,7 +169,8 @@ class WorkerSide:
         for future in [future for future in self._saves if future.done()]:
             task = self._saves.pop(future)
             self._time("save", task)
-            self._report.outcomes.append(Outcome(task.job.number, future.result().by_tier))
+            job, saved = task.job, future.result()
+            self._report.outcomes.append(Outcome(job.number, saved.by_tier, None, job.end - job.start - saved.blocks))
         return results
 
     def take_bad_blocks(self) -> set[int]:
@@ -165,7 +178,7 @@ class WorkerSide:
         return blocks
 
     def take_report(self) -> Report | None:
-        if not (self._report.outcomes or self._report.shards):
+        if not (self._report.outcomes or self._report.shards or self._report.checksums):
             return None
         report, self._report = self._report, Report()
         return report
@@ -186,6 +199,12 @@ class WorkerSide:
         if self._store:
             self._store.close(timeout=_CLOSE_SECONDS)
 
+    def _checksum(self) -> str | None:
+        return checksum([model for model in (self._module, self._draft) if model is not None])
+
+    def _task(self, job: Job) -> _Task:
+        return _Task(job, self._prefixes[job.serial].head(job.end))
+
     def _send_shard(self) -> None:
         self._report.shards.append(shard := self.shard)
         self._must_resend_shard = not shard.is_final
@@ -202,6 +221,18 @@ class WorkerSide:
         """Return whether the forward pass has raised. One model runner still ends the step, in a `finally`."""
         return sys.exc_info()[1] not in (None, self._error_before_step)
 
+    def _start_loads(self, tasks: Iterable[_Task]) -> None:
+        self._short_loads, room = [], _SHORT_LOAD_BYTES
+        for task in tasks:
+            self._loads[future := self._start("load", task)] = task
+            if task.job.is_in_dram and (size := self._bytes(task.job)) <= room:
+                self._short_loads.append(future)
+                room -= size
+
+    def _bytes(self, job: Job) -> int:
+        tables = ((job.tables[held.group], held.cache.layout.block_bytes) for held in self._held)
+        return sum((len(table) - table.count(None)) * size for table, size in tables)
+
     def _start_saves(self) -> None:
         while self._due_saves:
             task = self._due_saves.pop(0)
@@ -209,7 +240,7 @@ class WorkerSide:
 
     def _start(self, verb: str, task: _Task) -> Future[kvc.Transfer]:
         job, size = task.job, self._groups.block_size
-        if self._store is None:
+        if (connector := self._store if verb == "load" else self._writer) is None:
             return _ended(kvc.Transfer(job.end - job.start, (job.end - job.start) * size, {}, None))
         if job.adapter and self._adapters.contradicts(job.adapter):
             logger.warning_once("A LoRA adapter's files changed after it was loaded, so kvconnector leaves it out.")
@@ -217,13 +248,14 @@ class WorkerSide:
         if not self._is_in_place():
             return _ended(_NOTHING)
         skipped = [job.start * size // group.block_size for group in self._groups.members]
-        tables = [[None] * skipped[group] + job.tables[group] for group in self._caches]
+        groups = (held.group for held in self._held if verb == "load" or not held.is_replica)
+        tables = [[None] * skipped[group] + job.tables[group] for group in groups]
         began = time.monotonic()
         try:
             if verb == "load":
-                future = self._store.load_async(task.prefix, tables, job.start)
+                future = connector.load_async(task.prefix, tables, job.start)
             else:
-                future = self._store.save_async(task.prefix, tables, job.start, audit=job.audit, awaited=job.awaited)
+                future = connector.save_async(task.prefix, tables, job.start, audit=job.audit, awaited=job.awaited)
         except ValueError as error:
             logger.warning_once("kvconnector could not start a %s: %s", verb, str(error))
             return _ended(_NOTHING)
@@ -247,8 +279,8 @@ class WorkerSide:
             else:
                 loaded = _NOTHING
                 results.failed_recving.add(job.request_id)
-        by_tier = loaded.by_tier if self._store else None
-        self._report.outcomes.append(Outcome(job.number, by_tier, seconds if shows_speed else None))
+        by_tier, lacking = loaded.by_tier if self._store else None, job.end - job.start - loaded.blocks
+        self._report.outcomes.append(Outcome(job.number, by_tier, seconds if shows_speed else None, lacking))
 
     def _yield_to_transfers(self) -> None:
         """Pause briefly. An idle engine steps in a busy loop, which would keep the GIL from the transfer threads."""
