@@ -4,9 +4,10 @@ import hashlib
 import json
 from pathlib import Path
 
+import tokenizers
 import torch
 import transformers
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 VOCABULARY = 256
 HIDDEN = 128
@@ -61,6 +62,30 @@ def checkpoint(folder, kind="llama", seed=0):
     config = transformers.AutoConfig.for_model(kind, **_SIZES | _KINDS[kind])
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     return str(folder)
+
+
+def vision_checkpoint(folder):
+    """A Llava whose words are the numbers from 3 on, and whose images of 32 by 32 pixels take 16 tokens."""
+    words = ["<s>", "</s>", "<image>", *map(str, range(3, VOCABULARY))]
+    splitter = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: at for at, word in enumerate(words)}, "3"))
+    splitter.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    transformers.LlavaProcessor(
+        transformers.CLIPImageProcessor(size=32, crop_size=32),
+        transformers.PreTrainedTokenizerFast(tokenizer_object=splitter, extra_special_tokens={"image_token": words[2]}),
+        patch_size=8,
+        num_additional_image_tokens=1,
+        vision_feature_select_strategy="default",
+    ).save_pretrained(folder)
+    tower = {"image_size": 32, "patch_size": 8, "hidden_size": 64, "num_attention_heads": 2, "num_hidden_layers": 2}
+    language = _SIZES | {"architectures": ["LlamaForCausalLM"]}
+    torch.manual_seed(0)
+    config = transformers.LlavaConfig(vision_config=tower, text_config=language, image_token_index=2)
+    transformers.LlavaForConditionalGeneration(config).save_pretrained(folder)
+    # vLLM expects the names of the published checkpoints, which have one more level.
+    saved = {name: weight.clone() for name, weight in load_file(folder / "model.safetensors").items()}
+    renamed = {name.replace("vision_tower", "vision_tower.vision_model"): weight for name, weight in saved.items()}
+    save_file(renamed, folder / "model.safetensors")
+    return folder
 
 
 def adapter(folder, seed):

@@ -9,6 +9,7 @@ import time
 import traceback
 from contextlib import suppress
 from dataclasses import dataclass
+from unittest import mock
 
 import pytest
 
@@ -108,6 +109,8 @@ class _Inside:
     def __init__(self, model, options):
         from vllm import LLM
 
+        # vLLM's Llava imports this for another model, and it needs torchvision.
+        sys.modules["transformers.models.pixtral.image_processing_pixtral"] = mock.MagicMock()
         models.inspect_models_in_process()
         raise_time_floors()
         self._llm = LLM(model, **options)
@@ -164,6 +167,15 @@ class _Inside:
 
     def reset(self, **options):
         return self._llm.reset_prefix_cache(**options)
+
+    def pause(self, scale=1, version=None):
+        """Pause and resume. Meanwhile, `scale` the embeddings without telling vLLM, and set the weights' `version`."""
+        core = self._engine.engine_core.engine_core
+        core.pause_scheduler()
+        core.model_executor.driver_worker.get_model().model.embed_tokens.weight.data.mul_(scale)
+        if version:
+            self._llm.update_weight_version(version)
+        core.resume_scheduler()
 
     def metric(self, name, **labels):
         from prometheus_client import REGISTRY

@@ -47,7 +47,8 @@ def server():
     command = [Path(sys.executable).with_name("vllm"), "serve", MODEL, "--kv-transfer-config", json.dumps(OURS)]
     command += f"--host 127.0.0.1 --port {port} --dtype float32 --enforce-eager --max-model-len 512".split()
     command += ["--kv-cache-memory-bytes", str(64 << 20), "--gpu-memory-utilization", "0.05"]
-    process = subprocess.Popen([*command, "--enable-prompt-tokens-details"], start_new_session=True)
+    environment = os.environ | {"VLLM_SERVER_DEV_MODE": "1"}  # for /pause
+    process = subprocess.Popen([*command, "--enable-prompt-tokens-details"], env=environment, start_new_session=True)
 
     def is_up():
         assert process.poll() is None, "vllm serve ended"
@@ -72,6 +73,16 @@ def test_vllm_serve_hits_what_another_process_left_in_the_embedded_store(expecte
         body = {"prompt": TEXT, "max_tokens": 8, "temperature": 0, "ignore_eos": True, "logprobs": 0}
         reply = client.post("/v1/completions", json=body | {"return_token_ids": True}).raise_for_status().json()
         families = text_string_to_metric_families(client.get("/metrics").text)
+
+        def hit_after_a_pause(**calls):
+            for path, given in {"pause": None, **calls, "resume": None}.items():
+                client.post(f"/{path}", json=given).raise_for_status()
+            return client.post("/v1/completions", json=body).json()["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+        assert hit_after_a_pause() == 256
+        assert hit_after_a_pause(update_weight_version={"new_version": "1"}) == 0
+        assert hit_after_a_pause() == 256
+        assert hit_after_a_pause(collective_rpc={"method": "get_model_inspection"}) == 0
     (choice,) = reply["choices"]
     assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] == 256
     assert choice["token_ids"] == expected[0].tokens

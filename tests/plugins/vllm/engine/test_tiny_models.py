@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 import torch
+from PIL import Image
 
 from tests.cli.conftest import cli
 from tests.plugins.vllm import models
@@ -13,6 +14,7 @@ __all__ = ["cli"]
 
 TEXT = prompt(300)
 BRANCH = {"prompt_token_ids": TEXT["prompt_token_ids"][:200] + prompt(70, seed=1)["prompt_token_ids"]}
+SECOND_BRANCH = {"prompt_token_ids": TEXT["prompt_token_ids"][:200] + prompt(70, seed=2)["prompt_token_ids"]}
 
 
 def generate(model, prompts=(TEXT,), **options):
@@ -103,12 +105,12 @@ def test_preempted_requests_resume_from_the_store(llama):
 @pytest.mark.parametrize(
     ("kind", "options", "hits"),
     [
-        ("gemma2", {"max_num_batched_tokens": 96, "max_num_seqs": 4}, [288, 192]),
+        ("gemma2", {"max_num_batched_tokens": 96, "max_num_seqs": 4}, [288, 0, 192]),
         # With a chunk of more than one block, the CPU build's Mamba kernel fails, with or without a connector.
         (
             "granitemoehybrid",
             {"enable_prefix_caching": True, "max_num_batched_tokens": 64, "max_num_seqs": 4},
-            [256, 0],
+            [256, 0, 192],
         ),
     ],
     ids=["sliding window", "mamba"],
@@ -116,9 +118,9 @@ def test_preempted_requests_resume_from_the_store(llama):
 def test_other_kinds_of_cache_restore_exactly(tmp_path, kind, options, hits):
     model = models.checkpoint(tmp_path / kind, kind)
     generate(model, **options)
-    answers = generate(model, [TEXT, BRANCH], **options)
+    answers = generate(model, [TEXT, BRANCH, SECOND_BRANCH], **options)
     assert cached(answers) == hits
-    assert_same(answers, uncached(model, [TEXT, BRANCH], **options))
+    assert_same(answers, uncached(model, [TEXT, BRANCH, SECOND_BRANCH], **options))
 
 
 def test_cpu_kernel_for_latent_attention_is_refused_by_name(tmp_path):
@@ -132,3 +134,43 @@ def test_two_tensor_parallel_ranks_restore_exactly_and_share_nothing_with_one(ll
         answers = engine.generate([TEXT, TEXT])
     assert cached(answers) == [0, 288]
     assert_same(answers, single * 2)
+
+
+def test_engines_of_one_and_two_ranks_share_both_ways_if_asked_to(llama, monkeypatch):
+    monkeypatch.setenv("KVC_SHARED_TP_SIZE", "2")
+    other = prompt(300, seed=3)
+    with Engine(llama, **TINY) as single, Engine(llama, **TINY, tensor_parallel_size=2) as double:
+        computed = single.generate([TEXT]) + double.generate([other])
+        loaded = double.generate([TEXT]) + single.generate([other])
+    assert cached(computed + loaded) == [0, 0, 288, 288]
+    assert_same(loaded, computed)
+
+
+def test_pause_keeps_the_cache_until_a_weight_changes_and_a_version_shares_it_again(llama):
+    with Engine(llama, **TINY) as engine, Engine(llama, **TINY) as other:
+        first = engine.generate([TEXT])
+        engine.pause()
+        kept = engine.generate([TEXT])
+        engine.pause(scale=2)
+        changed = engine.generate([TEXT])
+        engine.pause(version="1")
+        other.pause(scale=2, version="1")
+        named = engine.generate([TEXT]) + other.generate([TEXT])
+    assert cached(first + kept + changed + named) == [0, 288, 0, 0, 288]
+    assert changed[0].logprobs != first[0].logprobs
+    assert_same(kept + named, first + changed * 2)
+
+
+def test_image_hits_from_a_copy_of_the_model_in_another_folder(tmp_path):
+    def ask(folder, *colours):
+        text = "3 <image> " + " ".join(map(str, range(4, 200)))
+        prompts = [
+            {"prompt": text, "multi_modal_data": {"image": Image.new("RGB", (32, 32), each)}} for each in colours
+        ]
+        return generate(str(folder), prompts, skip_tokenizer_init=False, limit_mm_per_prompt={"image": 1})
+
+    folder = models.vision_checkpoint(tmp_path / "here")
+    first, elsewhere = ask(folder, "green"), ask(shutil.copytree(folder, tmp_path / "there"), "green", "white")
+    assert cached(first + elsewhere) == [0, 192, 0]
+    assert_same(elsewhere[:1], first)
+    assert elsewhere[1].logprobs != first[0].logprobs

@@ -88,10 +88,11 @@ class Workers(Executor):
     """Messages are pickled, as they would be between processes."""
 
     layers = kernel_block_size = None
+    heads = ()
 
     def _init_executor(self):
         ranks = range(self.parallel_config.world_size)
-        self.workers = [Worker(self.vllm_config, rank, self.layers, self.kernel_block_size) for rank in ranks]
+        self.workers = [Worker(self.vllm_config, at, self.layers, self.kernel_block_size, self.heads) for at in ranks]
         self.news = []
 
     def collective_rpc(self, method, *_, **__):
@@ -111,7 +112,7 @@ class Workers(Executor):
 
     def initialize_from_config(self, configs):
         for worker, config in zip(self.workers, configs, strict=True):
-            worker.initialize(config)
+            worker.initialize_from_config(config)
 
     def get_kv_connector_handshake_metadata(self):
         shards = (worker.connector.get_handshake_metadata() for worker in self.workers)
@@ -172,18 +173,22 @@ def model_config(folder, **options):
 class Rig:
     """One engine. Unless a test says otherwise, every request's answer is checked when it ends."""
 
-    def __init__(self, model, kind="full", *, kernel_block_size=None, adjust=lambda config: None, **options):
+    def __init__(self, model, kind="full", *, kernel_block_size=None, heads=(), adjust=lambda config: None, **options):
         layers = KINDS[kind] if isinstance(kind, str) else kind
         has_state = any(getattr(spec, "mamba_cache_mode", None) == "align" for spec in layers)
-        self.config = configure(model, **options | ({"caching": True} if has_state else {}))
+        options |= {"caching": True} if has_state else {}
+        self.config = model if isinstance(model, VllmConfig) else configure(model, **options)
         if has_state:
             self.config.cache_config.mamba_cache_mode = "align"
         adjust(self.config)
-        executor = type("Workers", (Workers,), {"layers": layers, "kernel_block_size": kernel_block_size})
+        executor = type(
+            "Workers", (Workers,), {"layers": layers, "kernel_block_size": kernel_block_size, "heads": heads}
+        )
         self.core = EngineCore(self.config, executor, log_stats=True)
         self.scheduler, self.workers = self.core.scheduler, self.core.model_executor.workers
         self.connector, self.pool = self.scheduler.connector, self.scheduler.kv_cache_manager.block_pool
         self.generated, self.ended, self.cached, self.stats = defaultdict(list), {}, {}, []
+        self.hit_sources = Counter()
         self._names, self._expected = itertools.count(), {}
 
     def add(self, tokens, count=2, *, marks=None, content=None, context=None, sampling=None, **fields):
@@ -204,6 +209,8 @@ class Rig:
         for batch in (outputs or {}).values():
             if batch.scheduler_stats and batch.scheduler_stats.kv_connector_stats:
                 self.stats.append(batch.scheduler_stats.kv_connector_stats)
+            if batch.scheduler_stats and batch.scheduler_stats.connector_prefix_cache_stats:
+                self.hit_sources.update(batch.scheduler_stats.connector_prefix_cache_stats.hits_by_source)
             for output in batch.outputs:
                 self._take(output)
 

@@ -4,7 +4,6 @@ import pytest
 import torch
 from vllm.config import PoolerConfig
 from vllm.v1.kv_cache_interface import (
-    ChunkedLocalAttentionSpec,
     KVQuantMode,
     RSWASpec,
     SlidingWindowMLASpec,
@@ -73,11 +72,6 @@ def test_window_group_loads_only_its_window(start):
     assert reader.count("bytes", "load") == (12 + 3) * 2 * full().page_size_bytes
 
 
-def test_window_model_hits_a_prompt_that_leaves_another_midway(start):
-    start("sliding", chunk=40).run(TEXT)
-    assert start("sliding").run(TEXT[:100] + prompt(50, seed=1)) == 96
-
-
 def test_attention_without_the_recurrent_state_is_no_hit(start):
     start("mamba").run(TEXT)
     assert start("mamba").run(TEXT[:100] + prompt(50, seed=1)) == 0
@@ -132,9 +126,11 @@ SHAPE = {"block_size": BLOCK, "num_kv_heads": 2, "head_size": 4, "dtype": torch.
     ("layer", "named"),
     [
         (mamba("none"), "Mamba layers.*--enable-prefix-caching"),
-        (ChunkedLocalAttentionSpec(**SHAPE, attention_chunk_size=64), "ChunkedLocal.*--disable-hybrid"),
         (RSWASpec(**SHAPE, rswa_window=64), "RSWASpec"),
-        (SlidingWindowMLASpec(**SHAPE, sliding_window=64, bounded_replay=True), "rebuilds by replay"),
+        (
+            SlidingWindowMLASpec(**SHAPE, sliding_window=64, bounded_replay=True),
+            "without a KV cache that a later request could use",
+        ),
         (full(non_causal=True), "non-causal"),
     ],
 )

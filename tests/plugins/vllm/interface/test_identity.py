@@ -4,7 +4,6 @@ import os
 import shutil
 import time
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -131,7 +130,8 @@ def test_only_the_format_that_vllm_loads_counts(start, llama, tmp_path):
 
 def test_further_weights_that_a_model_brings_along_count(start, llama, tmp_path, monkeypatch):
     def run(encoder):
-        model = SimpleNamespace(secondary_weights=[DefaultModelLoader.Source(str(encoder), None)])
+        model = torch.nn.Module()
+        model.secondary_weights = [DefaultModelLoader.Source(str(encoder), None)]
         monkeypatch.setattr(checkpoints, "running_model", lambda: model)
         return start().run(TEXT)
 

@@ -13,6 +13,7 @@ from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 
 import kvconnector as kvc
 from tests.plugins.vllm import models
+from tests.plugins.vllm.interface.kinds import EVERY_WINDOW
 from tests.plugins.vllm.interface.rig import OURS, model_config, prompt
 
 TEXT = prompt(200)
@@ -75,7 +76,7 @@ def with_media(start, *arguments, **options):
 
 @pytest.mark.parametrize("kind", ["full", "sliding"])
 def test_media_count_from_the_block_where_they_begin(start, kind):
-    rig = with_media(start, kind)
+    rig = with_media(start, kind, cache=EVERY_WINDOW)
     hits = [rig.run(TEXT, **media((70, 50, what))) for what in ("cat", "dog", "cat")]
     assert hits == [0, 64, 192]
 

@@ -4,10 +4,12 @@ import math
 
 import msgspec
 import pytest
-from prometheus_client import REGISTRY
+from prometheus_client import REGISTRY, Gauge
+from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.metrics.loggers import PrometheusStatLogger
 from vllm.v1.metrics.stats import SchedulerStats
 
+from kvconnector_vllm.scheduler.hit_sources import hit_sources
 from tests.plugins.vllm.interface.rig import prompt
 
 TEXT = prompt(200)
@@ -59,6 +61,44 @@ def test_breaker_that_one_process_opens_shows(start, faults):
     assert publish(rig)("breaker_open", backend="local") == 1
 
 
+def gauge(worker, name, *labels):
+    """A gauge of the worker's connector that has samples only with a GPU."""
+    registry, name = worker.connector._worker._store.metrics, f"kvconnector_{name}"
+    return registry._names_to_collectors.get(name) or Gauge(name, name, labels, registry=registry)
+
+
+def test_each_rank_shows_its_gpu_path_and_registered_bytes(start):
+    rig = start(parallel={"tensor_parallel_size": 2})
+    for seed, paths in enumerate((["direct", "direct"], ["direct", "ring"])):
+        for worker, used in zip(rig.workers, paths, strict=True):
+            for path in ("direct", "ring"):
+                gauge(worker, "gpu_path", "device", "path").labels("cuda:0", path).set(path == used)
+            gauge(worker, "gpu_registered_bytes", "device").labels("cuda:0").set(4096 * (used == "direct"))
+        rig.run(prompt(40, seed))
+    sample, ranks = publish(rig), [{"device": "cuda:0", "rank": rank} for rank in "01"]
+    assert [[sample("gpu_path", path=path, **rank) for path in ("direct", "ring")] for rank in ranks] == [
+        [1, 0],
+        [0, 1],
+    ]
+    assert [sample("gpu_registered_bytes", **rank) for rank in ranks] == [4096, 0]
+
+
+@pytest.mark.parametrize(("dram", "source"), [("64MB", CacheHitSource.HOST), ("0", CacheHitSource.DISK)])
+def test_vllms_own_metrics_name_the_tier_of_a_hit(start, monkeypatch, dram, source):
+    monkeypatch.setenv("KVC_DRAM_SIZE", dram)
+    monkeypatch.setenv("KVC_DISK_SIZE", "64MB")
+    rig = start()
+    assert [rig.run(TEXT), rig.run(TEXT)] == [0, 192]
+    assert rig.hit_sources == {source: 192}
+
+
+def test_sources_add_up_to_what_vllm_took_of_a_hit():
+    by_tier = {"dram": 32, "disk": 32, "mooncake": 32}
+    assert hit_sources(by_tier, 96) == {"host": 32, "disk": 32, "external_unspecified": 32}
+    assert hit_sources(by_tier, 48) == {"host": 32, "disk": 16}
+    assert hit_sources({}, 16) == {"external_unspecified": 16}
+
+
 def test_saves_beyond_the_queue_are_dropped_counted_and_unpinned(start, faults):
     rig = start(blocks=1000)
     _, released = faults.hold("save")
@@ -83,6 +123,8 @@ def test_the_released_names_and_labels_are_kept(start):
         "backend_faults": ("backend", "kind"),
         "call_seconds": ("operation",),
         "breaker_open": ("backend",),
+        "gpu_path": ("device", "path", "rank"),
+        "gpu_registered_bytes": ("device", "rank"),
         "audit_blocks": (),
         "audit_mismatches": (),
     }

@@ -20,6 +20,8 @@ SETUPS = {
     "pipeline": {"kind": "full", "blocks": 36, "parallel": {"pipeline_parallel_size": 2}},
     "sliding": {"kind": "sliding", "blocks": 54, "caching": True},
     "mixed blocks": {"kind": "mixed blocks", "blocks": 48},
+    "chunked": {"kind": "chunked", "blocks": 70, "caching": True},
+    "replayed": {"kind": "replayed", "blocks": 54, "caching": True},
     "mamba": {"kind": "mamba", "blocks": 40},
 }
 

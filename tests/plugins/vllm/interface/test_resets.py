@@ -9,7 +9,7 @@ TEXT = prompt(200)
 
 def update(rig, weights, **options):
     for worker in rig.workers:
-        worker.weights = weights
+        worker.load_weights(weights)
     return rig.core.reset_prefix_cache(reset_connector=True, **options)
 
 
@@ -55,7 +55,9 @@ def test_answer_from_before_a_reset_is_not_used_after_it(start):
 def test_kv_of_old_weights_that_vllm_could_not_drop_is_not_saved_as_new(start, faults):
     rig = start(caching=True)
     running = rig.add(TEXT, 40)
-    rig.until(lambda: rig.generated[running] and not rig.connector.has_pending_push_work())
+    rig.until(lambda: rig.generated[running])
+    rig.workers[0].connector._worker.settle()  # without taking steps, in which the request could end
+    rig.until(lambda: not rig.connector.has_pending_push_work())
     assert not rig.core.reset_prefix_cache(reset_connector=True)
     faults.calls.clear()
     rig.drain()

@@ -155,7 +155,7 @@ def test_load_that_never_returns_ends_at_the_deadline_and_cannot_write_later(sta
 
 
 def test_scheduler_pass_never_waits_for_a_stalled_store(start, faults, monkeypatch):
-    monkeypatch.setattr("kvconnector_vllm.scheduler.side._LOCAL_WAIT_SECONDS", 0)  # as for any remote backend
+    monkeypatch.setattr("kvconnector_vllm.scheduler.finder._LOCAL_WAIT_SECONDS", 0)  # as for any remote backend
     rig = start()
     running = rig.add(TEXT, 20)
     rig.until(lambda: rig.generated[running])

@@ -10,7 +10,7 @@ from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 import kvconnector as kvc
 from kvconnector_vllm.scheduler.provenance import Provenance
 from kvconnector_vllm.worker import side as worker
-from tests.plugins.vllm.interface.kinds import full
+from tests.plugins.vllm.interface.kinds import EVERY_WINDOW, full
 from tests.plugins.vllm.interface.rig import OURS, prompt
 from tests.plugins.vllm.interface.worker import Worker
 
@@ -62,7 +62,7 @@ def reader(start):
     ids=["embeddings", "media"],
 )
 def test_a_wrong_hit_in_vllms_own_cache_is_not_saved(caching, reader, kind, together, first, second, shared):
-    rig = caching(kind, chunk=512)
+    rig = caching(kind, chunk=512, cache=EVERY_WINDOW)
     rig.add(TEXT[:130], **first)
     if not together:
         rig.drain()
@@ -156,13 +156,13 @@ def auditing(share=1, **transfer):
     return {"transfer": OURS | {"kv_connector_extra_config": {"audit": share}} | transfer}
 
 
-@pytest.mark.parametrize(("kind", "groups"), [("full", 1), ("sliding", 2), ("mamba", 1)])
-def test_an_audited_hit_is_recomputed_and_compared_on_every_rank(start, kind, groups):
+@pytest.mark.parametrize(("kind", "blocks"), [("full", 6), ("sliding", 6 + 3), ("mamba", 6)])
+def test_an_audited_hit_is_recomputed_and_compared_on_every_rank(start, kind, blocks):
     options = {"parallel": {"tensor_parallel_size": 2}, "chunk": 64}
     start(kind, **options).run(TEXT[:100])
     rig = start(kind, **options, **auditing())
     assert rig.run(TEXT) == 0
-    assert audited(rig) == [2 * groups * 6, 0]
+    assert audited(rig) == [2 * blocks, 0]
     assert start(kind, **options).run(TEXT) == 192
 
 

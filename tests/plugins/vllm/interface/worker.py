@@ -13,7 +13,8 @@ import torch
 from vllm.distributed.kv_transfer import kv_transfer_state
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
-from vllm.v1.kv_cache_interface import MambaSpec, SlidingWindowSpec
+from vllm.v1 import kv_cache_interface
+from vllm.v1.kv_cache_interface import ChunkedLocalAttentionSpec, CircularBufferSpec, MambaSpec, SlidingWindowSpec
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.worker.gpu.kv_connector import ActiveKVConnector
 from vllm.v1.worker.kv_connector_model_runner_mixin import KVConnectorModelRunnerMixin
@@ -48,6 +49,7 @@ class Sequence:
     extras: dict  # what else enters at a position: media or an embedding
     tables: list = field(default_factory=list)
     states: list = field(default_factory=list)
+    replay_start: int = 0
 
     def state(self, position):
         while len(self.states) <= position:
@@ -56,15 +58,30 @@ class Sequence:
         return self.states[position]
 
 
+def module(names, heads):
+    """The model as the connector sees it: a weight, and a module around each layer that knows its `heads`."""
+    model = torch.nn.ModuleList(torch.nn.ModuleList([torch.nn.Module()]) for _ in names)
+    model.weight = torch.nn.Parameter(torch.zeros(3, 4096, dtype=torch.int64), requires_grad=False)
+    for name, around in zip(names, model, strict=True):
+        around[0].layer_name, around.total_num_kv_heads = name, heads.get(name)
+    return model
+
+
 class Worker:
-    def __init__(self, config, rank, layers, kernel_block_size=None):
+    """`layers` are specs, in order or by name. `heads` has each one's KV heads over all ranks, if a test cuts them."""
+
+    def __init__(self, config, rank, layers, kernel_block_size=None, heads=()):
         self.config = copy.copy(config)
         self.config.parallel_config = parallel = copy.copy(config.parallel_config)
         parallel.rank = rank
         stage, self.head = divmod(rank, parallel.tensor_parallel_size)
-        names = [f"model.layers.{number}.attn" for number in range(len(layers))]
+        if not isinstance(layers, dict):
+            layers = {f"model.layers.{number}.attn": spec for number, spec in enumerate(layers)}
+        names = list(layers)
         mine = np.array_split(range(len(layers)), parallel.pipeline_parallel_size)[stage]
-        self.specs = {names[number]: layers[number] for number in mine}
+        self.specs = {names[number]: layers[names[number]] for number in mine}
+        self.heads = dict(zip(names, heads, strict=False))
+        self.model_runner = module(names, self.heads)
         self.draft_layer = names[-1] if config.num_prefill_lookahead_tokens else None
         self.kernel_block_size = kernel_block_size
         self.weights = None
@@ -72,14 +89,25 @@ class Worker:
         self.before_forward = lambda: None
         self.connector = None
 
-    def initialize(self, cache_config):
+    def get_model(self):
+        return self.model_runner
+
+    def get_draft_model(self):
+        return None
+
+    def load_weights(self, weights):
+        """Compute other KV from now on, and have other bytes in memory."""
+        self.weights = weights
+        self.model_runner.weight[1, 77] = 0 if weights is None else mix(weights)
+
+    def initialize_from_config(self, cache_config):
         self.connector = KVConnectorFactory.create_connector(self.config, KVConnectorRole.WORKER, cache_config)
         layout = self.config.cache_config.get_resolved_kv_cache_layout()
         sizes = self.kernel_block_size and [self.kernel_block_size] * len(cache_config.kv_cache_groups)
         self.tensors = allocate_kv_cache(cache_config, torch.device("cpu"), layout, sizes)
         self.groups = {name: at for at, group in enumerate(cache_config.kv_cache_groups) for name in group.layer_names}
         self.block_sizes = [group.kv_cache_spec.block_size for group in cache_config.kv_cache_groups]
-        self.words = {name: tensor.view(torch.int64).numpy() for name, tensor in self.tensors.items()}
+        self.words = {name: tensor.view(torch.int32).numpy() for name, tensor in self.tensors.items()}
         with self._current():
             self.hooks = ActiveKVConnector(self.config, self.tensors)
 
@@ -137,7 +165,7 @@ class Worker:
         extras.update(new.sampling_params.extra_args.get("content", {}))
         context = new.sampling_params.extra_args.get("context", self.weights)
         tokens = known.tokens if known and len(known.tokens) > len(tokens) else list(tokens)
-        return Sequence(tokens, mix(context), extras, [list(table) for table in new.block_ids])
+        return Sequence(tokens, mix(context), extras, [list(table) for table in new.block_ids], [], new.replay_start)
 
     def _write(self, name, start, count, drafts):
         sequence, end = self.sequences[name], start + count - len(drafts)
@@ -155,12 +183,28 @@ class Worker:
             if isinstance(spec, MambaSpec):
                 if start:
                     assert self._holds(layer, sequence, [start - 1]), f"{name} went on from a wrong state"
-                self._put(layer, sequence, [end - 1], self._kv(layer, sequence, [end - 1]))
+                states = [*self._checkpoints(spec, start, end), end - 1]
+                self._put(layer, sequence, states, self._kv(layer, sequence, states))
             else:
-                self._put(layer, sequence, range(start, end), self._kv(layer, sequence, range(start, end)))
+                if isinstance(spec, CircularBufferSpec):
+                    uncompressed = range(self._first_read(spec, sequence, start), start)
+                    assert self._holds(layer, sequence, uncompressed), f"{name} went on from an empty ring"
+                written = range(self._first_written(spec, sequence, start, end), end)
+                self._put(layer, sequence, written, self._kv(layer, sequence, written))
                 rejected = range(end, start + count)
                 self._put(layer, sequence, rejected, np.full(len(rejected), -1))
         return sampled
+
+    def _checkpoints(self, spec, start, end):
+        """Some Mamba kernels also write the state at the last block boundary within a step."""
+        size = spec.block_size
+        at = kv_cache_interface.get_mamba_prefill_checkpoint_position(end, size, drop_eagle_block=False)
+        alignment = spec.prefill_checkpoint_alignment if spec.num_prefill_checkpoint_blocks else None
+        return (
+            [at - 1]
+            if kv_cache_interface.is_mamba_prefill_checkpoint_valid(start, end, at, size, size, alignment)
+            else []
+        )
 
     def _guess(self, sequence):
         """Two drafts, each right about half the time."""
@@ -172,13 +216,30 @@ class Worker:
 
     def _check(self, name, start):
         for layer, spec in self.specs.items():
-            if not isinstance(spec, MambaSpec):
-                first = max(0, start - spec.sliding_window + 1) if isinstance(spec, SlidingWindowSpec) else 0
-                assert self._holds(layer, self.sequences[name], range(first, start)), f"{name} read wrong KV in {layer}"
+            if not isinstance(spec, MambaSpec | CircularBufferSpec):
+                sequence = self.sequences[name]
+                read = range(self._first_read(spec, sequence, start), start)
+                assert self._holds(layer, sequence, read), f"{name} read wrong KV in {layer}"
+
+    def _first_written(self, spec, sequence, start, end):
+        if isinstance(spec, CircularBufferSpec):
+            return max(start, end - spec.block_size)
+        # A replay leaves the cached KV of its tokens alone.
+        replayed = max(each.prefix_replay_tokens for each in self.specs.values())
+        return (
+            max(start, sequence.replay_start + replayed) if sequence.replay_start and spec.prefix_cacheable else start
+        )
+
+    def _first_read(self, spec, sequence, start):
+        if isinstance(spec, SlidingWindowSpec):
+            return max(sequence.replay_start if spec.prefix_replay_tokens else 0, start - spec.sliding_window + 1)
+        if isinstance(spec, ChunkedLocalAttentionSpec):
+            return start - start % spec.attention_chunk_size
+        return start - start % spec.block_size if isinstance(spec, CircularBufferSpec) else 0
 
     def _kv(self, layer, sequence, positions):
         ahead = layer == self.draft_layer
-        head = self.head if getattr(self.specs[layer], "max_tp_shards", None) != 1 else 0
+        head = self.head if getattr(self.specs[layer], "max_tp_shards", None) != 1 and layer not in self.heads else 0
         return np.array([sequence.state(at + ahead) for at in positions], dtype=np.int64) ^ mix(layer, head)
 
     def _pages(self, layer, block):
@@ -189,26 +250,31 @@ class Worker:
         group, positions = self.groups[layer], np.array(positions, dtype=np.int64)
         size, rows = self.block_sizes[group], self.words[layer].shape[2]
         span = size * self.config.parallel_config.decode_context_parallel_size
+        if isinstance(self.specs[layer], CircularBufferSpec):
+            positions %= span
         blocks = np.array(sequence.tables[group], dtype=np.int64)[positions // span]
         if isinstance(self.specs[layer], MambaSpec):
             return blocks, slice(None), np.zeros_like(blocks)
-        slots = blocks * size + positions % span * size // span
+        slots = (blocks * size + positions % span * size // span) // self.specs[layer].tokens_per_state
         return slots // rows, slice(None), slots % rows
 
-    def _mine(self, positions):
-        """With context parallelism, a rank keeps every n-th token."""
+    def _mine(self, layer, positions):
+        """With context parallelism a rank keeps every n-th token, and a compressed layer keeps the last of a few."""
         ranks = self.config.parallel_config.decode_context_parallel_size
-        return np.array(positions, dtype=np.int64) % ranks == self.head % ranks
+        positions, few = np.array(positions, dtype=np.int64), max(1, self.specs[layer].tokens_per_state)
+        return (positions % ranks == self.head % ranks) & (positions % few == few - 1)
 
     def _cells(self, layer, values):
         _, heads, _, width = self.words[layer].shape
-        return values[:, None, None] + np.arange(heads * width).reshape(heads, width)
+        first = self.head * self.heads.get(layer, 0) // self.config.parallel_config.tensor_parallel_size
+        cells = np.arange(first * width, (first + heads) * width, dtype=np.int32).reshape(heads, width)
+        return values.astype(np.int32)[:, None, None] + cells
 
     def _put(self, layer, sequence, positions, values):
-        mine = self._mine(positions)
+        mine = self._mine(layer, positions)
         self.words[layer][self._slots(layer, sequence, np.array(positions)[mine])] = self._cells(layer, values[mine])
 
     def _holds(self, layer, sequence, positions):
-        positions = np.array(positions, dtype=np.int64)[self._mine(positions)]
+        positions = np.array(positions, dtype=np.int64)[self._mine(layer, positions)]
         found = self.words[layer][self._slots(layer, sequence, positions)]
         return np.array_equal(found, self._cells(layer, self._kv(layer, sequence, positions)))
