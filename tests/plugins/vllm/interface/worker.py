@@ -146,7 +146,8 @@ class Worker:
         for name, blocks, start in zip(old.req_ids, old.new_block_ids, old.num_computed_tokens, strict=True):
             sequence, starts[name] = self.sequences[name], start
             if name in old.resumed_req_ids:
-                sequence.tables = [[] for _ in blocks]
+                # vLLM replays only with the V2 runner, to which it sends a resumed request as a new one.
+                sequence.tables, sequence.replay_start = [[] for _ in blocks], start
             for table, more in zip(sequence.tables, blocks or (), strict=False):
                 table += more
         # A request may read what another writes in the same step, so all is written before any is checked.
