@@ -30,6 +30,7 @@ from kvconnector.settings import Settings
 
 Caches = PagedCache | Layout | Sequence[PagedCache | Layout]
 _LONGEST_POLL = 0.05
+_LARGE_SAVE = 32 << 20  # bytes; from a GPU, waiting for the GIL would take longer than such a copy
 
 
 def connect(model: ModelIdentity, cache: Caches, **settings: Any) -> Connector:
@@ -289,7 +290,12 @@ class Connector:
                 job.awaited = True
         # Comparing gets half of the time, so that the rest is left for replacing.
         seconds = (timeout if isinstance(timeout, int | float) else self.settings.timeout) / 2 if audit else 0
-        return self._session.start("save", self._session.operations.save(span, seconds), timeout)
+        call = self._session.start("save", self._session.operations.save(span, seconds), timeout)
+        on_gpu = [job for job in span.jobs if job.ready]
+        if on_gpu and sum(job.wanted.bit_count() * job.scope.layout.block_bytes for job in on_gpu) >= _LARGE_SAVE:
+            short_interval.hold(call.future)
+            call.future.add_done_callback(short_interval.release)
+        return call
 
     def _tables(self, block_ids: Any) -> Sequence[Any]:
         if not self._caches:

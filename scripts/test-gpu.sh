@@ -31,4 +31,8 @@ $own -m pip --version >/dev/null 2>&1 || $own -m ensurepip >/dev/null
 source=()
 [ ! -d .wheels ] || source=(--no-index --find-links .wheels)
 $own -m pip install --quiet --disable-pip-version-check "${source[@]}" --editable . "${tools[@]}" >&2
+$own -c 'import kvconnector.memory._kernel' || {
+  echo "The C kernel was not built. Install a C compiler and the Python headers." >&2
+  exit 1
+}
 exec $own -m tests.memory.gpu.report

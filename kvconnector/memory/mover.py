@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from kvconnector.memory import engine_lock
 from kvconnector.memory.cache import PagedCache
-from kvconnector.memory.gate import Gate
+from kvconnector.memory.gate import DeadlineExceeded, Gate
 from kvconnector.memory.host import Batch, HostCopy
 from kvconnector.memory.kernel import Int64s, Mask
 from kvconnector.settings import Settings
@@ -36,6 +36,7 @@ class Mover:
         self._host = HostCopy(self._settings.threads)
         self._gpus: dict[Runtime, Gpu] = {}
         self._lock = threading.Lock()
+        self._is_closed = False
 
     def warm_up(self, cache: PagedCache) -> None:
         """If `cache` is on a GPU, wait until a copy path has been proved for it, or all have failed."""
@@ -51,17 +52,21 @@ class Mover:
             copy = partial(self._host.run, gate, cache._regions, cache.layout.block_bytes, blocks, batch)
             return self._inside(gate, cache, copy)
         device.runtime.select()
-        with gate.waiting():  # before entering the gate, so that shutting the gate never waits for a model step
+        with gate.waiting():
+            # This comes before entering the gate, so that shutting the gate never waits for a model step.
             while ready and not ready.query():
                 gate.check()
                 time.sleep(_POLL_SECONDS)
-        return self._gpu(device.runtime).move(gate, device, blocks, batch, partial(self._inside, gate, cache))
+            gate.check()
+            return self._gpu(device.runtime).move(gate, device, blocks, batch, partial(self._inside, gate, cache))
 
     def close(self) -> None:
         """Let the copy threads end, and give back pinned and device memory."""
         self._host.close()
-        while self._gpus:
-            self._gpus.popitem()[1].close()
+        with self._lock:
+            self._is_closed, gpus, self._gpus = True, self._gpus, {}
+        for gpu in gpus.values():
+            gpu.close()
 
     def _inside(self, gate: Gate, cache: PagedCache, copy: Callable[[], Mask]) -> Mask:
         lock_file = self._settings.lock_file
@@ -75,6 +80,8 @@ class Mover:
         from kvconnector.memory.gpu.paths import Gpu
 
         with self._lock:
+            if self._is_closed:
+                raise DeadlineExceeded("the connector is closed")
             if runtime not in self._gpus:
                 self._gpus[runtime] = Gpu(runtime, self._host, self._settings, self._metrics or Metrics())
             return self._gpus[runtime]

@@ -50,7 +50,7 @@ class _Mapping:
         # Huge pages can be mapped only at a multiple of their size, so the file is mapped inside a larger area.
         start = _map(None, self.size + HUGE_PAGE, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
         self.base = start + -start % HUGE_PAGE
-        area = Area(self.base, self.size, file_size)
+        area = Area(self.base, size // PAGE * PAGE, file_size)  # where the file stops growing
         weakref.finalize(self, area.retire).atexit = False
         weakref.finalize(area, _libc.munmap, start, self.size + HUGE_PAGE).atexit = False
         _map(self.base, self.size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED, descriptor)

@@ -4,7 +4,7 @@ import ctypes
 import functools
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from kvconnector.memory.gpu.device import DeviceMemory, Event, Stream, extents, storages
-from kvconnector.memory.gpu.driver import Binary, Driver, DriverError
+from kvconnector.memory.gpu.driver import HIGH_PRIORITY, Binary, Driver, DriverError
 from kvconnector.memory.kernel import Int64s
 
 _cuda: Any = torch.cuda  # its classes carry no annotations
@@ -56,8 +56,12 @@ class Cuda:
             target = "cuda", 10 * facts.major + facts.minor, 32
         return triton_kernel.compile_for(target, unit, scatters)
 
+    def aside(self) -> AbstractContextManager[object]:
+        context: AbstractContextManager[object] = _cuda.stream(_side_stream(self.device))
+        return context
+
     def stream(self) -> Stream:
-        return _Stream(_cuda.Stream(self.device))
+        return _Stream(_cuda.Stream(self.device, priority=HIGH_PRIORITY))
 
     def mark(self) -> Event:
         event: Event = _cuda.current_stream(self.device).record_event()
@@ -65,6 +69,11 @@ class Cuda:
 
     def pinned(self, size: int) -> torch.Tensor:
         return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> Any:
+    return _cuda.Stream(device, priority=HIGH_PRIORITY)
 
 
 @functools.cache

@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import math
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -36,12 +37,15 @@ class Runtime(Protocol):
     def device(self) -> torch.device: ...
 
     def select(self) -> None:
-        """Prepare one of our own threads for using the device. Every method but `mark` needs this first."""
+        """Prepare one of our own threads for using the device. `stream` and `pinned` need this first."""
 
     def driver(self) -> Driver: ...
 
     def compile(self, unit: int, scatters: bool) -> Binary:
         """Compile the kernel that moves `unit` bytes at a time."""
+
+    def aside(self) -> AbstractContextManager[object]:
+        """Return a context in which this thread's torch calls do not wait for the engine's stream."""
 
     def stream(self) -> Stream: ...
 
@@ -92,7 +96,8 @@ class DeviceMemory:
         first = column = 0
         for end in range(1, len(kinds) + 1):
             if end == len(kinds) or kinds[end] != kinds[first]:
-                bands.append(_band(ordered[kinds[first][0]], regions[first:end], self._num_blocks, column))
+                with self.runtime.aside():
+                    bands.append(_band(ordered[kinds[first][0]], regions[first:end], self._num_blocks, column))
                 first, column = end, bands[-1].columns.stop
         return bands
 

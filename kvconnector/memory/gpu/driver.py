@@ -1,6 +1,9 @@
 """Calls the driver of an NVIDIA GPU, or HIP on an AMD one. The two have the same functions under different names."""
 
+import atexit
 import ctypes
+import threading
+import time
 from dataclasses import dataclass
 
 NAMES = {
@@ -12,7 +15,7 @@ NAMES = {
     "record": ("cuEventRecord", "hipEventRecord"),
     "wait": ("cuEventSynchronize", "hipEventSynchronize"),
     "drain": ("cuStreamSynchronize", "hipStreamSynchronize"),
-    "new_stream": ("cuStreamCreate", "hipStreamCreateWithFlags"),
+    "new_stream": ("cuStreamCreateWithPriority", "hipStreamCreateWithPriority"),
     "free_stream": ("cuStreamDestroy_v2", "hipStreamDestroy"),
     "new_event": ("cuEventCreate", "hipEventCreateWithFlags"),
     "free_event": ("cuEventDestroy_v2", "hipEventDestroy"),
@@ -29,8 +32,22 @@ NAMES = {
 
 PORTABLE = 1  # pinned or registered for every device
 NON_BLOCKING = 1  # a stream that does not wait for the default stream
+HIGH_PRIORITY = -1  # or a stream's short kernels would queue behind the engine's long ones
 SLEEPING_EVENT = 3  # its waiter sleeps instead of spinning, and it takes no timings
 _RELAXED_CAPTURE = 2
+
+# Background threads do these. One that is inside the driver while the process exits could crash it.
+_CHORES = {"unregister", *(role for role in NAMES if role.startswith("free_"))}
+_busy_threads: set[int] = set()
+is_exiting = threading.Event()
+
+
+@atexit.register
+def _end_chores() -> None:
+    is_exiting.set()
+    deadline = time.monotonic() + 2
+    while _busy_threads and time.monotonic() < deadline:
+        time.sleep(0.001)
 
 
 class DriverError(RuntimeError):
@@ -67,7 +84,13 @@ class Driver:
     def call(self, role: str, *arguments: int | bytes) -> None:
         """Call a function, or raise `DriverError`. On 64-bit Linux every integer and pointer takes one register."""
         function = self._functions[role]
-        if error := function(*(each if isinstance(each, bytes) else ctypes.c_uint64(each) for each in arguments)):
+        values = [each if isinstance(each, bytes) else ctypes.c_uint64(each) for each in arguments]
+        _busy_threads.add(threading.get_ident())
+        try:
+            error = 0 if role in _CHORES and is_exiting.is_set() else function(*values)
+        finally:
+            _busy_threads.discard(threading.get_ident())
+        if error:
             raise DriverError(f"{function.__name__} failed with error {error}")
 
     def new(self, role: str, *arguments: int | bytes) -> int:

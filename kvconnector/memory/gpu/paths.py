@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from functools import partial
 
 from kvconnector.base.threads import in_background
@@ -22,6 +23,7 @@ from kvconnector.telemetry.logs import logger, printable
 from kvconnector.telemetry.metrics import Metrics
 
 PROOF_SECONDS = 30.0  # for each path, with compiling
+_RETRY_SECONDS = 60.0  # before the paths are tried again when none worked; it doubles each time
 _POLL_SECONDS = 0.05
 _CLOSE_SECONDS = 0.5
 
@@ -32,10 +34,11 @@ class Gpu:
     def __init__(self, runtime: Runtime, host: HostCopy, settings: Settings, metrics: Metrics) -> None:
         self._new_route = partial(Route, runtime=runtime, host=host, settings=settings)
         self._name, self._metrics = str(runtime.device), metrics
-        first = CopyPath(settings.gpu_path)
-        self._route = self._new_route(
-            CopyPath.RING if first is CopyPath.DIRECT and not settings.gpu_registered_size else first
-        )
+        is_ring = settings.gpu_path == "direct" and not settings.gpu_registered_size
+        self._first = CopyPath.RING if is_ring else CopyPath(settings.gpu_path)
+        self._route = self._new_route(self._first)
+        self._retry_at, self._retry_seconds = math.inf, _RETRY_SECONDS
+        self._gave_wrong_results = False
         self._proofs: dict[tuple[Route, int], tuple[Future[None], float]] = {}  # by unit, each with its deadline
         self._announced: Route | None = None
         self._lock = threading.Lock()
@@ -46,7 +49,8 @@ class Gpu:
         """Wait until a path has been proved for `memory`, or for a usual cache, and return it."""
         route = self._proved(Gate(math.inf), memory.unit if memory else 4)
         if memory:
-            route.lay_out(memory)
+            with suppress(RuntimeError):  # such as a lack of memory; the first transfer tries again
+                route.lay_out(memory)
         return route.path
 
     def move(
@@ -59,8 +63,7 @@ class Gpu:
     ) -> Mask:
         """Copy between `blocks` and the batch, and return which succeeded. `inside` runs a copy inside the gate."""
         while (route := self._proved(gate, memory.unit)).path is not CopyPath.OFF:
-            with gate.waiting():
-                route.lay_out(memory)
+            route.lay_out(memory)
             try:
                 with route.turn(gate, batch.expected is not None):
                     if route is self._route:
@@ -72,23 +75,27 @@ class Gpu:
     def close(self) -> None:
         with self._lock:
             route, self._route = self._route, self._new_route(CopyPath.OFF)
-            self._announced = self._route
+            self._announced, self._retry_at = self._route, math.inf
         wait([in_background("gpu-close", route.close)], _CLOSE_SECONDS)
 
     def _proved(self, gate: Gate, unit: int) -> Route:
+        with self._lock:
+            if time.monotonic() >= self._retry_at:
+                self._route, self._retry_at, self.failures = self._new_route(self._first), math.inf, {}
         while (route := self._route).path is not CopyPath.OFF:
             with self._lock:
+                if route is not self._route:
+                    continue
                 if (route, unit) not in self._proofs:
-                    started = in_background("gpu-proof", partial(proof.run, route, unit, PROOF_SECONDS))
-                    self._proofs[route, unit] = started, time.monotonic() + PROOF_SECONDS
+                    deadline, work = time.monotonic() + PROOF_SECONDS, partial(proof.run, route, unit, PROOF_SECONDS)
+                    self._proofs[route, unit] = in_background("gpu-proof", work), deadline
                 result, deadline = self._proofs[route, unit]
-            if not result.done():
-                with gate.waiting():
-                    while not wait([result], _POLL_SECONDS).done and time.monotonic() < deadline:
-                        gate.check()
+            while not result.done() and not wait([result], _POLL_SECONDS).done and time.monotonic() < deadline:
+                gate.check()
             if not result.done():
                 self._step_down(route, f"its warm-up did not finish in {PROOF_SECONDS:g} s")
             elif error := result.exception():
+                self._gave_wrong_results |= isinstance(error, proof.WrongResult)
                 self._step_down(route, f"{type(error).__name__}: {str(error).strip()[-300:]}")
             else:
                 break
@@ -104,6 +111,8 @@ class Gpu:
             self.failures[route.path] = printable(reason)
             self._route = self._new_route(list(CopyPath)[list(CopyPath).index(route.path) + 1])
             self._proofs.clear()  # an error's traceback holds the scratch memory
+            if self._route.path is CopyPath.OFF and not self._gave_wrong_results:  # a lack of memory or time may pass
+                self._retry_at, self._retry_seconds = time.monotonic() + self._retry_seconds, 2 * self._retry_seconds
         in_background("gpu-close", route.close)
 
     def _announce(self, route: Route) -> None:

@@ -36,7 +36,7 @@ def run(route: Route, unit: int, seconds: float) -> None:
     # Blocks that share a chunk, in more chunks than a lane has slots; and then blocks that each take two chunks.
     for sizes, count in (([slot // 4, 4 * 65, 4], 7), ([4 * 5, slot], 2)):
         sizes = [size + unit for size in sizes]
-        with _scratch(route, count * sum(sizes)) as (host, registrations):
+        with route.runtime.aside(), _scratch(route, count * sum(sizes)) as (host, registrations):
             _round_trip(route, gate, unit, sizes, host.reshape(count, -1), registrations)
 
 
@@ -62,7 +62,6 @@ def _round_trip(
     starts = np.cumsum([0, *(size + _GAP_UNITS * unit for size in sizes)]).tolist()
     before = torch.from_numpy(random.integers(256, size=(2 * count, starts.pop()), dtype=np.uint8))
     cache = before.to(route.runtime.device, copy=True)
-    route.runtime.mark().synchronize()
     regions = np.array([(cache.data_ptr() + at, cache.stride(0), size) for at, size in zip(starts, sizes, strict=True)])
     memory = DeviceMemory(route.runtime, [cache.view(-1)], regions, len(cache))
     columns = torch.cat([torch.arange(at, at + size) for at, size in zip(starts, sizes, strict=True)])

@@ -13,7 +13,7 @@ import numpy as np
 from kvconnector.base.threads import ThreadPool
 from kvconnector.memory import areas
 from kvconnector.memory.areas import Area
-from kvconnector.memory.gpu.driver import PORTABLE, Driver, DriverError
+from kvconnector.memory.gpu.driver import PORTABLE, Driver, DriverError, is_exiting
 from kvconnector.memory.kernel import Int64s, Mask
 from kvconnector.telemetry.logs import logger
 
@@ -116,7 +116,7 @@ class Registrations:
             return True
 
     def _is_unwanted(self, area: Area, registered: _Registered) -> bool:
-        return self._is_closed or area.is_retired or registered.is_stale
+        return self._is_closed or is_exiting.is_set() or area.is_retired or registered.is_stale
 
     def _drop_unwanted(self) -> None:
         with self._changing:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-import secrets
+import random
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import NamedTuple
@@ -15,7 +15,7 @@ from kvconnector.memory import kernel
 from kvconnector.memory.gate import Gate
 from kvconnector.memory.gpu import crc, fragments
 from kvconnector.memory.gpu.device import DeviceMemory, Runtime
-from kvconnector.memory.gpu.driver import NON_BLOCKING, PORTABLE, SLEEPING_EVENT, DriverError
+from kvconnector.memory.gpu.driver import HIGH_PRIORITY, NON_BLOCKING, PORTABLE, SLEEPING_EVENT, DriverError
 from kvconnector.memory.gpu.registration import Registrations
 from kvconnector.memory.host import Batch
 from kvconnector.memory.kernel import Checksums, Int64s, Mask
@@ -27,6 +27,7 @@ _DRIVER_CALLS = ("select", "swap_capture_mode", "copy_in", "copy_out", "launch",
 
 _MOST_BLOCKS = 65_535  # in a chunk: the limit of a grid's second axis
 _LEAST_CONTROL_BYTES = 1 << 20
+_random = random.Random()  # not the shared one, which an engine seeds
 
 
 class _Transfer(NamedTuple):
@@ -74,7 +75,9 @@ class Ring:
         self._control = (0, 0, 0)  # its size, and its address on the host and on the device
         self._lanes = min(threads, _MOST_LANES)
         with ExitStack() as self._owned:
-            self._slots = np.array([self._new_slot() for _ in range(self._lanes * _SLOTS)], dtype=np.uint64)
+            # The threads share them: a GPU has few hardware queues, and more streams would share the engine's.
+            streams = [self._new("stream", NON_BLOCKING, HIGH_PRIORITY) for _ in range(_SLOTS)]
+            self._slots = np.array([self._new_slot(stream) for stream in streams * self._lanes], dtype=np.uint64)
             self._owned = self._owned.pop_all()
 
     def prepare(self, unit: int) -> None:
@@ -166,7 +169,7 @@ class Ring:
             registered=registered.ctypes.data,
             is_shut=ctypes.addressof(ctypes.c_char.from_buffer(gate.is_shut)),
             outcomes=outcomes.ctypes.data,
-            canary=secrets.randbits(64),
+            canary=_random.getrandbits(64),
         )
         fields = [*map(self._driver.address, _DRIVER_CALLS), *transfer]
         if error := _kernel.run_ring(np.array(fields, dtype=np.uint64).tobytes()):
@@ -180,14 +183,9 @@ class Ring:
             self._control = size, self._new("pinned", size, PORTABLE), self._new("memory", size)
         return self._control[1:]
 
-    def _new_slot(self) -> list[int]:
+    def _new_slot(self, stream: int) -> list[int]:
         new, size = self._new, fragments.SLOT_BYTES
-        return [
-            new("stream", NON_BLOCKING),
-            new("event", SLEEPING_EVENT),
-            new("pinned", size, PORTABLE),
-            new("memory", size),
-        ]
+        return [stream, new("event", SLEEPING_EVENT), new("pinned", size, PORTABLE), new("memory", size)]
 
     def _new(self, kind: str, *arguments: int) -> int:
         made = self._driver.new(f"new_{kind}", *arguments)

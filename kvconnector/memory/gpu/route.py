@@ -57,15 +57,14 @@ class Route:
                 self.registrations = Registrations(runtime.driver(), settings.gpu_registered_size)
 
     def lay_out(self, memory: DeviceMemory) -> None:
-        """Make the tables that this path needs of a cache. Sending torch's to the device may wait for a model step."""
+        """Make the tables that this path needs of a cache, unless that has been done."""
         _ = memory.index_bytes if self.path is CopyPath.TORCH else memory.plan
 
     @contextmanager
     def turn(self, gate: Gate, loading: bool) -> Iterator[None]:
         """Wait for exclusive use of one direction. Raises `DeadlineExceeded` if the gate's deadline passes first."""
-        with gate.waiting():
-            if not self._turns[loading].acquire(timeout=gate.remaining):
-                raise DeadlineExceeded("the deadline passed while other transfers had the device")
+        if not self._turns[loading].acquire(timeout=gate.remaining):
+            raise DeadlineExceeded("the deadline passed while other transfers had the device")
         try:
             yield
         finally:

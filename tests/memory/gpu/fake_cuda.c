@@ -24,7 +24,7 @@ CUresult cuLaunchKernel(CUfunction function, unsigned x, unsigned y, unsigned z,
 CUresult cuEventRecord(CUevent event, CUstream stream) CALL("record", U event, U stream)
 CUresult cuEventSynchronize(CUevent event) CALL("wait", U event)
 CUresult cuStreamSynchronize(CUstream stream) CALL("drain", U stream)
-CUresult cuStreamCreate(CUstream *made, unsigned flags) CALL("new_stream", U made, flags)
+CUresult cuStreamCreateWithPriority(CUstream *made, unsigned flags, int priority) CALL("new_stream", U made, flags, -priority)
 CUresult cuStreamDestroy(CUstream stream) CALL("free", U stream)
 CUresult cuEventCreate(CUevent *made, unsigned flags) CALL("new_event", U made, flags)
 CUresult cuEventDestroy(CUevent event) CALL("free", U event)

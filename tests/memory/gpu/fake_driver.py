@@ -74,6 +74,7 @@ class FakeDriver:
         self.direct_bytes, self.interprets = 0, False
         self.memory, self.pinned, self.registered, self.streams, self.events = {}, {}, {}, {}, {}
         self._orphans, self._modules, self._modes = {}, {}, {}
+        self._working = threading.Lock()
         self._handles = itertools.count(1 << 40)
 
     @property
@@ -111,8 +112,8 @@ class FakeDriver:
     def _capture_mode(self, mode):
         self._modes[threading.get_native_id()] = self._modes[threading.get_native_id()][0], mode
 
-    def _new_stream(self, result, flags):
-        assert flags == 1
+    def _new_stream(self, result, flags, urgency):
+        assert flags == urgency == 1
         self.streams[self._give(result, next(self._handles))] = deque()
 
     def _new_event(self, result, flags):
@@ -188,9 +189,11 @@ class FakeDriver:
 
     def _wait(self, event):
         queue, marker = self.events[event]
-        while marker in queue:
-            queue.popleft()()
+        with self._working:
+            while marker in queue.copy():
+                queue.popleft()()
 
     def _drain(self, stream):
-        while self.streams[stream]:
-            self.streams[stream].popleft()()
+        with self._working:
+            while self.streams[stream]:
+                self.streams[stream].popleft()()

@@ -1,5 +1,6 @@
 """The devices that the tests run on: a real GPU, and a simulated one whose streams lag behind."""
 
+import contextlib
 import dataclasses
 import functools
 import threading
@@ -52,6 +53,8 @@ def register(connector):
     assert connector.save(prefix, [0]).blocks == 1
 
     def is_registered():
+        (gpu,) = connector._session.mover._gpus.values()
+        assert not any(each.is_refused for each in gpu._route.registrations._areas.copy().values()), "arena refused"
         assert connector.load(prefix, [0]).blocks == 1
         return samples(connector, "gpu_registered_bytes")[0].value >= 1 << 20
 
@@ -94,6 +97,9 @@ class Simulated(Hardware):
 
     def compile(self, unit, scatters):
         return Binary(f"{unit} {int(scatters)}".encode(), "move", 128, 32)
+
+    def aside(self):
+        return contextlib.nullcontext()
 
     def stream(self):
         self._check_thread()

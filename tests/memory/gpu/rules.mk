@@ -6,7 +6,7 @@ test-triton: .venv-triton/test.done
 	TRITON_INTERPRET=1 .venv-triton/bin/pytest -m triton tests/memory/gpu tests/memory/test_sanitizers.py $(ARGS)
 
 .venv-triton/test.done: $(BUILD)
-	scripts/venv.sh --torch .venv-triton --reinstall-package kvconnector --editable '.[testing,transformers]' triton pytest-timeout
+	scripts/venv.sh --torch .venv-triton --reinstall-package kvconnector --editable '.[bench,testing]' triton pytest-timeout
 	touch $@
 
 test-gpu:

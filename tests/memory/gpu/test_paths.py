@@ -227,3 +227,20 @@ def test_doctor_shows_the_path(simulate, monkeypatch, given, is_broken, path, se
     doctor.check_gpu(report, Settings.load(gpu_path=given))
     assert report.gpus == [{"device": "cpu", "name": "Simulated", "path": path}]
     assert [problem["severity"] for problem in report.problems] == severities
+
+
+@pytest.mark.parametrize(("is_wrong", "later"), [(False, "torch"), (True, "off")])
+def test_the_paths_are_tried_again_after_a_lack_of_memory_but_not_after_a_wrong_result(
+    simulate, monkeypatch, fast_forward, is_wrong, later
+):
+    hardware = simulate("torch")
+    with monkeypatch.context() as patch:
+        if is_wrong:
+            patch.setattr(device.DeviceMemory, "scatter", lambda *_: None)
+        else:
+            patch.setattr(hardware, "pinned", raiser(MemoryError()))
+        connector = kvc.connect(MODEL, hardware.cache(hardware.separate()))
+    with connector:
+        assert (connector.save(chain(1), [0]).blocks, path_of(connector)) == (0, "off")
+        fast_forward(connector, 61)
+        assert (connector.save(chain(1), [0]).blocks, path_of(connector)) == (not is_wrong, later)

@@ -8,7 +8,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 import kvconnector as kvc
-from kvconnector.memory.gpu import ring
+from kvconnector.memory.gpu import driver, ring
 from tests.memory.gpu.fake_driver import ERROR
 from tests.memory.gpu.hardware import BLOCKS, path_of, register, samples
 from tests.support import MODEL, chain, eventually
@@ -208,3 +208,36 @@ def test_an_arena_that_is_replaced_is_unregistered_before_it_is_unmapped(simulat
 def is_mapped(address):
     with open("/proc/self/maps") as maps:
         return any(line.startswith(f"{address:x}-") and "arena" in line for line in maps)
+
+
+def test_a_slow_gpu_does_not_open_the_backends_breaker(simulate, fast_forward):
+    hardware = simulate("ring")
+    with hardware.connect(pages(hardware), threads=1) as connector:
+        connector.save(chain(4), range(4))
+
+        def time_out(*_):
+            del hardware.fake.before["wait"]
+            (call,) = connector._session.live
+            fast_forward(connector, 1000)
+            eventually(lambda: call._gate.is_shut[0])
+
+        for _ in range(3):
+            hardware.fake.before["wait"] = time_out
+            assert connector.load_async(chain(4), range(4, 8)).result().reason == "timeout"
+        assert connector.load(chain(4), range(4, 8)).blocks == 4
+
+
+def test_all_of_a_full_arena_is_registered(simulate):
+    hardware, size = simulate(), (1 << 20) + 5 * 4096
+    with hardware.connect(pages(hardware), dram_size=size, disk_size=0) as connector:
+        eventually(lambda: register(connector) or sum(hardware.fake.registered.copy().values()) == size)
+
+
+def test_no_memory_is_given_back_to_the_driver_once_the_process_is_exiting(simulate, monkeypatch):
+    hardware = simulate()
+    with hardware.connect(pages(hardware)) as connector:
+        (gpu,) = connector._session.mover._gpus.values()
+        registrations, before = gpu._route.registrations, hardware.fake.calls.copy()
+        monkeypatch.setattr(driver.is_exiting, "is_set", lambda: True)
+    eventually(lambda: not registrations.bytes)
+    assert all(hardware.fake.calls[name] == before[name] for name in ("free", "unregister"))

@@ -1,6 +1,7 @@
 """What must hold on every copy path, on a simulated device everywhere and on a GPU where there is one."""
 
 import itertools
+import sys
 import threading
 import time
 
@@ -129,7 +130,7 @@ def test_a_backend_that_hangs_after_a_wait_for_the_gpu_opens_its_breaker(simulat
         released.set()
 
 
-def test_nothing_is_written_after_a_timeout_in_the_middle_of_a_copy(hardware):
+def test_nothing_is_written_after_a_timeout_in_the_middle_of_a_copy(hardware, record_property):
     size = fragments.SLOT_BYTES // 2 if hardware.device != "cuda" else 16 << 20
     (tensor,) = tensors = [hardware.noise(BLOCKS, size, dtype=torch.uint8)]
     with hardware.connect(tensors, dram_size=24 * size + (4 << 20), disk_size=0) as connector:
@@ -137,14 +138,17 @@ def test_nothing_is_written_after_a_timeout_in_the_middle_of_a_copy(hardware):
         began = time.perf_counter()
         assert connector.load(chain(12), range(12, 24)).blocks == 12
         whole = time.perf_counter() - began
+        cut = []
         for share in (0.2, 0.5, 0.8):
             tensor[12:] = 0
             loaded = connector.load(chain(12), range(12, 24), timeout=share * whole).blocks
             assert torch.equal(tensor[12 : 12 + loaded], tensor[:loaded])
+            cut.append(loaded < 12 and bool(tensor[12:].any()))
             tensor[12:] = 7
             time.sleep(whole)
             hardware.synchronize()
             assert (tensor[12:] == 7).all()
+    record_property("report", f"{hardware.path}: {sum(cut)} of 3 timeouts came after the copy had begun")
 
 
 def test_raw_regions_that_interleave_share_one_view():
@@ -166,3 +170,27 @@ def test_raw_gpu_addresses_round_trip():
 def test_a_gpu_that_is_not_there_is_named():
     with pytest.raises(ValueError, match="cuda:99"):
         kvc.PagedCache.from_addresses([(4096, 8, 8)], 16, num_blocks=1, dtype="uint8", device="cuda:99")
+
+
+def test_a_backend_that_gathers_after_close_starts_nothing_on_the_gpu(simulate, monkeypatch):
+    hardware, requests = simulate("torch"), []
+    with hardware.connect(hardware.separate()) as connector:
+        monkeypatch.setattr(LocalBackend, "save", lambda _, request: requests.append(request))
+        connector.save(chain(1), [0])
+    hardware.synchronize()
+    with pytest.raises(TimeoutError):
+        requests[0].gather([0], [0])
+    assert hardware.streams == 2
+
+
+@pytest.mark.parametrize(("blocks", "is_short"), [(1, False), (4, True)])
+def test_a_large_save_has_the_short_switch_interval(simulate, monkeypatch, blocks, is_short):
+    hardware, usual, released = simulate("torch"), sys.getswitchinterval(), threading.Event()
+    monkeypatch.setattr(kvc.connector, "_LARGE_SAVE", 8192)
+    with hardware.connect(hardware.separate()) as connector:
+        hardware.compute.submit(lambda: released.wait(60))
+        connector.save_async(chain(blocks), range(blocks))
+        during = sys.getswitchinterval()
+        released.set()
+    assert (during < usual) == is_short
+    eventually(lambda: sys.getswitchinterval() == usual)
