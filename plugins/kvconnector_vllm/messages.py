@@ -13,6 +13,9 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 import kvconnector as kvc
 from kvconnector_vllm.common.adapters import Adapter
 
+PARTIAL = "partial:"
+"""Begins a worker's checksum that leaves out some of the weights."""
+
 
 @dataclass(frozen=True)
 class Shard(KVConnectorHandshakeMetadata):

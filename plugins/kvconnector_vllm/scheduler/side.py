@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from vllm.logger import init_logger
 from vllm.v1.request import RequestStatus
 
 from kvconnector_vllm.common.adapters import AdapterFiles
@@ -26,6 +27,8 @@ from kvconnector_vllm.scheduler.speeds import PrefillSpeed
 from kvconnector_vllm.scheduler.store import Store
 from kvconnector_vllm.scheduler.waiting import Waiting
 from kvconnector_vllm.scheduler.weight_changes import WeightChanges
+
+logger = init_logger("vllm.kvconnector")
 
 
 class SchedulerSide:
@@ -113,7 +116,14 @@ class SchedulerSide:
         if tracked.admitted:
             return
         tracked.admitted, self._local_is_empty = True, False
-        is_sound = self._provenance.is_sound(tracked) and not (self._local_is_stale and tracked.local)
+        if request.mm_features and not self.weights.can_trust_encoder():
+            self._provenance.distrust(tracked)
+        if is_stale := self._local_is_stale and tracked.local:
+            logger.warning_once(
+                "vLLM's prefix cache may be of earlier weights, so kvconnector saves no request that hits in it until "
+                "that cache is reset."
+            )
+        is_sound = self._provenance.is_sound(tracked) and not is_stale
         tracked.may_save = self._config.kv_transfer_config.is_kv_producer and is_sound
         tracked.planned, tracked.due_at = tracked.local + external, 0
         tracked.failed_from, tracked.unconfirmed = math.inf, None

@@ -13,6 +13,7 @@ from vllm.logger import init_logger
 import kvconnector as kvc
 from kvconnector.settings import Settings
 from kvconnector_vllm.common.call_stack import callers
+from kvconnector_vllm.messages import PARTIAL
 from kvconnector_vllm.scheduler.store import Store
 
 logger = init_logger("vllm.kvconnector")
@@ -20,7 +21,12 @@ logger = init_logger("vllm.kvconnector")
 _DEFAULT_LABEL = "default"
 # vLLM's own worker methods that replace weights, and those that leave them alone. Any other may do either.
 _UPDATES = ("finish_weight_update", "reload_weights", "reset_weights", "update_weights")
-_HARMLESS = ("compute_weight_checksums", "init_weight_transfer_engine", "shutdown_weight_transfer_engine")
+_HARMLESS = (
+    "compute_weight_checksums",
+    "get_model_inspection",
+    "init_weight_transfer_engine",
+    "shutdown_weight_transfer_engine",
+)
 
 
 class WeightChanges:
@@ -35,10 +41,11 @@ class WeightChanges:
         # What the version in use was chosen for.
         self._version: str | None = None
         self._named, self._label = store.settings.weights_version, _DEFAULT_LABEL
-        self._checksums: list[str] | None = None
+        self._checksums: list[str] | None = []  # empty until the first check, and None if they could not be read
         # What has happened since.
         self._was_updated = self._was_called = False
         self._is_untouched = True  # neither of those has ever happened
+        self._has_encoded = self._encoder_is_stale = False
         self._check = 0
         self._answers: list[str | None] | None = None  # None until the workers have been asked
         self._engine = next((caller for caller in callers("__init__") if hasattr(caller, "_reset_caches")), None)
@@ -49,6 +56,16 @@ class WeightChanges:
         """Record a connector reset. One that a user asks for declares a change, unlike that of a pause or a sleep."""
         self._was_updated |= self._engine is None or self._engine not in callers("_reset_caches")
         self._doubt()
+
+    def can_trust_encoder(self) -> bool:
+        """Record that a request with media is about to run, and say whether vLLM's encoder cache fits the weights."""
+        self._has_encoded = True
+        if self._encoder_is_stale:
+            logger.warning_once(
+                "vLLM's encoder cache may be of earlier weights, so kvconnector saves no request with media until that "
+                "cache is reset."
+            )
+        return not self._encoder_is_stale
 
     def take_check(self) -> int | None:
         """Return the number under which the workers are now to send checksums, or None."""
@@ -76,21 +93,27 @@ class WeightChanges:
 
     def _choose(self, label: str, checksums: list[str] | None) -> str | None:
         """Return the version for the weights that have `checksums`, or None for those that the engine started with."""
-        if (named := self._read_named()) not in (None, self._named):
+        at_start = _complete(self._store.checksums)
+        before = at_start if self._checksums == [] else self._checksums
+        is_unchanged = bool(checksums) and checksums == before and not (self._was_updated or self._was_called)
+        # In a rolling update, the file may name the next weights before this engine has them.
+        if not is_unchanged and (named := self._read_named()) not in (None, self._named):
             logger.info("kvconnector now stores KV under KVC_WEIGHTS_VERSION=%r.", named)
             self._named = named
             return named
-        at_start = _complete(self._store.checksums)
-        if checksums and label != self._label:
-            logger.info("kvconnector now stores KV under vLLM's weight version %r.", label)
-            if label == _DEFAULT_LABEL and self._is_untouched and checksums == at_start:
+        if label == self._label and is_unchanged:
+            return self._version
+        if label != self._label and checksums:
+            is_first = self._is_untouched and checksums == at_start
+            if is_first and label == _DEFAULT_LABEL:
                 return None
             # Labels are often step numbers, which another training run from the same checkpoint has too.
-            return json.dumps([label, checksums])
-        if checksums and checksums == (self._checksums or at_start) and not (self._was_updated or self._was_called):
-            return self._version
+            if is_first or not any(checksum.startswith(PARTIAL) for checksum in checksums):
+                logger.info("kvconnector now stores KV under vLLM's weight version %r.", label)
+                return json.dumps([label, checksums])
         logger.warning(
-            "The weights may have changed and have no new version, so kvconnector now shares KV with no other engine."
+            "The weights may have changed and have no new version that tells them from all others, so kvconnector now "
+            "shares KV with no other engine. To share again, set KVC_WEIGHTS_VERSION in the file KVC_ENV_FILE."
         )
         return secrets.token_hex(16)
 
@@ -103,18 +126,19 @@ class WeightChanges:
 
     def _doubt(self) -> None:
         self._check, self._answers = self._check + 1, None
-        self._store.is_suspended = True
+        self._store.is_suspended, self._encoder_is_stale = True, self._has_encoded
         self._on_doubt()
 
     def _watch(self, engine: Any) -> None:
-        call, set_label = engine.collective_rpc, engine.set_weight_version
+        call, set_label, reset_encoder = engine.collective_rpc, engine.set_weight_version, engine.reset_encoder_cache
 
         # A checksum misses the experts of other data-parallel ranks, and weights that a kernel keeps to itself.
         @functools.wraps(call)  # vLLM reads the signature when it decodes a client's call
         def note_and_call(method: Any, *more: Any, **named: Any) -> Any:
             self._was_called |= method not in _HARMLESS
-            if method in _UPDATES:
-                self._was_updated = True
+            self._was_updated |= method in _UPDATES
+            # A pause that clears no cache has not reset the connector.
+            if method in _UPDATES or (method not in _HARMLESS and engine.is_sleeping()):
                 self._doubt()
             return call(method, *more, **named)
 
@@ -124,7 +148,13 @@ class WeightChanges:
                 self._doubt()
             set_label(weight_version)
 
+        @functools.wraps(reset_encoder)
+        def reset_and_note() -> None:
+            reset_encoder()
+            self._has_encoded = self._encoder_is_stale = False
+
         engine.collective_rpc, engine.set_weight_version = note_and_call, note_and_set
+        engine.reset_encoder_cache = reset_and_note
 
 
 def _complete(checksums: list[str | None]) -> list[str] | None:

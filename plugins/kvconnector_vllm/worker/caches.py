@@ -36,7 +36,7 @@ class Held(NamedTuple):
 
 
 def held_shards(
-    config: Any, cache_config: Any, tensors: Mapping[str, Any], model: Any, shared_size: int | None
+    config: Any, cache_config: Any, tensors: Mapping[str, Any], models: list[Any], shared_size: int | None
 ) -> list[Held]:
     """Return this worker's shards of the groups that are stored. `shared_size` is KVC_SHARED_TP_SIZE.
 
@@ -48,7 +48,7 @@ def held_shards(
         if tensors[name].data_ptr() not in starts:  # otherwise the layer shares another layer's KV
             refuse(f"the buffer {name!r}, which belongs to no cache group")
     groups, rank, replicas = Groups.of(config, cache_config), _tensor_rank(config), _replicas(config, cache_config)
-    heads = HeadShards(config, model, rank, shared_size) if shared_size else None
+    heads = HeadShards(config, models, rank, shared_size) if shared_size else None
 
     def describe(group: Group, specs: Mapping[str, Any], shard: str, part: slice = slice(None)) -> kvc.PagedCache:
         return kvc.PagedCache.from_tensors(

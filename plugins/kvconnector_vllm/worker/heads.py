@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 from vllm.v1.kv_cache_interface import AttentionSpec, KVQuantMode
@@ -36,13 +36,14 @@ class HeadShard(NamedTuple):
 class HeadShards:
     """Finds the shards that tensor-parallel `rank` holds if the KV is stored as by `shared_size` ranks.
 
-    `model` is the worker's, or None. Raises `ConfigError`, here and in `cut`, with the reason why that cannot be done.
+    `models` are the worker's model and draft model. Raises `ConfigError`, here and in `cut`, with the reason why that
+    cannot be done.
     """
 
-    def __init__(self, config: Any, model: Any, rank: int, shared_size: int) -> None:
+    def __init__(self, config: Any, models: Sequence[Any], rank: int, shared_size: int) -> None:
         self._config, self._rank, self._shared_size = config, rank, shared_size
         self._size: int = config.parallel_config.tensor_parallel_size
-        self._totals = dict(_declared_heads(model)) if model is not None else {}
+        self._totals = dict(layer for model in models for layer in _declared_heads(model))
         if shared_size % self._size:
             raise kvc.ConfigError(
                 f"KVC_SHARED_TP_SIZE={shared_size} is not a multiple of this engine's tensor-parallel size, "

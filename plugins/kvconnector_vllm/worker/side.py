@@ -71,7 +71,7 @@ class WorkerSide:
         self._adapters = LoadedAdapters(AdapterFiles(config.lora_config, overrides))
         self._stop_watching = self._adapters.watch() if config.lora_config else None
         self._events = EventBuffer(str(config.parallel_config.rank))
-        self._module, self._draft = checkpoints.running_model(), checkpoints.running_draft()
+        self._models = [each for each in (checkpoints.running_model(), checkpoints.running_draft()) if each is not None]
         self._first_checksum = self._checksum()
         self._may_save, self._may_wait = True, not steps_with_others(config)
         self._held: list[Held] = []
@@ -105,7 +105,7 @@ class WorkerSide:
     def register(self, tensors: Mapping[str, Any]) -> None:
         """Open a connector over the engine's KV `tensors`, which are given by layer name."""
         shared_size = Settings.load(**self._overrides).shared_tp_size
-        self._held = held_shards(self._config, self._cache_config, tensors, self._module, shared_size)
+        self._held = held_shards(self._config, self._cache_config, tensors, self._models, shared_size)
         self._tensors, self._addresses = tensors, addresses(self._config, tensors)
         self._has_moved = None
         if caches := [held.cache for held in self._held]:  # a pipeline stage may have no layer with a cache
@@ -200,7 +200,7 @@ class WorkerSide:
             self._store.close(timeout=_CLOSE_SECONDS)
 
     def _checksum(self) -> str | None:
-        return checksum([model for model in (self._module, self._draft) if model is not None])
+        return checksum(self._models, is_partial=steps_with_others(self._config))  # other engines hold some experts
 
     def _task(self, job: Job) -> _Task:
         return _Task(job, self._prefixes[job.serial].head(job.end))

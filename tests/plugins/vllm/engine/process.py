@@ -177,6 +177,13 @@ class _Inside:
             self._llm.update_weight_version(version)
         core.resume_scheduler()
 
+    def reload(self, folder, version):
+        core = self._engine.engine_core.engine_core
+        core.pause_scheduler()
+        self._llm.collective_rpc("reload_weights", kwargs={"weights_path": folder})
+        self._llm.update_weight_version(version)
+        core.resume_scheduler()
+
     def metric(self, name, **labels):
         from prometheus_client import REGISTRY
 

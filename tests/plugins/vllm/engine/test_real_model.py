@@ -82,7 +82,8 @@ def test_vllm_serve_hits_what_another_process_left_in_the_embedded_store(expecte
         assert hit_after_a_pause() == 256
         assert hit_after_a_pause(update_weight_version={"new_version": "1"}) == 0
         assert hit_after_a_pause() == 256
-        assert hit_after_a_pause(collective_rpc={"method": "get_model_inspection"}) == 0
+        assert hit_after_a_pause(collective_rpc={"method": "get_model_inspection"}) == 256
+        assert hit_after_a_pause(collective_rpc={"method": "check_health"}) == 0
     (choice,) = reply["choices"]
     assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] == 256
     assert choice["token_ids"] == expected[0].tokens

@@ -5,6 +5,7 @@ import shutil
 import pytest
 import torch
 from PIL import Image
+from safetensors.torch import load_file, save_file
 
 from tests.cli.conftest import cli
 from tests.plugins.vllm import models
@@ -146,7 +147,7 @@ def test_engines_of_one_and_two_ranks_share_both_ways_if_asked_to(llama, monkeyp
     assert_same(loaded, computed)
 
 
-def test_pause_keeps_the_cache_until_a_weight_changes_and_a_version_shares_it_again(llama):
+def test_pause_keeps_the_cache_until_a_weight_changes_and_a_version_shares_it_again(llama, tmp_path):
     with Engine(llama, **TINY) as engine, Engine(llama, **TINY) as other:
         first = engine.generate([TEXT])
         engine.pause()
@@ -156,7 +157,22 @@ def test_pause_keeps_the_cache_until_a_weight_changes_and_a_version_shares_it_ag
         engine.pause(version="1")
         other.pause(scale=2, version="1")
         named = engine.generate([TEXT]) + other.generate([TEXT])
+        for each, scale in ((engine, 2), (other, -1)):  # two training runs that differ only in linear layers
+            file = shutil.copytree(llama, tmp_path / str(scale)) / "model.safetensors"
+            save_file(
+                {
+                    name: (weight * scale if "v_proj" in name else weight).clone()
+                    for name, weight in load_file(file).items()
+                },
+                file,
+            )
+            each.reload(str(file.parent), "step-200")
+        runs = engine.generate([TEXT]) + other.generate([TEXT])
+        engine.reload(str(tmp_path / "2"), "step-201")
+        other.reload(str(tmp_path / "2"), "step-201")
+        alike = engine.generate([TEXT]) + other.generate([TEXT])
     assert cached(first + kept + changed + named) == [0, 288, 0, 0, 288]
+    assert cached(runs + alike) == [0, 0, 0, 288]
     assert changed[0].logprobs != first[0].logprobs
     assert_same(kept + named, first + changed * 2)
 

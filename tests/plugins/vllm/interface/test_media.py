@@ -52,6 +52,20 @@ def test_blocks_under_vllms_hash_still_hit_and_are_continued(run, kind):
     assert [run(text, image(1, "/a"), kind) for text in (TEXT, longer, longer)] == [192, 192, 288]
 
 
+def test_nothing_with_media_is_saved_while_the_encoder_cache_may_be_of_earlier_weights(start, faults):
+    rig = start()
+    rig.scheduler._try_schedule_encoder_inputs = lambda request, done, new, budget, **_: ([], new, budget, [], [])
+    rig.core.model_executor.reset_encoder_cache = lambda: None
+    rig.run(TEXT, **image(1, "/a"))
+    rig.core.set_weight_version("1")
+    faults.calls.clear()
+    rig.run(TEXT, **image(1, "/a"))
+    assert not faults.calls["save"]
+    assert [rig.run(prompt(100, seed=1)) for _ in range(2)] == [0, 96]
+    rig.core.reset_encoder_cache()
+    assert [rig.run(TEXT, **image(1, "/a")) for _ in range(2)] == [0, 192]
+
+
 PIXELS = torch.zeros(50, 12)
 
 

@@ -9,6 +9,7 @@ from vllm.v1.kv_cache_interface import KVQuantMode, MLAAttentionSpec
 
 import kvconnector as kvc
 from tests.cli.conftest import cli
+from tests.plugins.vllm.interface import worker
 from tests.plugins.vllm.interface.kinds import BLOCK, full, latent, mamba, sliding
 from tests.plugins.vllm.interface.rig import OURS, prompt
 
@@ -145,3 +146,19 @@ def test_cache_that_cannot_be_cut_by_head_is_refused_with_the_reason(start, monk
 def test_size_that_is_no_multiple_of_the_engines_is_refused(engine):
     with pytest.raises(kvc.ConfigError, match=r"KVC_SHARED_TP_SIZE=6 is not a multiple of .* 4"):
         engine("grouped", 4, shared=6)
+
+
+@pytest.mark.parametrize(("heads", "ranks"), [((4, 4), 8), ((4, 8), 2)])
+def test_draft_model_says_how_many_heads_its_layer_has(start, monkeypatch, heads, ranks):
+    names = [f"model.layers.{number}.attn" for number in range(2)]
+    monkeypatch.setattr(worker.Worker, "get_model", lambda own: worker.module(names[:1], own.heads))
+    monkeypatch.setattr(worker.Worker, "get_draft_model", lambda own: worker.module(names[1:], own.heads))
+
+    def adjust(config):
+        with_ranks(ranks)(config)
+        monkeypatch.setattr(type(config.model_config), "get_total_num_kv_heads", lambda _: heads[0])
+
+    transfer = OURS | {"kv_connector_extra_config": {"shared_tp_size": 8}}
+    kinds = [full(num_kv_heads=max(1, total // ranks)) for total in heads]
+    rig = start(kinds, heads=heads, adjust=adjust, transfer=transfer)
+    assert [rig.run(TEXT), rig.run(TEXT)] == [0, 192]

@@ -85,7 +85,7 @@ def test_checksum_from_before_a_second_pause_is_not_used(start):
     assert update(rig, "new").run(TEXT) == 0
 
 
-@pytest.mark.parametrize(("method", "hit"), [("my_extension", 0), (len, 0), ("compute_weight_checksums", 192)])
+@pytest.mark.parametrize(("method", "hit"), [("my_extension", 0), (len, 0), ("get_model_inspection", 192)])
 def test_unknown_worker_method_in_a_pause_may_have_changed_what_no_checksum_sees(start, method, hit):
     rig = start()
     rig.run(TEXT)
@@ -136,6 +136,45 @@ def test_old_kv_in_vllms_own_cache_is_not_saved_under_a_new_version(start, fault
     faults.calls.clear()
     rig.run(TEXT + prompt(50, seed=1))
     assert not faults.calls["save"]
+
+
+@pytest.mark.parametrize("pause", [lambda core: core.sleep(0), lambda core: core.pause_scheduler(clear_cache=False)])
+def test_worker_extension_is_noticed_in_a_pause_that_clears_no_cache(start, pause):
+    rig = start()
+    rig.run(TEXT)
+    pause(rig.core)
+    rig.core.collective_rpc("my_extension")
+    rig.workers[0].load_weights("new")
+    rig.core.resume_scheduler()
+    assert rig.run(TEXT) == 0
+
+
+def test_first_weights_do_not_keep_the_keys_of_some_that_could_not_be_read(start):
+    rig = start()
+    (model := rig.workers[0].get_model()).register_buffer("absent", torch.empty(3, device="meta"))
+    update(rig, "new").run(TEXT)
+    del model.absent
+    assert update(rig, None).run(TEXT) == 0
+
+
+def test_named_version_waits_for_the_weights_that_it_names(start, tmp_path, monkeypatch):
+    (file := tmp_path / "env").write_text("")
+    monkeypatch.setenv("KVC_ENV_FILE", str(file))
+    ahead, behind = start(), start()
+    file.write_text("KVC_WEIGHTS_VERSION=v2\n")
+    assert [update(*each).run(TEXT) for each in ((ahead, "v2"), (behind, None), (behind, "v2"))] == [0, 0, 192]
+
+
+def test_version_is_not_shared_if_the_checksum_cannot_see_every_weight(start):
+    def hit(unseen):
+        rig = start()
+        rig.workers[0].get_model().register_buffer("packed_weight", torch.empty(0))
+        rig.core.collective_rpc("reload_weights")
+        rig.workers[0].weights = unseen
+        rig.core.set_weight_version("step-200")
+        return rig.run(TEXT)
+
+    assert [hit("one run's"), hit("another run's")] == [0, 0]
 
 
 def flip(weight):
