@@ -1,7 +1,6 @@
 """Tests a copy path before any request depends on it, by a round trip on scratch memory."""
 
 import mmap
-import os
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -42,10 +41,9 @@ def run(route: Route, unit: int, seconds: float) -> None:
 
 @contextmanager
 def _scratch(route: Route, size: int) -> Iterator[tuple[NDArray[np.uint8], Registrations | None]]:
-    """Yield host memory of the arena's kind, a mapped file in memory. For the direct path it is registered."""
-    with open(os.memfd_create("kvconnector-proof"), "r+b") as file:
-        file.truncate(mapped := whole_pages(size))
-        host = np.frombuffer(mmap.mmap(file.fileno(), mapped), dtype=np.uint8)[:size]
+    """Yield host memory of the arena's kind, which is shared memory. For the direct path it is registered."""
+    mapped = whole_pages(size)
+    host = np.frombuffer(mmap.mmap(-1, mapped, flags=mmap.MAP_SHARED), dtype=np.uint8)[:size]
     if route.path is not CopyPath.DIRECT:
         yield host, None
         return
