@@ -18,6 +18,7 @@ from kvconnector.backend.result import Transfer
 from kvconnector.base.errors import whole_number
 from kvconnector.base.switch_interval import short_interval
 from kvconnector.diagnose import near_miss
+from kvconnector.diagnose.start_up import StartUpLine
 from kvconnector.dispatch import cuts
 from kvconnector.dispatch.model_scopes import ModelScopes
 from kvconnector.dispatch.operations import Span
@@ -45,14 +46,18 @@ def connect(model: ModelIdentity, cache: Caches, **settings: Any) -> Connector:
     """
     caches, layouts = _split(cache)
     _check_model(model)
-    session = Session(Settings.load(**settings), lookup_only=not caches)
-    connector = Connector(session, model, caches, layouts, owns_session=True)
-    for each in caches:
-        session.mover.warm_up(each)
-    if model._is_settled and (scopes := connector._model_scopes.scopes()).is_identified:
-        if sampled := scopes.sampled_for(None):
-            session.start("lookup", session.operations.adopt(sampled)).result()
-        near_miss.log_near_misses(session.settings, session.operations.tiers, scopes.full, scopes.sampled)
+    with (line := StartUpLine()).connecting():
+        session = Session(Settings.load(**settings), lookup_only=not caches)
+        connector = Connector(session, model, caches, layouts, owns_session=True)
+        for each in caches:
+            session.mover.warm_up(each)
+        scopes = connector._model_scopes.scopes() if model._is_settled else None
+        own = scopes.full[: len(caches) or 1] if scopes and scopes.is_identified else ()
+        line.log(session.operations.tiers, session.settings.namespace, model, own)
+        if scopes and own:
+            if sampled := scopes.sampled_for(None):
+                session.start("lookup", session.operations.adopt(sampled)).result()
+            near_miss.log_near_misses(session.settings, session.operations.tiers, scopes.full, scopes.sampled)
     return connector
 
 

@@ -1,12 +1,13 @@
-"""The base class with which an engine plugin tells the commands how it turns a prompt into keys."""
+"""What an engine plugin needs besides `connect`: to tell the commands how it makes keys, and to join its log."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from kvconnector.keys.prefix import Prefix
 from kvconnector.keys.scope import Scope
+from kvconnector.telemetry.engine_log import log_through
 
-__all__ = ["KeyRule", "KeyScheme", "RequestOptions"]
+__all__ = ["KeyRule", "KeyScheme", "RequestOptions", "log_through"]
 
 
 @dataclass(frozen=True, kw_only=True)

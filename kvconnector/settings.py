@@ -2,12 +2,14 @@
 
 import difflib
 import functools
+import grp
 import io
 import ipaddress
 import os
 import re
 from collections.abc import Iterable
 from contextlib import suppress
+from contextvars import ContextVar
 from fractions import Fraction
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
@@ -58,7 +60,18 @@ def _parse_tiers(value: object) -> str:
 def _parse_path(value: object) -> Path:
     if not isinstance(value, str | os.PathLike) or "\0" in str(value):
         raise ValueError("use a path")
-    return Path(os.path.expanduser(value)).absolute()
+    if (path := Path(os.path.expanduser(value))).parts[:1] == ("~",):
+        raise ValueError("this user has no home, so use a path without ~")
+    return path.absolute()
+
+
+def _parse_group(value: object) -> int:
+    name, own = str(value), {os.getegid(), *os.getgroups()}
+    with suppress(KeyError, ValueError):
+        group = int(name) if name.isdecimal() else grp.getgrnam(name).gr_gid
+        if group in own or (os.geteuid() == 0 and group < (1 << 32) - 1):
+            return group
+    raise ValueError(f"use the name or the id of one of this user's groups: {', '.join(map(str, sorted(own)))}")
 
 
 def _parse_address(value: object) -> str:
@@ -91,26 +104,25 @@ def read_config_file(path: Path, variable: str) -> str:
         raise ConfigError(f"{variable} names {str(path)!r}, which {error}") from None
 
 
-def _names_in_env_file(path: Path) -> list[str]:
-    """Check the file before pydantic-settings reads it, which would pass over a missing file or a bad line."""
+def read_env_file(path: Path) -> dict[str, str]:
+    """Return the file's values as they are written. pydantic-settings would expand `${NAME}`, and skip a bad line."""
     bindings = list(parse_stream(io.StringIO(read_config_file(path, "KVC_ENV_FILE"))))
     for binding in bindings:
         if binding.error or (binding.key and binding.value is None):
             text = binding.original.string
             line = binding.original.line + text[: len(text) - len(text.lstrip())].count("\n")
             raise ConfigError(f"KVC_ENV_FILE names {str(path)!r}, whose line {line} is not NAME=value")
-    return [binding.key for binding in bindings if binding.key]
+    return {binding.key: binding.value or "" for binding in bindings if binding.key}
 
 
 _S = TypeVar("_S", bound="EnvSettings")
+_in_env_file: ContextVar[dict[str, str] | None] = ContextVar("in_env_file", default=None)
 
 
 class EnvSettings(BaseSettings):
     """The base of a plugin's settings: set `env_prefix` in `model_config`, declare fields, and call `load`."""
 
-    model_config = SettingsConfigDict(
-        frozen=True, extra="ignore", env_ignore_empty=True, enable_decoding=False, env_file_encoding="utf-8-sig"
-    )
+    model_config = SettingsConfigDict(frozen=True, extra="ignore", env_ignore_empty=True, enable_decoding=False)
 
     @field_validator("*", mode="before")
     @classmethod
@@ -123,10 +135,12 @@ class EnvSettings(BaseSettings):
 
     @classmethod
     def settings_customise_sources(cls, settings_cls: type[BaseSettings], *sources: Any, **named: Any) -> Any:
-        """Let a blank variable fall through to the file, as an empty one does."""
-        environment = named["env_settings"]
+        """Let a blank variable fall through to the file, as an empty one does, and give the file's values as read."""
+        environment, file = named["env_settings"], named["dotenv_settings"]
+        in_file = _in_env_file.get() or {}
+        file.env_vars |= {name if file.case_sensitive else name.lower(): text for name, text in in_file.items() if text}
         environment.env_vars = {name: text for name, text in environment.env_vars.items() if text and text.strip()}
-        return named["init_settings"], environment, named["dotenv_settings"]
+        return named["init_settings"], environment, file
 
     @classmethod
     def load(cls: type[_S], env_file: str | os.PathLike[str] | None = None, **overrides: Any) -> _S:
@@ -137,16 +151,19 @@ class EnvSettings(BaseSettings):
         for name in overrides.keys() - cls.model_fields.keys():
             raise ConfigError(f"{name!r} is not a setting{_suggestion(name, cls.model_fields)}")
         named = env_file or os.environ.get("KVC_ENV_FILE", "").strip()
-        path = _parse_path(named) if named else None
-        cls._check_names([*os.environ, *(_names_in_env_file(path) if path else [])])
+        path = Path(os.path.expanduser(named)).absolute() if named else None
+        in_file = read_env_file(path) if path else {}
+        cls._check_names([*os.environ, *in_file])
         given = {cls._argument(name): value for name, value in overrides.items() if value not in (None, "")}
         if "env_file" in cls.model_fields:
             given["env_file"] = path
-        given["_env_file"] = path
+        given["_env_file"], token = None, _in_env_file.set(in_file)
         try:
             return cls(**given)
         except ValidationError as error:
             raise ConfigError("; ".join(cls._describe(problem) for problem in error.errors())) from None
+        finally:
+            _in_env_file.reset(token)
 
     @classmethod
     def read(cls: type[_S], core: "Settings") -> _S:
@@ -196,6 +213,8 @@ class Settings(EnvSettings):
     dram_dir: _Path | None = None
     disk_size: Size | None = None
     disk_dir: _Path | None = None
+    group: Annotated[int, BeforeValidator(_parse_group)] | None = None
+    allow_shrink: Flag | None = None
     eviction: Annotated[Literal["default", "lru"], _Lower] = "default"
     timeout: Seconds = 10.0
     prefetch_timeout: Seconds = 60.0

@@ -121,3 +121,11 @@ def test_a_plugins_field_may_default_to_empty_text(monkeypatch):
     assert Own.load().own_label == ""
     monkeypatch.setenv("OWN_LABEL", " blue ")
     assert Own.load().own_label == "blue"
+
+
+@pytest.mark.parametrize("quote", ["", "'", '"'])
+def test_a_value_in_the_env_file_is_never_expanded(tmp_path, monkeypatch, quote):
+    monkeypatch.setenv("x", "expanded")
+    doubling = "".join(f"A{n + 1}=${{A{n}}}${{A{n}}}\n" for n in range(200))
+    (tmp_path / "env").write_text(f"A0=a\n{doubling}KVC_NAMESPACE={quote}team${{x}}$x{quote}\n")
+    assert Settings.load(tmp_path / "env").namespace == "team${x}$x"

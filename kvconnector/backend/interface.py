@@ -39,6 +39,10 @@ class Backend(ABC):
         """Open the store. Raise `ConfigError` for a wrong setting, and `BackendUnavailable` if it cannot be reached."""
         self.settings = settings
 
+    def describe(self) -> str:
+        """Return a few words for the start-up line, such as the store's address and size. This must not block."""
+        return ""
+
     def count_fault(self, kind: str, message: str) -> None:
         """Count and log a fault that did not fail a call. `kind` is a metric label, so use a few fixed words."""
         self._on_fault(kind, message)

@@ -2,39 +2,32 @@
 
 import os
 import shutil
-from contextlib import suppress
 from pathlib import Path
 
-_MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+from kvconnector.base import cgroups
+from kvconnector.base.private_folder import Audience
+
 _LARGEST_DEFAULT_DISK = 256 << 30
 
 
-def default_dram_dir() -> Path:
-    return Path(f"/dev/shm/kvconnector-{os.geteuid()}")
+def default_dram_dir(group: int | None = None) -> Path:
+    return Path(f"/dev/shm/kvconnector{Audience(group).suffix}")
 
 
 def default_disk_dir() -> Path:
-    cache = Path(os.environ.get("XDG_CACHE_HOME", ""))
-    return (cache if cache.is_absolute() else Path(os.path.expanduser("~/.cache")).absolute()) / "kvconnector"
+    """Return the folder in the user's cache. A user without a home is given `/`, as in a container."""
+    caches = map(Path, (os.environ.get("XDG_CACHE_HOME", ""), os.path.expanduser("~/.cache"), "/.cache"))
+    return next(filter(Path.is_absolute, caches)) / "kvconnector"
 
 
 def nearest_existing(path: Path) -> Path:
     """Return the folder on whose file system `path` is, or would be made."""
-    return next(folder for folder in (path, *path.parents) if folder.is_dir())
-
-
-def memory_bytes() -> int:
-    """Return the memory that this container or machine has."""
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    for name in _MEMORY_LIMITS:
-        with suppress(OSError, ValueError):
-            memory = min(memory, int(Path(name).read_text()))
-    return memory
+    return next(filter(os.path.isdir, (path, *path.parents)))
 
 
 def default_dram_size(folder: Path) -> int:
     """Take a quarter of the memory, and at most half of the tmpfs."""
-    return min(memory_bytes() // 4, shutil.disk_usage(folder).total // 2 or 1 << 60)
+    return min(cgroups.memory_bytes() // 4, shutil.disk_usage(folder).total // 2 or 1 << 60)
 
 
 def default_disk_size(folder: Path) -> int:

@@ -18,15 +18,18 @@ def doctor(as_json: terminal.AsJson = False) -> None:
         for name in usable:
             with terminal.progress(f"Trying the {name} backend"):
                 checks.check_backend(report, name, settings)
+    errors = [problem["message"] for problem in report.problems if problem["severity"] == "error"]
     if as_json:
         terminal.print_json(dataclasses.asdict(report))
     else:
-        _show(report, tried=settings is not None)
-    if errors := [problem["message"] for problem in report.problems if problem["severity"] == "error"]:
+        _show(report, tried=settings is not None, besides=errors[:1])
+    if errors:
         raise OSError(errors[0] + (f" (and {len(errors) - 1} more)" if errors[1:] else ""))
 
 
-def _show(report: checks.Report, tried: bool) -> None:
+def _show(report: checks.Report, tried: bool, besides: list[str]) -> None:
+    """Print the report, less the problems in `besides`, with which the command is about to fail."""
+
     def listed(plugins: list[dict[str, Any]]) -> str:
         return ", ".join(f"{each['name']} {each['version'] or '(not installed)'}" for each in plugins) or "none"
 
@@ -53,7 +56,8 @@ def _show(report: checks.Report, tried: bool) -> None:
     if report.round_trips:
         terminal.table(["Round trip of 1 MiB", "Save", "Load", "Afterwards"], map(_trip_row, report.round_trips))
     for problem in report.problems:
-        terminal.say(f"{problem['severity'].capitalize()}: {problem['message']}")
+        if problem["message"] not in besides:
+            terminal.say(f"{problem['severity'].capitalize()}: {problem['message']}")
     if not tried:
         terminal.say("No backend is tried until the settings are valid.")
     elif not report.problems:

@@ -12,6 +12,7 @@ from typing import Any
 from kvconnector.backend import Inventory, registry
 from kvconnector.base import defaults
 from kvconnector.base.errors import BackendUnavailable, ConfigError
+from kvconnector.base.private_folder import Audience
 from kvconnector.diagnose import engines, gpus, setting_origins
 from kvconnector.diagnose.stores import Store, open_backend, open_inventories
 from kvconnector.dispatch.guarded_backend import GuardedBackend
@@ -76,7 +77,7 @@ def check_gpu(report: Report, settings: Settings) -> None:
 def check_backend(report: Report, name: str, settings: Settings) -> None:
     """Check the room in each of a backend's tiers, and time a block's round trip to each."""
     folders = {
-        "dram": (settings.dram_dir or defaults.default_dram_dir(), settings.dram_size),
+        "dram": (settings.dram_dir or defaults.default_dram_dir(settings.group), settings.dram_size),
         "disk": (settings.disk_dir or defaults.default_disk_dir(), settings.disk_size),
     }
     enabled = {tier: folder for tier, (folder, size) in folders.items() if size != 0}
@@ -90,15 +91,18 @@ def check_backend(report: Report, name: str, settings: Settings) -> None:
                 _check_room(report, inventory)
             return
         stack.enter_context(_without_log())
-        for inventory in Store(name, settings, stack).inventories:
-            tier = inventory.tier
+        untried = dict(enabled)
+        for inventory in (inventories := Store(name, settings, stack).inventories):
+            tier = inventory.tier.partition("-")[0]  # root also sees the tiers of other users, such as dram-1000
             with report.checking():
-                _check_room(report, inventory)
-                with (
-                    report.checking(f"; check that file system, or set KVC_{tier.upper()}_DIR to another folder"),
-                    _open_on_scratch(name, settings, {tier: enabled[tier]}) as backend,
-                ):
-                    _round_trip(report, backend, tier)
+                if _check_room(report, inventory) and tier in untried:
+                    with (
+                        report.checking(f"; check that file system, or set KVC_{tier.upper()}_DIR to another folder"),
+                        _open_on_scratch(name, settings, {tier: untried.pop(tier)}) as backend,
+                    ):
+                        _round_trip(report, backend, tier)
+        if [row["capacity_bytes"] for row in report.tiers[-len(inventories) :]] == [0] * len(inventories):
+            report.add("error", "the local backend has no tier: give it a folder, or take it out of KVC_BACKEND")
 
 
 @contextmanager
@@ -152,7 +156,8 @@ def _check_lock_file(path: Path) -> None:
         ) from None
 
 
-def _check_room(report: Report, inventory: Inventory) -> None:
+def _check_room(report: Report, inventory: Inventory) -> bool:
+    """Add the tier's room and warnings to the report, and say whether an engine would use it."""
     health = None
     with suppress(NotImplementedError):
         health = inventory.health()
@@ -161,6 +166,7 @@ def _check_room(report: Report, inventory: Inventory) -> None:
         report.tiers.append({"tier": inventory.tier, "folder": inventory.folder and str(inventory.folder), **sizes})
         for warning in health.warnings:
             report.add("warning", warning)
+    return not health or health.capacity_bytes != 0
 
 
 def _is_writable(folder: Path) -> bool:
@@ -173,7 +179,8 @@ def _open_on_scratch(name: str, settings: Settings, folders: dict[str, Path]) ->
     with ExitStack() as stack:
         scratch: dict[str, Any] = {"dram_size": 0, "disk_size": 0}
         for tier, folder in folders.items():
-            made = tempfile.TemporaryDirectory(prefix="kvconnector-doctor-", dir=defaults.nearest_existing(folder))
+            place = defaults.nearest_existing(Audience(settings.group).locate(folder, tier).parent)
+            made = tempfile.TemporaryDirectory(prefix="kvconnector-doctor-", dir=place)
             scratch |= {f"{tier}_dir": Path(stack.enter_context(made)), f"{tier}_size": _SCRATCH_BYTES}
         yield stack.enter_context(open_backend(name, settings.model_copy(update=scratch)))
 

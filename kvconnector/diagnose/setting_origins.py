@@ -1,6 +1,5 @@
 """Finds the value of each setting and where it came from, for `kvconnector doctor`, even if some are not valid."""
 
-import io
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -8,16 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from dotenv import dotenv_values
 from pydantic import AliasChoices
 
 from kvconnector.backend import Backend
 from kvconnector.base import defaults
 from kvconnector.base.errors import ConfigError
-from kvconnector.settings import EnvSettings, Settings, read_config_file
+from kvconnector.settings import EnvSettings, Settings, read_env_file
 from kvconnector.telemetry.logs import printable
-
-_DEFAULTS = {"KVC_DRAM_DIR": defaults.default_dram_dir, "KVC_DISK_DIR": defaults.default_disk_dir}
 
 
 @dataclass(frozen=True)
@@ -37,8 +33,7 @@ class Origins:
         self.env_file = Path(os.path.expanduser(named)).absolute() if named else None
         in_file: Mapping[str, str | None] = {}
         with suppress(ConfigError):  # loading the settings reports it
-            text = read_config_file(self.env_file, "KVC_ENV_FILE") if self.env_file else ""
-            in_file = dotenv_values(stream=io.StringIO(text))
+            in_file = read_env_file(self.env_file) if self.env_file else {}
         self._given = {"environment": _set(os.environ), "env_file": _set(in_file)}
 
     def text(self, name: str) -> str | None:
@@ -63,8 +58,10 @@ class Origins:
                     source = "default" if derived else "config_file"
             elif source != "default":
                 value = self.text(name)
-            if value is None and name in _DEFAULTS:
-                value = _DEFAULTS[name]()
+            if value is None and name == "KVC_DRAM_DIR":
+                value = defaults.default_dram_dir(getattr(values, "group", None))
+            elif value is None and name == "KVC_DISK_DIR":
+                value = defaults.default_disk_dir()
             yield Origin(name, "***" if value and kind._is_secret(name, field) else _plain(value), source)
 
 

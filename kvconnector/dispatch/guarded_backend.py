@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import random
 import threading
@@ -37,6 +38,13 @@ _TRANSIENT = (ConnectionError, InterruptedError, BlockingIOError)
 _RETRY_PAUSES = (0.01, 0.02)  # the longest before each further attempt
 _LOOKUP_SHARE = 0.1  # of KVC_TIMEOUT
 _SHORTEST_LOOKUP = 0.25
+_ADVICE = {
+    "unavailable": "run `kvconnector doctor` if this goes on",
+    "timeout": "if this goes on, run `kvconnector doctor`, or raise KVC_TIMEOUT",
+    "corrupt": "run `kvconnector verify` if this goes on, as the hardware may be failing",
+    "full": "give the store more room, or lower its size",
+}
+_SLOW = "if this goes on, compare its speed in `kvconnector bench` with the traffic"
 _TO_CLEAR = 300.0
 _LEAST_TO_SET_UP = 5.0  # warming up gets this long, however short KVC_TIMEOUT is
 
@@ -93,6 +101,14 @@ class GuardedBackend:
             raise BackendUnavailable(f"the {self.name} backend is not open")
         return backend
 
+    def describe(self) -> str:
+        """Return the backend's name, with what it says of itself."""
+        try:
+            details = backend.describe() if (backend := self._backend) else "down"
+        except Exception:  # noqa: BLE001 - the backend boundary
+            details = ""
+        return f"{self.name} ({details})" if details and isinstance(details, str) else self.name
+
     def round_trip(self) -> dict[Verb, float]:
         """Warm up again, and return the seconds that each step took. A full store gets no load."""
         return self._warm_up(self.unguarded())
@@ -137,7 +153,7 @@ class GuardedBackend:
         give_up(step.jobs, "full")
         if step.verb == "save":
             self._metrics.dropped.inc()
-        self._warnings.warn(step.verb, f"the store is not keeping up, so a {step.verb} was dropped")
+        self._warnings.warn(step.verb, f"{self.name} is not keeping up, so a {step.verb} was dropped: {_SLOW}")
 
     def count_failure(self, verb: Verb, part: str, reason: Reason, message: str) -> None:
         """Count a failed call in the metrics and in the circuit breaker of `part`."""
@@ -245,7 +261,7 @@ class GuardedBackend:
 
     def _count(self, kind: str, message: str) -> None:
         self._metrics.faults(self.name, kind).inc()
-        self._warnings.warn(kind, f"{self.name}: {message}")
+        self._warnings.warn(kind, f"{self.name}: {message}; {_ADVICE.get(kind, _ADVICE['unavailable'])}")
 
     def _finish(self, name: str, work: Callable[[], bool | None], seconds: float) -> bool:
         """Give `work` up to `seconds`, and say whether it returned True."""
@@ -277,7 +293,8 @@ class GuardedBackend:
             if not adopted:
                 self._finish("close", backend.close, 1.0)
         self._breaker.succeeded()
-        logger.info("the %s backend opened and warmed up in %.0f ms", self.name, 1000 * (time.monotonic() - began))
+        level = logging.INFO if self._opening else logging.DEBUG  # otherwise the start-up line says it
+        logger.log(level, "%s opened and warmed up in %.0f ms", self.describe(), 1000 * (time.monotonic() - began))
 
     def _warm_up(self, backend: Backend) -> dict[Verb, float]:
         limit = max(self._settings.timeout, _LEAST_TO_SET_UP)
@@ -310,7 +327,7 @@ def open_tiers(settings: Settings, mover: Mover, metrics: Metrics, lookup_only: 
             raise BackendUnavailable("; ".join(map(str, down))) from down[0].__cause__
         undo.pop_all()
     for problem in down:
-        logger.warning("%s; going on without it until it answers", problem)
+        logger.warning("%s; going on without it until it answers: run `kvconnector doctor`", problem)
     return tiers
 
 

@@ -10,7 +10,7 @@ from kvconnector.keys.layout import Layout
 from kvconnector.keys.prefix import Prefix
 from kvconnector.keys.scope import Scope
 from kvconnector.settings import Settings
-from kvconnector.telemetry.logs import Warnings
+from kvconnector.telemetry.logs import Warnings, logger
 
 _UNKNOWN = ModelIdentity("not known yet")  # lets a call check its arguments; it never reaches a backend
 
@@ -40,15 +40,19 @@ class ModelScopes:
         self.model = model
         self._layouts, self._settings, self._warnings = layouts, settings, warnings
         self._known: Scopes | None = None
+        self._has_missed = False
 
     def scopes(self) -> Scopes:
         if self._known is None and self.model._is_settled:
             try:
                 self._known = self._bind(self.model)
+                if self._has_missed:
+                    logger.info("the weights' digest is ready: identity %s", self._known.full[0].digest[:6].hex())
             except (OSError, ValueError) as error:
                 self._warnings.warn("identity", f"the model cannot be identified, so every request misses: {error}")
-        elif self._known is None:
-            self._warnings.warn("digest", "requests miss and are not saved until the weights' digest has been computed")
+        elif self._known is None and not self._has_missed:
+            self._has_missed = True
+            logger.info("requests miss and are not saved until the weights' digest has been computed")
         return self._known or self._bind(_UNKNOWN)
 
     def _bind(self, model: ModelIdentity) -> Scopes:

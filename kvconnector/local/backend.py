@@ -3,16 +3,17 @@
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, wait
 from functools import partial
-from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from kvconnector.backend import Backend, Request, Scope, Status
+from kvconnector.backend import Backend, Inventory, Request, Scope, Status
 from kvconnector.base.errors import ConfigError
 from kvconnector.base.threads import in_background
 from kvconnector.local import staging
 from kvconnector.local.access import Access, Verb
 from kvconnector.local.blocks import Blocks, clock_of, scope_id, wanted_places, within
+from kvconnector.local.capacity import Wish
 from kvconnector.local.claims import record
 from kvconnector.local.disk.store import Disk
 from kvconnector.local.dram.allocation import Evict
@@ -20,13 +21,14 @@ from kvconnector.local.dram.store import Dram, Written
 from kvconnector.local.entries import NO_ENTRIES, leading, without
 from kvconnector.local.folder import Folder
 from kvconnector.local.index import runs, tables, upgrade
-from kvconnector.local.inventory import TierInventory
+from kvconnector.local.other_users import visible_in
 from kvconnector.local.prefetch import Prefetcher
 from kvconnector.local.reader import Load, Reader
 from kvconnector.local.recovery import RecoveringStore, raise_if_all_down
 from kvconnector.local.writeback import BRIEF_SECONDS, Writeback
 from kvconnector.memory.kernel import Int64s
 from kvconnector.settings import Settings
+from kvconnector.telemetry.logs import logger, printable
 
 _WRITE_BYTES = 256 << 20
 _OPEN_SECONDS = 4.0
@@ -41,19 +43,24 @@ class LocalBackend(Backend):
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
-        _tier_sizes(settings)
+        _enabled_tiers(settings)
         dram, disk = Folder.of(settings, "dram"), Folder.of(settings, "disk")
-        self._disk = RecoveringStore(Disk, disk, settings.disk_size, self.count_fault)
+        self._disk = RecoveringStore(Disk, disk, Wish.of(settings, "disk"), self.count_fault)
         self._disk_opening: Future[None] | None = None
         disk_id = self._open_disk(disk) if self._disk.enabled else 0
         self._dram = RecoveringStore(
-            Dram, dram, settings.dram_size, self.count_fault, disk=disk_id, eviction=settings.eviction
+            Dram, dram, Wish.of(settings, "dram"), self.count_fault, disk=disk_id, eviction=settings.eviction
         )
         self._dram.open(within(_OPEN_SECONDS))
         raise_if_all_down(self._dram, self._disk)
+        for cause in filter(None, (self._dram.given_up, self._disk.given_up)):
+            logger.warning("%s", printable(cause))
         self._writeback = Writeback(self._dram, self._disk, stands=not self.lookup_only)
         self._reader = Reader(self._dram, self._disk, self._writeback)
         self._prefetcher = Prefetcher(self._dram, self._reader, self._writeback)
+
+    def describe(self) -> str:
+        return f"{self._dram.describe()}, {self._disk.describe()}"
 
     def lookup(self, request: Request) -> None:
         blocks, wanted, remaining = Blocks.of(request), request.wanted, clock_of(request)
@@ -180,21 +187,22 @@ class LocalBackend(Backend):
         self._disk.close()
 
     @classmethod
-    def open_inventories(cls, settings: Settings, open_backend: Callable[[], Backend]) -> list[TierInventory]:
-        return [TierInventory(Folder.of(settings, tier), size) for tier, size in _tier_sizes(settings).items()]
+    def open_inventories(cls, settings: Settings, open_backend: Callable[[], Backend]) -> list[Inventory]:
+        tiers = _enabled_tiers(settings)
+        return [each for tier in tiers for each in visible_in(Folder.of(settings, tier), Wish.of(settings, tier))]
 
     def record_claims(self, claims: Mapping[str, str], scopes: Sequence[Scope], seconds: float) -> bool:
         remaining = within(seconds)
 
-        def look(store: Dram | Disk) -> tuple[Path, bool]:
+        def holds_any(store: Dram | Disk) -> bool:
             with store.database.reading(remaining) as txn:
-                return store.store.parent, any(tables.holds(txn, scope_id(scope.digest)) for scope in scopes)
+                return any(tables.holds(txn, scope_id(scope.digest)) for scope in scopes)
 
-        seen = [found for found in (self._dram.attempt(look, remaining), self._disk.attempt(look, remaining)) if found]
-        if len(seen) < self._dram.enabled + self._disk.enabled:
+        tiers: list[RecoveringStore[Any]] = [tier for tier in (self._dram, self._disk) if tier.enabled]
+        if None in (seen := [tier.attempt(holds_any, remaining) for tier in tiers]):
             return False  # the failed tier may hold a claim by another digest
         # The claim is recorded even in an empty store, because an engine of an older release may be about to fill it.
-        return record([folder for folder, _ in seen], claims) and any(holds for _, holds in seen)
+        return record([tier.folder for tier in tiers], claims) and any(seen)
 
     def _open_disk(self, folder: Folder) -> int:
         """Open the disk tier, and return its folder's id. If the disk hangs, it is left to open in the background."""
@@ -210,7 +218,7 @@ class LocalBackend(Backend):
                 self.count_fault("timeout", f"the disk tier in {str(folder.root)!r} does not answer")
                 return resolved[-1].id
         opening.result()
-        return resolved[-1].id
+        return resolved[-1].id if self._disk.enabled else 0
 
     def _avoids_disk(self, request: Request) -> bool:
         """Keep warm-up, which goes to the disk when DRAM is full, from failing on a disk that has not answered yet."""
@@ -282,10 +290,9 @@ class LocalBackend(Backend):
         return self._disk.attempt(write, remaining) or 0
 
 
-def _tier_sizes(settings: Settings) -> dict[str, int | None]:
-    """Return the configured size of each tier that is on, DRAM first. Raises `ConfigError` if neither is."""
-    sizes = {"dram": settings.dram_size, "disk": settings.disk_size}
-    if not (enabled := {tier: size for tier, size in sizes.items() if size != 0}):
+def _enabled_tiers(settings: Settings) -> list[str]:
+    """Return the tiers that are on, DRAM first. Raises `ConfigError` if neither is."""
+    if not (enabled := [tier for tier in ("dram", "disk") if Wish.of(settings, tier).size != 0]):
         raise ConfigError(
             "KVC_DRAM_SIZE and KVC_DISK_SIZE are both 0, which leaves the local backend no tier: raise one"
         )

@@ -1,5 +1,6 @@
 """Finds, creates and discards the store inside a tier's private folder."""
 
+import errno
 import fcntl
 import hashlib
 import os
@@ -9,24 +10,20 @@ import shutil
 import stat
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from kvconnector.base import defaults
 from kvconnector.base.errors import ConfigError
 from kvconnector.base.file_lock import try_lock
+from kvconnector.base.private_folder import Audience, is_shared
 from kvconnector.local.blocks import Clock
 from kvconnector.settings import Settings
 
 FORMAT = 2
 _STORE = re.compile(r"v([0-9]+)-[0-9a-f]+")
-_SCRAP = re.compile(r"scrap-[0-9a-f]+")
-
-
-def open_private(path: Path | str, flags: int) -> int:
-    """Open `path` without following a symbolic link, and return the descriptor. A new file gets mode 0600."""
-    return os.open(path, flags | os.O_NOFOLLOW, 0o600)
+_SCRAP = re.compile(r"scrap-\w+")
 
 
 def is_current(store: Path) -> bool:
@@ -34,115 +31,120 @@ def is_current(store: Path) -> bool:
     return store.name.startswith(f"v{FORMAT}-")
 
 
-def is_own(path: Path) -> bool:
-    """Say whether this user owns `path` and, if it is a symbolic link, its target too."""
-    return {path.lstat().st_uid, path.stat().st_uid} == {os.geteuid()}
-
-
 @dataclass(frozen=True)
 class Folder:
-    """A tier's folder: the subfolder `tier` of `root`. The environment variable `variable` sets `root`.
+    """A tier's folder, `path`. It is the subfolder `tier` of `root`, unless another user has taken one of those.
 
     `root` may hold other files, which are never touched. The store is a subfolder `v<format>-<random>` of the tier's
     folder. A damaged store is replaced under a new name and never repaired in place, so that a process which still has
     the old files open cannot harm the new ones.
+
+    The store's files are opened by path, as SQLite knows no other way. That is safe even where a stranger can replace
+    the tier's folder, because the store's name is read and made only through `entered`, and so is unknown to them.
     """
 
     root: Path
     tier: str
-    variable: str
+    is_chosen: bool  # whether the user has set `root`
+    audience: Audience
+    path: Path
 
     @classmethod
     def of(cls, settings: Settings, tier: str) -> "Folder":
-        """Return the folder of the `dram` or the `disk` tier."""
-        if tier == "dram":
-            return cls(settings.dram_dir or defaults.default_dram_dir(), tier, "KVC_DRAM_DIR")
-        return cls(settings.disk_dir or defaults.default_disk_dir(), tier, "KVC_DISK_DIR")
+        """Return the folder of the `dram` or the `disk` tier, without asking the file system, which may hang."""
+        chosen = settings.dram_dir if tier == "dram" else settings.disk_dir
+        root = chosen or (defaults.default_dram_dir(settings.group) if tier == "dram" else defaults.default_disk_dir())
+        audience = Audience(settings.group)
+        return cls(root, tier, bool(chosen), audience, audience.usual(root, tier))
 
     @property
-    def path(self) -> Path:
-        return self.root / self.tier
+    def variable(self) -> str:
+        """The variable that sets `root`."""
+        return f"KVC_{self.tier.upper()}_DIR"
 
     @property
     def id(self) -> int:
         """A positive number that is derived from the path. Take that of `resolved`, on which all processes agree."""
         return int.from_bytes(hashlib.sha256(os.fsencode(self.path)).digest()[:6], "little") + 1
 
+    @property
+    def is_displaced(self) -> bool:
+        """Whether another user has taken the usual path."""
+        return self.path != self.audience.usual(self.root, self.tier)
+
     def resolved(self) -> "Folder":
-        """Return the same folder under its real path. This asks the file system, and so may hang."""
-        real = Path(os.path.realpath(self.path))
-        return Folder(real.parent, real.name, self.variable)
+        """Return the same folder under its real path."""
+        return replace(self, path=Path(os.path.realpath(self.path)))
+
+    def located(self) -> "Folder":
+        """Return the folder where it is now, or would be made."""
+        return replace(self, path=self.audience.locate(self.root, self.tier))
+
+    def claimed(self) -> "Folder":
+        """Return the folder, made if need be. Raises `ConfigError` if it cannot be made or is another user's."""
+        try:
+            return replace(self, path=self.audience.claim(self.root, self.tier))
+        except OSError as error:
+            if error.errno not in (errno.EACCES, errno.EPERM, errno.EEXIST, errno.ENOTDIR, errno.ENOENT, errno.ELOOP):
+                raise
+            raise ConfigError(
+                f"{str(self.located().path)!r} cannot be made a folder of user {self.audience.user} "
+                f"({error.strerror}): set {self.variable} to a folder that this user can write to"
+            ) from None
+
+    def of_other_users(self) -> list["Folder"]:
+        """Return the folders that other users and groups have for this tier in `root`."""
+        found = []
+        with suppress(OSError):
+            for path in sorted(self.root.iterdir()):
+                is_named = re.fullmatch(rf"{self.tier}(-(group-)?[0-9]+)?", path.name)
+                if is_named and stat.S_ISDIR((seen := path.lstat()).st_mode) and not self.audience.owns(seen):
+                    audience = Audience(seen.st_gid if is_shared(path) else None, seen.st_uid)
+                    found.append(replace(self, audience=audience, path=path))
+        return found
+
+    def entered(self) -> AbstractContextManager[Path]:
+        """Give a path to the folder that no stranger can redirect. Every file beside the store is reached by it."""
+        return self.audience.entered(self.path)
 
     def store(self, create: Callable[[Path], None], remaining: Clock) -> Path:
         """Return the path of the store. If there is none, `create` is called to fill an empty folder with one.
 
         A store of an older format is renamed, so that older releases leave it alone. Opening it then converts it.
 
-        Raises `ConfigError` if the folder cannot be made, belongs to another user or has a store of a newer format.
-        Raises `TimeoutError` if another process is still creating the store at the deadline.
+        Raises `ConfigError` if the folder has a store of a newer format, and `TimeoutError` if another process is still
+        creating the store at the deadline.
         """
-        self._prepare()
         stores = self.existing_stores()
         if len(stores) == 1 and is_current(stores[0]):
             return stores[0]
-        with self._locked(remaining):
-            if store := self._tidied():
+        with self._locked(remaining) as inside:
+            if store := self._tidied(inside):
                 return store
             name = secrets.token_hex(8)
-            draft = self.path / f"scrap-{name}"
-            draft.mkdir(0o700)
-            create(draft)
-            return draft.rename(self.path / f"v{FORMAT}-{name}")
+            self.audience.make(draft := inside / f"scrap-{name}")
+            create(self.path / draft.name)
+            return self.path / draft.rename(inside / f"v{FORMAT}-{name}").name
 
     def as_current(self, remaining: Clock) -> Path | None:
         """Return the path of the store, renamed as by `store`, or None if there is none."""
-        with self._locked(remaining):
-            return self._tidied()
+        with self._locked(remaining) as inside:
+            return self._tidied(inside)
 
     def discard(self, store: Path) -> None:
         """Delete a damaged `store`. It is renamed first, so that no process opens a half-deleted store."""
-        with suppress(FileNotFoundError):
-            shutil.rmtree(store.rename(self.path / f"scrap-{secrets.token_hex(8)}"), ignore_errors=True)
-
-    def kept_capacity(self) -> int | None:
-        """Return the capacity that `keep_capacity` recorded, if its file is sound."""
-        with suppress(OSError, ValueError), open(self.path / "capacity", "rb", opener=open_private) as file:
-            capacity, again = map(int, file.read(64).split())
-            return capacity if 0 < capacity == again < 1 << 60 else None
-        return None
-
-    def keep_capacity(self, capacity: int) -> None:
-        """Record the store's capacity beside it, for a store that may have to replace it."""
-        if capacity != self.kept_capacity():
-            with suppress(OSError), open(self.path / "capacity", "w", opener=open_private) as file:
-                file.write(f"{capacity} {capacity}\n")
-
-    def _tidied(self) -> Path | None:
-        """Delete all stores but one, and return that one under a name of today's format."""
-        stores = self.existing_stores()
-        for leftover in [*stores[1:], *(path for path in self.path.iterdir() if _SCRAP.fullmatch(path.name))]:
-            shutil.rmtree(leftover, ignore_errors=True)
-        return stores[0].rename(self.path / f"v{FORMAT}-{stores[0].name.partition('-')[2]}") if stores else None
-
-    def _prepare(self) -> None:
-        for folder in (self.root, self.path):
-            try:
-                folder.mkdir(0o700, parents=True, exist_ok=True)
-            except (FileExistsError, NotADirectoryError, PermissionError) as error:
-                raise ConfigError(
-                    f"{str(folder)!r} cannot be made a folder ({error.strerror}): set {self.variable} to another path"
-                ) from None
-            if not is_own(folder):
-                raise ConfigError(
-                    f"{str(folder)!r} belongs to another user, and KV gives away prompts: "
-                    f"set {self.variable} to a folder of your own, or to one that does not exist yet"
-                )
-        if stat.S_IMODE(self.path.stat().st_mode) != 0o700:
-            self.path.chmod(0o700)
+        with suppress(FileNotFoundError, PermissionError), self.entered() as inside:
+            shutil.rmtree((inside / store.name).rename(inside / f"scrap-{secrets.token_hex(8)}"), ignore_errors=True)
 
     def existing_stores(self) -> list[Path]:
         """Return the paths of the stores here, newest format first. Raises `ConfigError` if one has a newer format."""
-        found = [(int(match[1]), path) for path in self.path.iterdir() if (match := _STORE.fullmatch(path.name))]
+        found = []
+        with self.entered() as inside:
+            for path in inside.iterdir():
+                with suppress(FileNotFoundError):
+                    # The folder may have stood open for a while, as after Kubernetes has applied `fsGroup`.
+                    if (match := _STORE.fullmatch(path.name)) and self.audience.owns(path.lstat()):
+                        found.append((int(match[1]), self.path / path.name))
         for version, path in found:
             if version > FORMAT:
                 raise ConfigError(
@@ -151,15 +153,25 @@ class Folder:
                 )
         return [path for _, path in sorted(found, key=lambda store: (-store[0], store[1]))]
 
+    def _tidied(self, inside: Path) -> Path | None:
+        """Delete all stores but one, and return that one under a name of today's format."""
+        stores = [inside / store.name for store in self.existing_stores()]
+        for leftover in [*stores[1:], *(path for path in inside.iterdir() if _SCRAP.fullmatch(path.name))]:
+            shutil.rmtree(leftover, ignore_errors=True)
+        if not stores:
+            return None
+        return self.path / stores[0].rename(inside / f"v{FORMAT}-{stores[0].name.partition('-')[2]}").name
+
     @contextmanager
-    def _locked(self, remaining: Clock) -> Iterator[None]:
-        descriptor = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
-        try:
-            while not try_lock(descriptor):
-                if not remaining():
-                    raise TimeoutError(f"another process is still making the store in {str(self.path)!r}")
-                time.sleep(0.002)
-            yield
-        finally:
-            fcntl.flock(descriptor, fcntl.LOCK_UN)
-            os.close(descriptor)
+    def _locked(self, remaining: Clock) -> Iterator[Path]:
+        with self.entered() as inside:
+            descriptor = os.open(inside, os.O_RDONLY | os.O_DIRECTORY)
+            try:
+                while not try_lock(descriptor):
+                    if not remaining():
+                        raise TimeoutError(f"another process is still making the store in {str(self.path)!r}")
+                    time.sleep(0.002)
+                yield inside
+            finally:
+                fcntl.flock(descriptor, fcntl.LOCK_UN)
+                os.close(descriptor)

@@ -1,5 +1,6 @@
 """Answers the commands' questions about one tier, without creating a store, repairing one or changing its capacity."""
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -7,7 +8,8 @@ import numpy as np
 from kvconnector.backend import BlockCount, Health, Inventory, Scope, Status
 from kvconnector.base.lazy import cached_property
 from kvconnector.base.pages import whole_pages
-from kvconnector.local import health
+from kvconnector.local import health, placement
+from kvconnector.local.capacity import Wish
 from kvconnector.local.folder import Folder
 from kvconnector.local.index.queries import IndexQueries
 from kvconnector.local.maintenance import Maintenance
@@ -18,9 +20,9 @@ class TierInventory(Inventory):
 
     can_remove = True
 
-    def __init__(self, folder: Folder, size: int | None) -> None:
+    def __init__(self, folder: Folder, wish: Wish) -> None:
         super().__init__(folder.tier, folder.root)
-        self._folder, self._size = folder, size
+        self._folder, self._wish = folder, wish
 
     def scopes(self, limit: int | None = None) -> list[Scope]:
         return self._index.scopes(limit) if self._index else []
@@ -64,7 +66,9 @@ class TierInventory(Inventory):
                 yield _count(scope, blocks)
 
     def health(self) -> Health:
-        return health.check(self._folder, self._index, self._size)
+        if obstacle := placement.obstacle(self._folder):
+            return Health(0, 0, warnings=[obstacle])
+        return health.check(self._folder, self._index if os.path.exists(self._folder.path) else None, self._wish)
 
     def _index_to_change(self) -> IndexQueries | None:
         self._index = IndexQueries.of(self._folder, to_change=True)

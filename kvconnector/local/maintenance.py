@@ -12,6 +12,7 @@ from kvconnector.backend import Scope, checksum
 from kvconnector.base.lazy import cached_property
 from kvconnector.local import staging
 from kvconnector.local.blocks import Blocks, scope_id
+from kvconnector.local.capacity import Wish
 from kvconnector.local.disk.store import Disk
 from kvconnector.local.dram.store import Dram
 from kvconnector.local.entries import Entries
@@ -75,7 +76,9 @@ class Maintenance:
         """The tier's store. It is opened without a size, so that it keeps its capacity."""
         path = self._index.store
         with self._index.with_remedy() as remaining:
-            return Dram(path, None, remaining, disk=0) if self._index.tier == "dram" else Disk(path, None, remaining)
+            if self._index.tier == "dram":
+                return Dram(path, Wish(), remaining, disk=0)
+            return Disk(path, Wish(), remaining)
 
     def _batches(self, scope: Scope) -> Iterator[tuple[Blocks, Entries]]:
         """Yield the scope's blocks in order, up to the last one stored at the start, as engines may keep adding."""

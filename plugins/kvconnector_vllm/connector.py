@@ -9,6 +9,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 from vllm.distributed.kv_transfer.kv_connector.v1.multi_connector import MultiConnector
 from vllm.logger import init_logger
 
+from kvconnector.engine import log_through
 from kvconnector_vllm.common.metrics import Exporter, Stats
 from kvconnector_vllm.messages import Report, Shard, Step
 from kvconnector_vllm.ray_variables import forward_to_ray
@@ -17,6 +18,7 @@ from kvconnector_vllm.scheduler.side import SchedulerSide
 from kvconnector_vllm.worker.side import WorkerSide
 
 logger = init_logger("vllm.kvconnector")
+log_through(logger)
 
 # vLLM imports this module while it checks a configuration that names the connector, before it starts any actor.
 forward_to_ray()

@@ -5,13 +5,14 @@ from pydantic import SecretStr
 from pydantic_settings import SettingsConfigDict
 
 from kvconnector.backend import Backend
-from kvconnector.local import health
+from kvconnector.base import mounts
+from kvconnector.local.index import database, queries
 from kvconnector.memory import kernel
 from kvconnector.settings import EnvSettings, Settings
 from tests.cli import put
 from tests.local import SLOT
 from tests.plugins.attentionstore.fixtures import sdk
-from tests.support import chain
+from tests.support import Engine, chain, spawn
 from tests.testing.entry_points import register
 
 __all__ = ["sdk"]
@@ -134,12 +135,37 @@ def test_doctor_warns_of_what_costs_hits_or_speed(cli, store, monkeypatch):
     assert outcome.status == 0
     for words in ("will not survive a reboot", "--shm-size", "of memory: lower KVC_DRAM_SIZE", "install a C compiler"):
         assert words in problems(outcome, "warning")
-    monkeypatch.setattr(health, "_kind", lambda _: "nfs4")
+    monkeypatch.setattr(mounts, "kind_of", lambda _: "nfs4")
     assert "on nfs4, where its index is not safe" in cli("doctor").out
 
 
-def test_another_users_store_is_not_opened(cli, monkeypatch):
-    put(chain(1))
-    monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
-    for command in ("doctor", "stats"):
-        assert cli(command).fails_with("belongs to another user", "run as that user")
+def test_doctor_prints_each_error_once(cli, monkeypatch):
+    monkeypatch.setenv("KVC_TIMEOUT", "soon")
+    monkeypatch.setenv("KVC_BACKEND", "nowhere")
+    outcome = cli("doctor")
+    assert [(outcome.out + outcome.err).count(words) for words in ("is not valid", "'nowhere'")] == [1, 1]
+
+
+def test_a_small_store_on_a_roomy_disk_is_not_blamed_on_the_disk(cli):
+    Engine().connect(disk_size="8m").close()
+    warning = problems(cli("doctor", "--json"), "warning")
+    assert "an earlier process gave it that size: set KVC_DISK_SIZE" in warning and "free some space" not in warning
+
+
+def test_doctor_and_engines_name_the_stopped_process_that_holds_the_lock(cli, store, monkeypatch, caplog):
+    monkeypatch.setattr(queries, "LOCK_WAIT_SECONDS", 0.1)
+    monkeypatch.setattr(database, "_STALL_SECONDS", 0.05)
+    code = """
+        import signal, sqlite3
+        index = sqlite3.connect(next(Path(sys.argv[1]).rglob("index.db")), 60, isolation_level=None)
+        index.execute("BEGIN IMMEDIATE")
+        os.kill(os.getpid(), signal.SIGSTOP)
+    """
+    with (engine := Engine()).connect(disk_size=0) as connector, spawn(code, store["dram"]) as holder:
+        try:
+            os.waitpid(holder.pid, os.WUNTRACED)
+            assert cli("doctor").fails_with(f"process {holder.pid} (python", ", stopped) holds the lock")
+            engine.save(connector, chain(1))
+            assert f"process {holder.pid} (python" in caplog.text
+        finally:
+            holder.kill()

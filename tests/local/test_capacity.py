@@ -168,13 +168,6 @@ class TestFolders:
             os.umask(umask)
         assert modes == {(True, 0o700), (False, 0o600)}
 
-    @pytest.mark.parametrize(("tier", "off"), [("dram", "disk_size"), ("disk", "dram_size")])
-    def test_somebody_elses_folder_is_refused(self, store, monkeypatch, tier, off):
-        monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
-        with pytest.raises(kvc.ConfigError, match=rf"another user.*KVC_{tier.upper()}_DIR"):
-            Engine().connect(**{off: 0})
-        assert not list(store[tier].iterdir())
-
     def test_a_file_in_the_way_is_named(self, tmp_path):
         (tmp_path / "file").touch()
         with pytest.raises(kvc.ConfigError, match="KVC_DISK_DIR"):

@@ -2,6 +2,7 @@
 
 import pytest
 
+from kvconnector.local.capacity import Wish
 from kvconnector.local.folder import Folder
 from kvconnector.local.inventory import TierInventory
 from kvconnector.settings import Settings
@@ -15,6 +16,6 @@ def test_a_missing_segment_is_damage_unless_it_was_next_to_go(store, missing, is
         engine.save(connector, chain(40))
     files(store["disk"], "segment-*")[missing].unlink()
     assert (
-        any(count.bad_blocks for count in TierInventory(Folder.of(Settings.load(), "disk"), None).verify(False))
+        any(count.bad_blocks for count in TierInventory(Folder.of(Settings.load(), "disk"), Wish()).verify(False))
         == is_damage
     )

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from kvconnector.base import defaults
+from kvconnector.base import cgroups
 from kvconnector.base.optional import require
 from kvconnector.cli import terminal
 from kvconnector.cli.bench.shapes import SHAPES
@@ -66,7 +66,7 @@ def _measure_host(rounds: int, threads: int) -> Iterator[Figure]:
     require("bench", "torch", "safetensors")
     from kvconnector.cli.bench import host
 
-    if (needed := host.memory_needed(rounds)) > (memory := defaults.memory_bytes()):
+    if (needed := host.memory_needed(rounds)) > (memory := cgroups.memory_bytes()):
         raise ValueError(f"this needs {needed >> 20} MiB of memory, and there are {memory >> 20}: use fewer --rounds")
     return host.measure(rounds, threads)
 
@@ -80,7 +80,7 @@ def _measure(shapes: list[str], size: int, rounds: int, threads: int, device: st
 
     if device != "cpu" and (torch.device(device).index or 0) >= torch.cuda.device_count():
         raise ValueError(f"torch {torch.__version__} sees no GPU {device!r}: use --device cpu")
-    if (needed := size * (20 if full else 7)) > (memory := defaults.memory_bytes()):
+    if (needed := size * (20 if full else 7)) > (memory := cgroups.memory_bytes()):
         raise ValueError(f"this needs {needed >> 20} MiB of memory, and there are {memory >> 20}: use a smaller --size")
     for number, shape in enumerate(shapes):
         rig = Rig(shape, size, device)

@@ -81,10 +81,12 @@ def scratch(**overrides: Any) -> Iterator[dict[str, Any]]:
             existing = defaults.nearest_existing(folder)
             return stack.enter_context(tempfile.TemporaryDirectory(prefix="kvconnector-bench-", dir=existing))
 
+        dram = beside(settings.dram_dir or defaults.default_dram_dir())
+        disk = beside(settings.disk_dir or defaults.default_disk_dir()) if overrides.get("disk_size") else dram
         yield {
             "namespace": f"bench-{secrets.token_hex(4)}",
-            "dram_dir": beside(settings.dram_dir or defaults.default_dram_dir()),
-            "disk_dir": beside(settings.disk_dir or defaults.default_disk_dir()),
+            "dram_dir": dram,
+            "disk_dir": disk,
             "disk_size": 0,
             "timeout": 120,
             **overrides,

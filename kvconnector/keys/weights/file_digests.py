@@ -9,13 +9,15 @@ import os
 import re
 import stat
 import time
+import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from kvconnector.base.errors import ConfigError
 from kvconnector.base.file_lock import try_lock
+from kvconnector.base.private_folder import Audience, open_private
 from kvconnector.base.threads import in_background
 from kvconnector.telemetry.logs import printable
 
@@ -113,10 +115,13 @@ class Task:
 
 
 class Remembered:
-    """The digests that this host's processes have computed. Each is a small file in the first usable of `folders`."""
+    """The digests that this host's processes have computed. Each is a small file in the first usable of `roots`."""
 
-    def __init__(self, folders: Sequence[Path]) -> None:
-        self._folder = next(filter(_prepare, folders), None)
+    def __init__(self, roots: Sequence[Path], audience: Audience) -> None:
+        stack = ExitStack()
+        weakref.finalize(self, stack.close).atexit = False
+        self._folder = next(filter(None, (_enter(root, audience, stack) for root in roots)), None)
+        self._audience = audience
         self._asked_at = time.time_ns()
 
     def get(self, task: Task) -> list[bytes] | None:
@@ -127,7 +132,9 @@ class Remembered:
             return None
         with suppress(OSError):
             # If a file can change without a new timestamp, trust only a digest that is being computed at the same time.
-            if (self._folder / task.key).stat().st_mtime_ns < self._asked_at and task.file.is_on_tmpfs():
+            if (seen := (self._folder / task.key).lstat()).st_mtime_ns < self._asked_at and task.file.is_on_tmpfs():
+                return None
+            if self._audience.group is None and seen.st_uid != self._audience.user:
                 return None
             record = (self._folder / task.key).read_bytes()
             digests, seal = record[:-32], record[-32:]
@@ -180,7 +187,7 @@ class Remembered:
     def _open(self, task: Task) -> int | None:
         with suppress(OSError):
             if self._folder and task.file.ctime > _EARLIEST_REAL_TIME:
-                return os.open(self._folder / task.key, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+                return open_private(self._folder / task.key, os.O_RDWR | os.O_CREAT)
         return None
 
 
@@ -188,16 +195,14 @@ def _seal(task: Task, digests: bytes) -> bytes:
     return hashlib.sha256(task.key.encode() + digests).digest()
 
 
-def _prepare(folder: Path) -> bool:
-    """Make the folder, and say whether it is this user's alone: a planted digest would give another model's KV."""
-    try:
-        folder.parent.mkdir(0o700, parents=True, exist_ok=True)
-        folder.mkdir(0o700, exist_ok=True)
-        seen, owner = folder.lstat(), folder.parent.stat().st_uid
-    except OSError:
-        return False
-    is_private = stat.S_ISDIR(seen.st_mode) and not seen.st_mode & 0o022
-    return is_private and seen.st_uid == owner == os.geteuid() and os.access(folder, os.W_OK)
+def _enter(root: Path, audience: Audience, stack: ExitStack) -> Path | None:
+    """Return the digests' folder in `root`, if no stranger can write to it: a planted one gives another model's KV."""
+    with suppress(OSError):
+        if os.path.exists(folder := audience.locate(root, "digests")) and folder.stat().st_mode & stat.S_IWOTH:
+            return None
+        inside = stack.enter_context(audience.entered(audience.claim(root, "digests")))
+        return inside if os.access(inside, os.W_OK, effective_ids=True) else None
+    return None
 
 
 def _make_changes_visible(file: WeightFile) -> None:

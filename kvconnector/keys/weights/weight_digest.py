@@ -8,6 +8,7 @@ from pathlib import Path
 
 from kvconnector.base import defaults
 from kvconnector.base.errors import ConfigError
+from kvconnector.base.private_folder import Audience
 from kvconnector.keys import digest_pairs, encoding
 from kvconnector.keys.weights import checkpoint, file_digests, fingerprint
 from kvconnector.keys.weights.file_digests import Remembered, Task, WeightFile
@@ -42,7 +43,7 @@ class WeightDigest:
         self._tasks = [
             Task(f, checkpoint.full_digests if by_tensor and f.path in usual else file_digests.sha256) for f in files
         ]
-        self._remembered = None if is_small else Remembered(_folders(settings))
+        self._remembered = None if is_small else Remembered(_folders(settings), Audience(settings.group))
         unread = [task for task in self._tasks if self._remembered and self._remembered.get(task) is None]
         self.unread_bytes = sum(task.file.size for task in unread)
 
@@ -88,5 +89,5 @@ def _covered(folder: Path, usual: set[Path], loaded: Collection[Path] | None, mo
 
 def _folders(settings: Settings) -> list[Path]:
     """Return where to remember digests: beside the disk tier, which outlasts a reboot, or else beside the DRAM tier."""
-    disk, dram = settings.disk_dir or defaults.default_disk_dir(), settings.dram_dir or defaults.default_dram_dir()
-    return [disk / "digests", dram / "digests"]
+    dram = settings.dram_dir or defaults.default_dram_dir(settings.group)
+    return [settings.disk_dir or defaults.default_disk_dir(), dram]

@@ -13,9 +13,11 @@ from typing import TypeVar
 import numpy as np
 
 from kvconnector.base import defaults
+from kvconnector.base.private_folder import open_private
 from kvconnector.local.blocks import Blocks, Clock
+from kvconnector.local.capacity import Wish
 from kvconnector.local.entries import Entries, among, without
-from kvconnector.local.folder import is_current, open_private
+from kvconnector.local.folder import is_current
 from kvconnector.local.index import runs, search, tables, upgrade
 from kvconnector.local.index.database import Damaged, Database, Transaction
 from kvconnector.local.removals import Removals
@@ -34,7 +36,7 @@ _SEGMENT = re.compile(r"segment-([0-9]{8,})")
 class Disk:
     """An open disk store. Appends happen inside the index's write transaction, so one process appends at a time.
 
-    `store` is its folder. If `size` is None, the store keeps its capacity, and a new one gets the `inherited` capacity
+    `store` is its folder. If `wish` has no size, the store keeps its capacity, and a new one gets the `inherited` one
     or the default. Methods raise `Damaged` if the store must be replaced, and another `OSError` for any other failure.
     """
 
@@ -42,14 +44,15 @@ class Disk:
     def create(store: Path) -> None:
         Database.create(store / "index.db", tables.SCHEMAS["disk"])
 
-    def __init__(self, store: Path, size: int | None, remaining: Clock, *, inherited: int | None = None) -> None:
+    def __init__(self, store: Path, wish: Wish, remaining: Clock, *, inherited: int | None = None) -> None:
         self.store = store
         self.database = Database(store / "index.db", remaining)
         if is_current(store):
             upgrade.convert(self.database, store, remaining)
         with self.database.reading(remaining) as txn:
             stored = tables.counter(txn, "capacity")
-        self.capacity = size or stored or inherited or defaults.default_disk_size(store)
+        self.earlier_capacity = stored or inherited
+        self.capacity = wish.granted(self.earlier_capacity) or defaults.default_disk_size(store)
         self._capacity_unrecorded = self.capacity != stored
         self.to_remove = Removals()
 

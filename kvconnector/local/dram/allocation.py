@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from kvconnector.base import cgroups
 from kvconnector.base.pages import PAGE
 from kvconnector.local.blocks import SECTION_BLOCKS
 from kvconnector.local.dram import space
@@ -94,7 +95,8 @@ class SlotSearch:
         allowed = min(wanted, tables.counter(self.txn, "capacity") - end) // PAGE * PAGE
         if allowed <= 0:
             return False
-        size = min(allowed, (self.arena.room() - _HEADROOM - end // 64) // PAGE * PAGE)
+        room = min(self.arena.room(), cgroups.spare_bytes())  # past a cgroup's limit, the kernel kills the engine
+        size = min(allowed, (room - _HEADROOM - end // 64) // PAGE * PAGE)
         self.out_of_room = size < allowed
         if size <= 0:
             return False

@@ -12,10 +12,10 @@ from pathlib import Path
 import numpy as np
 
 from kvconnector.base.pages import PAGE
+from kvconnector.base.private_folder import open_private
 from kvconnector.local import staging
 from kvconnector.local.blocks import Blocks, Sink, Source
 from kvconnector.local.entries import Entries, counted_up, spans
-from kvconnector.local.folder import open_private
 from kvconnector.local.index.database import Damaged
 from kvconnector.memory import kernel
 from kvconnector.memory.areas import Area

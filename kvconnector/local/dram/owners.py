@@ -10,7 +10,7 @@ import weakref
 from pathlib import Path
 
 from kvconnector.base.file_lock import try_lock
-from kvconnector.local.folder import open_private
+from kvconnector.base.private_folder import open_private
 
 _held: set[int] = set()
 

@@ -17,20 +17,23 @@ from typing import NamedTuple
 import numpy as np
 
 from kvconnector.backend import printable
-from kvconnector.base import defaults
+from kvconnector.base import cgroups, defaults
 from kvconnector.base.pages import PAGE
+from kvconnector.base.private_folder import open_private
 from kvconnector.eviction import policy
 from kvconnector.local.access import Access, Backlog, RecordedRanking, Tails, Verb
 from kvconnector.local.blocks import SECTION_BLOCKS, Blocks, Clock, Sink, Source
+from kvconnector.local.capacity import Wish
 from kvconnector.local.dram import leases, ranking, space
 from kvconnector.local.dram.allocation import Evict, SlotSearch
 from kvconnector.local.dram.arena import Arena
 from kvconnector.local.dram.dirty import DirtyBlocks
 from kvconnector.local.dram.owners import Owner
 from kvconnector.local.entries import NO_ENTRIES, Entries, Span, Tail, among, spans
-from kvconnector.local.folder import is_current, open_private
+from kvconnector.local.folder import is_current
 from kvconnector.local.index import runs, search, tables, upgrade
 from kvconnector.local.index.database import Damaged, Database, Transaction
+from kvconnector.local.placement import ENLARGE
 from kvconnector.local.removals import Removals
 from kvconnector.memory.kernel import Int64s, Mask
 from kvconnector.telemetry.logs import logger
@@ -66,14 +69,14 @@ class Dram:
     def __init__(
         self,
         store: Path,
-        size: int | None,
+        wish: Wish,
         remaining: Clock,
         *,
         disk: int,
         eviction: str = "default",
         inherited: int | None = None,
     ) -> None:
-        """Open the store in the folder `store`. If `size` is None, it keeps its capacity.
+        """Open the store in the folder `store`. If `wish` has no size, it keeps its capacity.
 
         A new store then gets the `inherited` capacity, or the default. `disk` is the `Folder.id` of this process's disk
         tier, or 0 if it has none. `eviction` is a value of KVC_EVICTION.
@@ -84,7 +87,8 @@ class Dram:
             upgrade.convert(self.database, store, remaining)
         with self.database.reading(remaining) as txn:
             stored = tables.counter(txn, "capacity")
-        self.capacity = size or stored or inherited or defaults.default_dram_size(store)
+        self.earlier_capacity = stored or inherited
+        self.capacity = wish.granted(self.earlier_capacity) or defaults.default_dram_size(store)
         self._capacity_unrecorded = self.capacity != stored
         self._arena = Arena(store / "arena", self.capacity)
         self.dirty = DirtyBlocks(store, self.database, disk)
@@ -96,7 +100,7 @@ class Dram:
         self._abandoned: deque[int] = deque()  # the reservations of writes that failed
         self._withdrawn: deque[int] = deque()  # ids of the leases to release
         self._rank_writer = ranking.RankWriter(store, eviction)
-        self._file_system_full = False  # it filled up before the capacity was reached
+        self._file_system_full = False  # it, or the cgroup's memory, ran out before the capacity was reached
 
     def intact(self) -> bool:
         return self.database.intact() and self._arena.intact()
@@ -233,13 +237,13 @@ class Dram:
         access.floor, access.written = slots.floor, access.written + len(slots.found)
         if slots.out_of_room and not self._file_system_full:
             self._file_system_full = True
-            logger.warning(
-                "the file system of %s is full, so the DRAM tier stays at %d MiB: enlarge it (with Docker, "
-                "--shm-size), or set KVC_DRAM_DIR to a larger tmpfs",
-                printable(self.store.parent),
-                self._arena.size >> 20,
-            )
+            logger.warning("the dram tier stays at %d MiB, as %s", self._arena.size >> 20, self._lack_of_room())
         return reserved, slots.blocked_by_dirty
+
+    def _lack_of_room(self) -> str:
+        if cgroups.spare_bytes() < self._arena.room():
+            return "more would come close to this container's memory limit: raise the limit, or lower KVC_DRAM_SIZE"
+        return f"the file system of {printable(self.store.parent)} is full: {ENLARGE}, or lower KVC_DRAM_SIZE"
 
     def _publish(
         self, access: Access, places: Int64s, reserved: _Reserved, crcs: Int64s, dirty: bool, remaining: Clock

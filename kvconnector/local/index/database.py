@@ -13,9 +13,9 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from kvconnector.base.private_folder import open_private
 from kvconnector.local.blocks import Clock, within
-from kvconnector.local.folder import open_private
-from kvconnector.local.index import errors, forks
+from kvconnector.local.index import errors, forks, lock_holder
 from kvconnector.local.index.errors import Damaged
 from kvconnector.local.index.sigbus import lower_shield, raise_shield
 from kvconnector.local.index.write_queue import WriteQueue
@@ -121,6 +121,7 @@ class Database:
         self._shared = _SharedMemoryFile()
         self._stalled = 0.0  # seconds of waiting for the write lock since it was last seen to change hands
         self._turns = 0  # how often it has been seen to do so
+        self._holder_name, self._holder_until = "", 0.0
         self._write_lock = threading.Lock()  # this process's writers queue here, which is cheaper than polling
         self._most_wal_bytes = _LONGEST_WAL[1]
         weakref.finalize(self, _release, self._pid, self._idle, self._shared).atexit = False
@@ -232,13 +233,21 @@ class Database:
                         self._queue.pass_over(ahead)
                     return
                 if not waiting():
-                    raise TimeoutError("another process holds the index's lock")
+                    raise TimeoutError(f"{self._holder()} holds the index's lock")
                 time.sleep(0.0002 if ahead is None and looked - moved < _TURN_SECONDS else 0.001)
                 self._stalled, looked = self._stalled + time.monotonic() - looked, time.monotonic()
                 if (latest := txn.run("PRAGMA data_version")) != version:
                     version, moved, self._stalled, self._turns = latest, looked, 0.0, self._turns + 1
         finally:
             self._queue.leave()
+
+    def _holder(self) -> str:
+        """Name the process that has stalled the lock. Finding it is slow, so the answer is kept for a while."""
+        if self._stalled < _STALL_SECONDS:
+            return "another process"
+        if time.monotonic() >= self._holder_until:
+            self._holder_name, self._holder_until = lock_holder.name(self._files[2]), time.monotonic() + _STALL_SECONDS
+        return self._holder_name
 
     def _shorten_log(self, txn: Transaction, remaining: Clock) -> None:
         """Empty the write-ahead log if it is over its limit. A reader paused in a query would let it grow for ever."""

@@ -11,8 +11,8 @@ from typing import TypeVar
 from kvconnector.backend import Scope
 from kvconnector.base.errors import ConfigError
 from kvconnector.local.blocks import Clock, scope_id, within
-from kvconnector.local.folder import Folder, is_current, is_own
-from kvconnector.local.index import tables, upgrade
+from kvconnector.local.folder import Folder, is_current
+from kvconnector.local.index import lock_holder, tables, upgrade
 from kvconnector.local.index.database import Damaged, Database, Transaction
 
 LOCK_WAIT_SECONDS = 10.0
@@ -39,22 +39,24 @@ class IndexQueries:
         Raises `ConfigError` if the folder is unreadable or another user's, and `OSError` if the index is unusable.
         """
         try:
-            for path in (folder.root, folder.path):
-                if not is_own(path):
-                    raise ConfigError(
-                        f"{str(path)!r} belongs to another user: run as that user, or set {folder.variable} "
-                        "to a folder of your own"
-                    )
             stores = folder.existing_stores()
         except FileNotFoundError:
-            return None
-        except (NotADirectoryError, PermissionError) as error:
+            if not folder.is_displaced:
+                return None
             raise ConfigError(
-                f"{str(folder.path)!r} cannot be read ({error.strerror}): set {folder.variable} to another path"
+                f"the {folder.tier} tier in {str(folder.root)!r} belongs to another user: run as that user or as root, "
+                f"or set {folder.variable} to a folder of your own"
+            ) from None
+        except (NotADirectoryError, PermissionError) as error:
+            if not folder.is_chosen:
+                return None  # an engine goes without this tier
+            raise ConfigError(
+                f"{str(folder.path)!r} cannot be read ({error.strerror}): run as its user or as root, "
+                f"or set {folder.variable} to another path"
             ) from None
         if not stores:
             return None
-        with _with_remedy(folder):
+        with _with_remedy(folder, stores[0]):
             remaining = within(LOCK_WAIT_SECONDS)
             if not (store := folder.as_current(remaining) if to_change else stores[0]):
                 return None
@@ -76,7 +78,7 @@ class IndexQueries:
     @contextmanager
     def with_remedy(self) -> Iterator[Clock]:
         """Yield the clock for one piece of work. A damaged or locked index raises an `OSError` that has a remedy."""
-        with _with_remedy(self.folder):
+        with _with_remedy(self.folder, self.store):
             yield within(LOCK_WAIT_SECONDS)
 
     def locked(self, work: Callable[[Transaction], _T]) -> _T:
@@ -143,7 +145,7 @@ def _scope(number: int, description: str) -> Scope:
 
 
 @contextmanager
-def _with_remedy(folder: Folder) -> Iterator[None]:
+def _with_remedy(folder: Folder, store: Path) -> Iterator[None]:
     where = f"the {folder.tier} tier in {str(folder.root)!r}"
     try:
         yield
@@ -152,4 +154,5 @@ def _with_remedy(folder: Folder) -> Iterator[None]:
             f"{where} cannot be used ({error}): delete {str(folder.path)!r}, which is safe beside running engines"
         ) from None
     except (BlockingIOError, TimeoutError):
-        raise OSError(f"another process holds the lock of {where}: resume or end it if it is stopped") from None
+        holder = lock_holder.name(f"{store}/index.db-shm")
+        raise OSError(f"{holder} holds the lock of {where}: resume or end it if it is stopped") from None

@@ -48,7 +48,7 @@ def convert(database: Database, store: Path, remaining: Clock) -> None:
     with database.reading(remaining) as txn:
         if not txn.run(_STATE):
             return
-    logger.warning("converting the index in %s from format 1, which is done once", printable(store.parent))
+    logger.info("converting the index in %s from format 1, which is done once", printable(store.parent))
     seen, _advanced_at = None, time.monotonic()
     while True:
         try:

@@ -58,10 +58,14 @@ class Stats(KVConnectorStats):
         return self
 
     def reduce(self) -> dict[str, int]:
-        """Sum the counts for vLLM's periodic log line."""
+        """Sum the counts for vLLM's periodic log line. A lookup that ends in a miss is no fault, and is left out."""
         totals: Counter[str] = Counter()
-        for name, _, number in self.rows:
-            if name in _COUNTERS:
+        for name, labels, number in self.rows:
+            if name == "bytes":
+                totals["bytes_loaded" if labels[0] == "load" else "bytes_saved"] += int(number)
+            elif name == "cut_short" and list(labels) != ["lookup", "miss"]:
+                totals[f"{labels[0]}s_cut_short_{labels[1]}"] += int(number)
+            elif name in _COUNTERS and name != "cut_short":
                 totals[name] += int(number)
         return dict(totals)
 
