@@ -141,6 +141,7 @@ class MooncakeSettings(EnvSettings):
     global_segment_size: Size | None = None
     local_buffer_size: Size | None = None
     tenant_id: Annotated[str, BeforeValidator(_text)] | None = None
+    replica_num: Annotated[int, Field(ge=1, le=64)] = 1
     max_mr_size: Annotated[int, BeforeValidator(_registration)] | None = _variables("MC_MAX_MR_SIZE")
     rank: Annotated[int, Field(ge=-1)] | None = _variables("LOCAL_RANK")  # launchers write -1 for none
 
@@ -152,6 +153,10 @@ class MooncakeSettings(EnvSettings):
             if name:
                 return settings.model_copy(update=settings._from_file(Path(os.path.expanduser(name)), variable))
         return settings
+
+    def replicate_config(self) -> dict[str, Any]:
+        """Return the attributes to set on Mooncake's `ReplicateConfig` for every put."""
+        return {"replica_num": self.replica_num}
 
     def metrics_address(self) -> tuple[str, int] | None:
         """Return the host and port of the master's HTTP server, or None if no setting says which host that is."""

@@ -71,7 +71,7 @@ def unprobed(monkeypatch):
 
 
 def given(settings):
-    return settings.model_dump(exclude_none=True, exclude={"config_path", "sglang_config_path"})
+    return settings.model_dump(exclude_defaults=True, exclude={"config_path", "sglang_config_path"})
 
 
 @pytest.mark.parametrize("variable", ["MOONCAKE_CONFIG_PATH", "SGLANG_HICACHE_MOONCAKE_CONFIG_PATH"])
