@@ -1,105 +1,32 @@
-"""Reads Mooncake's settings as vLLM, SGLang and FastDeploy name them: a variable, else the file, else the default."""
+"""The Mooncake settings in force for one process, and the arguments that its clients are started with."""
 
-import json
+import functools
+import logging
 import os
-import re
-import socket
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-from pydantic import AliasChoices, BeforeValidator, Field
+from pydantic import AliasChoices, Field, PrivateAttr
 from pydantic_settings import SettingsConfigDict
 
 from kvconnector import ConfigError
 from kvconnector.backend import printable
-from kvconnector.settings import EnvSettings, Settings, Size, parse_size, read_config_file
-from kvconnector_mooncake import addresses
+from kvconnector.settings import EnvSettings, Settings
+from kvconnector_mooncake import addresses, names, this_host
+from kvconnector_mooncake.resolution import Resolution
 
-_FILE_VARIABLES = ("MOONCAKE_CONFIG_PATH", "SGLANG_HICACHE_MOONCAKE_CONFIG_PATH")
+logger = logging.getLogger("kvconnector.mooncake")
+
 _LOCAL_BUFFER = 16 << 20
 _LARGEST_REGISTRATION = 4 << 30
 _PAGE = 4096
+_RDMA_NICS = Path("/sys/class/infiniband")
+_ENABLE_SOFT_PIN = 1  # Mooncake's SoftPinAction.ENABLE
 
 
-def _text(value: object) -> str:
-    if isinstance(value, bool) or not isinstance(value, str | int) or not str(value).strip().isprintable():
-        raise ValueError("use one line of text")
-    return str(value).strip()
-
-
-def _master(value: object) -> str:
-    if "://" in (text := _text(value)):
-        addresses.endpoints(text)
-        return text
-    host, port = addresses.split(text)
-    return addresses.join(host, port or addresses.MASTER_PORT)
-
-
-def _metadata(value: object) -> str:
-    if (text := _text(value)).upper() == addresses.PEER_TO_PEER:
-        return addresses.PEER_TO_PEER
-    if ":" not in text:
-        raise ValueError("use P2PHANDSHAKE, or an address such as http://host:8080/metadata or etcd://host:2379")
-    addresses.endpoints(text)
-    return text
-
-
-def _host(value: object) -> str:
-    addresses.split(text := _text(value))
-    return text
-
-
-def _bare_host(value: object) -> str:
-    host, port = addresses.split(_text(value))
-    if port:
-        raise ValueError("use a host alone, and put the port in MOONCAKE_MASTER_METRICS_PORT")
-    return host
-
-
-def _port(value: object) -> int:
-    if not re.fullmatch("[0-9]{1,5}", text := _text(value)) or not 0 < int(text) < 1 << 16:
-        raise ValueError("use a port from 1 to 65535")
-    return int(text)
-
-
-def _protocol(value: object) -> str:
-    if not re.fullmatch("[a-z_]+", name := _text(value).lower()):
-        raise ValueError("use the name of one of Mooncake's transports, such as tcp, rdma, efa or ascend")
-    return name
-
-
-def _devices(value: object) -> tuple[str, ...]:
-    listed = value if isinstance(value, list | tuple) else _text(value).split(",")
-    names = tuple(name for name in map(_text, listed) if name and name.lower() != "auto-discovery")
-    if not all(re.fullmatch(r"[\w.:-]+", name) for name in names):
-        raise ValueError("use auto-discovery, or NICs with commas between them, such as mlx5_0,mlx5_1")
-    return names
-
-
-def _registration(value: object) -> int:
-    if 0 < (size := parse_size(value)) < 1 << 20:
-        raise ValueError("use 0 for the default, or a size of at least 1 MiB")
-    return size
-
-
-# Each field's keys in the file, and its parser.
-_IN_FILE: dict[str, tuple[tuple[str, ...], Callable[[object], object]]] = {
-    "master": (("master_server_address", "master_server_addr"), _master),
-    "master_metrics_port": (("master_metrics_port",), _port),
-    "metadata_server": (("metadata_server",), _metadata),
-    "devices": (("device_name", "rdma_devices"), _devices),
-    "local_hostname": (("local_hostname",), _host),
-    "protocol": (("protocol",), _protocol),
-    "global_segment_size": (("global_segment_size",), parse_size),
-    "local_buffer_size": (("local_buffer_size",), parse_size),
-    "tenant_id": (("tenant_id",), _text),
-}
-
-
-def _variables(*names: str) -> Any:
-    return Field(default=None, validation_alias=AliasChoices(*names))
+def _field(name: str, default: object = None) -> Any:
+    return Field(default=default, validation_alias=AliasChoices(*names.SETTINGS[name].variables))
 
 
 @dataclass(frozen=True)
@@ -119,44 +46,68 @@ class Setup:
 
 
 class MooncakeSettings(EnvSettings):
-    """The MOONCAKE_* variables. None means that a setting is neither in the environment nor in the file."""
+    """Made by `read`, with the NICs and the segment size of this one process. None means that nothing gives a value."""
 
     model_config = SettingsConfigDict(env_prefix="MOONCAKE_", validate_default=False)
 
     config_path: str | None = None
-    sglang_config_path: str | None = _variables(_FILE_VARIABLES[1])
-    master: Annotated[str, BeforeValidator(_master)] | None = _variables(
-        "MOONCAKE_MASTER", "MOONCAKE_MASTER_SERVER_ADDR"
-    )
-    master_metrics_host: Annotated[str, BeforeValidator(_bare_host)] | None = None
-    master_metrics_port: Annotated[int, BeforeValidator(_port)] | None = None
-    metadata_server: Annotated[str, BeforeValidator(_metadata)] | None = _variables(
-        "MOONCAKE_METADATA_SERVER", "MOONCAKE_TE_META_DATA_SERVER"
-    )
-    devices: Annotated[tuple[str, ...], BeforeValidator(_devices)] | None = _variables(
-        "MOONCAKE_DEVICE", "MOONCAKE_RDMA_DEVICES"
-    )
-    local_hostname: Annotated[str, BeforeValidator(_host)] | None = None
-    protocol: Annotated[str, BeforeValidator(_protocol)] | None = None
-    global_segment_size: Size | None = None
-    local_buffer_size: Size | None = None
-    tenant_id: Annotated[str, BeforeValidator(_text)] | None = None
-    replica_num: Annotated[int, Field(ge=1, le=64)] = 1
-    max_mr_size: Annotated[int, BeforeValidator(_registration)] | None = _variables("MC_MAX_MR_SIZE")
-    rank: Annotated[int, Field(ge=-1)] | None = _variables("LOCAL_RANK")  # launchers write -1 for none
+    sglang_config_path: str | None = Field(default=None, validation_alias=names.SGLANG_FILE_VARIABLE)
+    master: str | None = _field("master")
+    master_metrics_host: str | None = _field("master_metrics_host")
+    master_metrics_port: int | None = _field("master_metrics_port")
+    metadata_server: str | None = _field("metadata_server")
+    devices: tuple[str, ...] | None = _field("devices")
+    local_hostname: str | None = _field("local_hostname")
+    protocol: str | None = _field("protocol")
+    global_segment_size: int | None = _field("global_segment_size")
+    local_buffer_size: int | None = _field("local_buffer_size")
+    standalone: bool = _field("standalone", False)
+    tenant_id: str | None = _field("tenant_id")
+    replica_num: int = _field("replica_num", 1)
+    preferred_segment: str | None = _field("preferred_segment")
+    with_soft_pin: bool = _field("with_soft_pin", False)
+    with_hard_pin: bool = _field("with_hard_pin", False)
+    check_server: bool = _field("check_server", False)
+    enable_ssd_offload: bool = _field("enable_ssd_offload", False)
+    ssd_offload_path: str | None = _field("ssd_offload_path")
+    max_mr_size: int | None = _field("max_mr_size")
+    rank: int | None = _field("rank")
+
+    _origins: dict[str, tuple[str, str]] = PrivateAttr(default_factory=dict)  # each field's name and source, for doctor
+    _engine: str | None = PrivateAttr(default=None)
+    _worker: str = PrivateAttr(default="")
 
     @classmethod
     def read(cls, core: Settings) -> "MooncakeSettings":
-        """Read the variables, and fill in from the JSON file what they leave unset."""
-        settings = cls.load(core.env_file, rank=core.rank)
-        for variable, name in zip(_FILE_VARIABLES, (settings.config_path, settings.sglang_config_path), strict=True):
-            if name:
-                return settings.model_copy(update=settings._from_file(Path(os.path.expanduser(name)), variable))
+        """Read the variables, the JSON file and the extra config as the engine would, and name what has no effect."""
+        engine = getattr(core, "engine", None)
+        found = Resolution(core, engine)
+        files = {"config_path": names.FILE_VARIABLE, "sglang_config_path": names.SGLANG_FILE_VARIABLE}
+        given = found.sources.variables
+        paths: dict[str, Any] = {field: given[name].value for field, name in files.items() if name in given}
+        settings = cls.model_construct(**paths, **found.values)
+        settings._engine, settings._worker = found.engine, engine.worker if engine else ""
+        for field, setting in names.SETTINGS.items():
+            chosen = found.chosen.get(field)
+            name = chosen.name if chosen and not chosen.where else setting.variables[0]
+            settings._origins[field] = name, chosen.source if chosen else "default"
+        if (not engine or engine.rank == 0) and (unused := tuple(found.unused())):
+            _warn_unused(unused)
         return settings
 
+    @property
+    def awaits_pool(self) -> bool:
+        """Whether to wait for the pool at start. Only an engine's worker does, and never a command."""
+        return self.check_server and bool(self._worker)
+
     def replicate_config(self) -> dict[str, Any]:
-        """Return the attributes to set on Mooncake's `ReplicateConfig` for every put."""
-        return {"replica_num": self.replica_num}
+        """Return the attributes to set on Mooncake's `ReplicateConfig` for every put, with numbers for enums."""
+        optional = {
+            "preferred_segment": self.preferred_segment,
+            "soft_pin_action": self.with_soft_pin and _ENABLE_SOFT_PIN,
+            "with_hard_pin": self.with_hard_pin,
+        }
+        return {"replica_num": self.replica_num} | {name: value for name, value in optional.items() if value}
 
     def metrics_address(self) -> tuple[str, int] | None:
         """Return the host and port of the master's HTTP server, or None if no setting says which host that is."""
@@ -174,53 +125,56 @@ class MooncakeSettings(EnvSettings):
         metadata = self.metadata_server or addresses.PEER_TO_PEER
         route = addresses.probe(master, "master", "start mooncake_master, or set MOONCAKE_MASTER")
         addresses.probe(metadata, "metadata server", "start it, or set MOONCAKE_METADATA_SERVER=P2PHANDSHAKE")
-        host, port = addresses.split(self.local_hostname or route or socket.gethostname())
-        devices = self.devices or ()
-        if devices and self.rank is not None and self.rank >= 0:
-            devices = (devices[self.rank % len(devices)],)
+        host = this_host.choose(
+            self.local_hostname,
+            route,
+            is_peer_to_peer=metadata == addresses.PEER_TO_PEER,
+            avoid_loopback=self._engine in ("vllm", "fastdeploy"),  # their default is the machine's address
+        )
         piece_bytes = (self.max_mr_size or _LARGEST_REGISTRATION) // _PAGE * _PAGE
+        has_nic = self.devices or any(_RDMA_NICS.glob("*"))
         arguments = {
             # Two processes cannot share a port, so the one that holds a segment, which others connect to, gets it.
-            "local_hostname": addresses.join(host, port) if port and segment_bytes else host,
+            "local_hostname": addresses.join(host.name, host.port) if host.port and segment_bytes else host.name,
             "metadata_server": metadata,
             "global_segment_size": segment_bytes,
             "local_buffer_size": 0 if segment_bytes else min(self.local_buffer_size or _LOCAL_BUFFER, piece_bytes),
-            "protocol": self.protocol or ("rdma" if devices or any(Path("/sys/class/infiniband").glob("*")) else "tcp"),
-            "rdma_devices": ",".join(devices),
+            "protocol": self.protocol or ("rdma" if has_nic else "tcp"),
+            "rdma_devices": ",".join(self.devices or ()),
             "master_server_addr": master,
             "tenant_id": self.tenant_id or "default",
         }
-        defaults = {"MC_LOG_LEVEL": "ERROR", "MC_TCP_BIND_ADDRESS": host} | (
-            {"MC_USE_IPV6": "1"} if ":" in host else {}
-        )
-        variables = {name: os.environ.get(name) or value for name, value in defaults.items()} | {
+        if segment_bytes and self.enable_ssd_offload and self._worker:
+            arguments |= self._offload()
+        defaults = {
+            "MC_LOG_LEVEL": "ERROR",
+            "MC_TCP_BIND_ADDRESS": host.published,
+            "MC_USE_IPV6": "1" if ":" in host.name else None,
+        }
+        variables = {name: os.environ.get(name) or value for name, value in defaults.items() if value} | {
             "MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER": "65535",  # if this queue overflows, the client hangs for good
             "MC_MAX_MR_SIZE": str(piece_bytes),
             "MOONCAKE_STORE_CHECKSUM": "0",  # each object has our checksum, and Mooncake's is slow
         }
         return Setup(arguments, variables, piece_bytes)
 
-    def _from_file(self, path: Path, variable: str) -> dict[str, object]:
-        where, text = f"{variable} names {str(path)!r}", read_config_file(path, variable)
+    def _offload(self) -> dict[str, Any]:
+        """Return the arguments for an SSD behind the segment. Two holders in one folder would overwrite each other."""
+        if not self.ssd_offload_path:
+            return {"enable_ssd_offload": True}
+        folder = Path(self.ssd_offload_path, self._worker)
         try:
-            content = json.loads(text)
-        except (ValueError, RecursionError) as error:
-            raise ConfigError(f"{where}, which is not valid JSON: {error}") from None
-        if not isinstance(content, dict):
+            folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
             raise ConfigError(
-                f'{where}, which must hold a JSON object such as {{"master_server_address": "host:50051"}}'
-            )
-        given = {key: value for key, value in content.items() if value is not None and str(value).strip()}
-        found = {}
-        for field, (keys, parse) in _IN_FILE.items():
-            if getattr(self, field) is None and (key := next((key for key in keys if key in given), None)):
-                try:
-                    found[field] = parse(given[key])
-                except ValueError as error:
-                    raise ConfigError(printable(f"{where}, whose {key}={given[key]!r} is not valid: {error}")) from None
-        if not self.master and "master" not in found:
-            other = "is for Mooncake's point-to-point transfer engine and " if "prefill_url" in content else ""
-            raise ConfigError(
-                f"{where}, which {other}names no master: add master_server_address, or set MOONCAKE_MASTER"
-            )
-        return found
+                f"ssd_offload_path needs the folder {str(folder)!r}, which cannot be made ({error.strerror})"
+            ) from None
+        return {"enable_ssd_offload": True, "ssd_offload_path": str(folder)}
+
+
+@functools.cache
+def _warn_unused(unused: tuple[str, ...]) -> None:
+    logger.warning(
+        "these Mooncake settings have no effect: %s; remove them, unless another program reads them",
+        printable(", ".join(unused)),
+    )

@@ -3,6 +3,7 @@
 import json
 import os
 import socket
+import subprocess
 import sys
 import time
 
@@ -12,7 +13,7 @@ import kvconnector as kvc
 from kvconnector.settings import Settings
 from kvconnector_mooncake import addresses
 from kvconnector_mooncake.process import import_failure
-from kvconnector_mooncake.settings import MooncakeSettings
+from kvconnector_mooncake.settings import MooncakeSettings, _warn_unused
 from tests.support import Engine, chain
 
 VLLM = {
@@ -71,7 +72,7 @@ def unprobed(monkeypatch):
 
 
 def given(settings):
-    return settings.model_dump(exclude_defaults=True, exclude={"config_path", "sglang_config_path"})
+    return settings.model_dump(exclude_defaults=True, exclude={"config_path", "sglang_config_path", "standalone"})
 
 
 @pytest.mark.parametrize("variable", ["MOONCAKE_CONFIG_PATH", "SGLANG_HICACHE_MOONCAKE_CONFIG_PATH"])
@@ -133,6 +134,8 @@ def test_masters_are_taken_as_written(read, typed, master, servers):
         ("protocol", "MOONCAKE_PROTOCOL", "tcp/ip"),
         ("device_name", "MOONCAKE_DEVICE", "mlx5_0 mlx5_1"),
         ("local_hostname", "MOONCAKE_LOCAL_HOSTNAME", "my host"),
+        ("replica_num", "MOONCAKE_REPLICA_NUM", "0"),
+        ("with_soft_pin", "MOONCAKE_WITH_SOFT_PIN", "always"),
     ],
 )
 def test_a_bad_value_is_refused_by_name(read, key, variable, value):
@@ -152,10 +155,11 @@ def test_a_bad_value_is_refused_by_name(read, key, variable, value):
         ("{}".encode("utf-16"), "not UTF-8"),
         ({"prefill_url": "a:1", "decode_url": "b:1"}, "point-to-point transfer engine"),
         ({"protocol": "tcp"}, "names no master"),
+        ({"standalone_storage": True, "client_server_address": "a:1"}, "only to a mooncake_client.*add master_server"),
         (VLLM | {"global_segment_size": True}, "global_segment_size=True"),
         (VLLM | {"protocol": ["tcp"]}, "one line of text"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_file_that_cannot_be_used_is_refused_with_the_cause(read, content, complaint):
     with pytest.raises(kvc.ConfigError, match=f"MOONCAKE_CONFIG_PATH names .*{complaint}"):
@@ -174,6 +178,38 @@ def test_a_file_that_cannot_be_used_is_refused_with_the_cause(read, content, com
 def test_each_rank_takes_one_nic(read, unprobed, ranks, nics):
     arguments = read(MOONCAKE_DEVICE="a,b,c", **ranks).setup(0).arguments
     assert (arguments["rdma_devices"], arguments["protocol"]) == (nics, "rdma")
+
+
+@pytest.mark.parametrize(("rank", "nics"), [("0", "a,b"), ("1", "c"), ("2", ""), ("", "a,b,c")])
+@pytest.mark.parametrize("write", [json.dumps, dict])
+def test_a_map_gives_each_rank_its_nics(read, unprobed, write, rank, nics):
+    settings = read(VLLM | {"device_name": write({"0": "a,b", "1": "c"})}, KVC_RANK=rank)
+    assert settings.setup(0).arguments["rdma_devices"] == nics
+
+
+def test_keys_without_effect_are_named_once(read, caplog):
+    _warn_unused.cache_clear()
+    read(SGLANG | {"check_server": False, "hbm_segment_size": 0})
+    assert not caplog.records
+    for _ in range(2):
+        read(VLLM | {"tenant": "blue", "hbm_segment_size": "auto", "device_name": '{0: "a"}'})
+    (record,) = caplog.records
+    assert "tenant in the file, hbm_segment_size in the file, device_name in the file (a map" in record.message
+
+
+def test_replication_settings_are_attributes_of_mooncakes_replicate_config(read):
+    assert read().replicate_config() == {"replica_num": 1}
+    file = VLLM | {"replica_num": 2, "with_soft_pin": True, "with_hard_pin": "yes"}
+    attributes = read(file, MOONCAKE_PREFERRED_SEGMENT="node1:50052").replicate_config()
+    code = f"""
+from mooncake.store import ReplicateConfig
+config = ReplicateConfig()
+for name, value in {attributes}.items():
+    setattr(config, name, type(getattr(config, name))(value))
+print(config.replica_num, config.preferred_segment, config.soft_pin_action.name, config.with_hard_pin)
+"""
+    printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    assert printed.split() == ["2", "node1:50052", "ENABLE", "True"]
 
 
 def test_this_host_is_by_default_the_address_that_reaches_the_master(read, unprobed):
