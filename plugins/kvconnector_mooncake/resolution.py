@@ -106,11 +106,11 @@ class Resolution:
         """Return this process's NICs. vLLM and SGLang give a list to every rank, and FastDeploy deals it out."""
         nics, is_engines = self._parsed.get("devices"), self._is_engines("devices")
         rank = self._engine.rank if self._engine and (is_engines or isinstance(nics, dict)) else self.values["rank"]
-        has_rank = rank is not None and rank >= 0
+        rank = -1 if rank is None else rank
         if isinstance(nics, dict):
             every = tuple(dict.fromkeys(name for listed in nics.values() for name in listed))
-            return tuple(nics.get(str(rank), ())) if has_rank else every
-        if nics and has_rank and (self.engine == "fastdeploy" or not is_engines):
+            return tuple(nics.get(str(rank), ())) if rank >= 0 else every
+        if nics and rank >= 0 and (self.engine == "fastdeploy" or not is_engines):
             return (nics[rank % len(nics)],)
         return nics
 

@@ -123,11 +123,11 @@ def _layer(content: Mapping[str, Any], source: str, where: str) -> _Layer:
 
 def _read_variables(env_file: Path | None) -> _Layer:
     text = read_config_file(env_file, "KVC_ENV_FILE") if env_file else ""
-    layers = {"env_file": dotenv_values(stream=io.StringIO(text), interpolate=False), "environment": dict(os.environ)}
+    in_file = dotenv_values(stream=io.StringIO(text), interpolate=False)
     return {
         name.upper(): Given(name.upper(), value.strip(), source)
-        for source, variables in layers.items()
-        for name, value in variables.items()
+        for source, variables in (("env_file", in_file.items()), ("environment", os.environ.copy().items()))
+        for name, value in variables
         if value and value.strip()
     }
 
