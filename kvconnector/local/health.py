@@ -23,6 +23,8 @@ def check(folder: Folder, index: IndexQueries | None, wish: Wish) -> Health:
     place = defaults.nearest_existing(folder.path)
     if not os.access(place, os.W_OK | os.X_OK):
         raise OSError(f"{str(place)!r} cannot be written to: set {folder.variable} to another path")
+    if (nearest := next(filter(os.path.lexists, (folder.path, *folder.path.parents)))) != place:
+        raise OSError(f"{str(nearest)!r} is not a folder: set {folder.variable} to another path")
     stored, used, allocated = None, 0, 0
     if index:
         index.locked(lambda _: None)  # raises if a stopped process holds the write lock, which blocks all saves

@@ -69,7 +69,7 @@ def test_doctor_shows_each_setting_and_its_source_the_plugins_the_room_and_a_rou
         "disk",
     ]
     assert "the nearest is KVC_DRAM_SIZE" in problems(outcome, "warning")
-    assert "would shrink the disk tier" in problems(outcome, "warning")
+    assert "KVC_DISK_SIZE shrinks the disk tier" in problems(outcome, "warning")
     assert "Warning: KVC_DRAMSIZE is not a setting" in cli("doctor").out
 
 
@@ -93,7 +93,7 @@ def test_doctor_still_reports_when_a_setting_is_bad(cli, monkeypatch, variables,
     for name, value in variables.items():
         shown, source = origins(outcome)[name]
         assert (str(shown), source) == (value, "environment")
-    assert "Error: " in cli("doctor").out
+    assert "KVC_TIMEOUT" in (as_text := cli("doctor")).out and as_text.fails_with(*words)
 
 
 def test_doctor_explains_a_backend_that_is_down_and_hides_its_passwords(cli, monkeypatch, tmp_path):
