@@ -15,15 +15,24 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 from dotenv.parser import parse_stream
-from pydantic import AliasChoices, BeforeValidator, Field, ValidationError, ValidationInfo, field_validator
+from pydantic import (
+    AliasChoices,
+    BeforeValidator,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 from pydantic_core import PydanticUseDefault
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
+from kvconnector.base.engine_info import EngineInfo, has_mooncake, parse_engine
 from kvconnector.base.errors import ConfigError
 from kvconnector.base.text_files import read_text
 from kvconnector.telemetry.logs import logger, printable
 
-__all__ = ["EnvSettings", "Flag", "Seconds", "Settings", "Size", "parse_size", "read_config_file"]
+__all__ = ["EngineInfo", "EnvSettings", "Flag", "Seconds", "Settings", "Size", "parse_size", "read_config_file"]
 
 _SIZE = re.compile(r"([0-9]{1,20}(?:\.[0-9]{0,20})?|\.[0-9]{1,20})\s*(?:([kmgt])i?)?b?")
 _ADDRESS = re.compile(r"(?:(?:\[(.*)\]|([^:]*)):)?([0-9]{1,5})")
@@ -233,6 +242,13 @@ class Settings(EnvSettings):
     weights_version: str | None = None
     metrics_address: Annotated[str, BeforeValidator(_parse_address)] | None = None
     env_file: _Path | None = None
+    engine: Annotated[EngineInfo, BeforeValidator(parse_engine)] | None = None
+
+    @model_validator(mode="after")
+    def _follow_the_engine_to_mooncake(self) -> "Settings":
+        if self.engine and "backend" not in self.model_fields_set and has_mooncake(self.engine):
+            object.__setattr__(self, "backend", "local,mooncake")
+        return self
 
     @classmethod
     def _check_names(cls, names: Iterable[str]) -> None:

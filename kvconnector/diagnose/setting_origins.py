@@ -56,6 +56,7 @@ class Origins:
                 if source == "default" and kind is not Settings and _plain(value) != _plain(default):
                     derived = field in Settings.model_fields or declared.default_factory
                     source = "default" if derived else "config_file"
+                name, source = getattr(values, "_origins", {}).get(field, (name, source))  # if the backend knows
             elif source != "default":
                 value = self.text(name)
             if value is None and name == "KVC_DRAM_DIR":

@@ -151,6 +151,7 @@ class Launch:
             model,
             cache,
             rank=rank,
+            engine={"name": "fastdeploy", "rank": rank} if replaced == "MooncakeStore" else None,
             role=role or self._options.splitwise_role,
             dp_id=self._options.local_data_parallel_id if dp_id is None else dp_id,
             # A blank overrides KVC_LOCK_FILE with none: the engine holds that lock while it waits for this process.

@@ -2,15 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from kvconnector import ConfigError
-from kvconnector.settings import Settings
+from kvconnector.settings import EngineInfo, Settings
 from kvconnector_mooncake import names, this_host, values
 from kvconnector_mooncake.sources import Given, Sources
-
-if TYPE_CHECKING:
-    from kvconnector.settings import EngineInfo
 
 _NO_MASTER = "add master_server_address, or set MOONCAKE_MASTER"
 
@@ -18,7 +15,7 @@ _NO_MASTER = "add master_server_address, or set MOONCAKE_MASTER"
 class Resolution:
     """`values` has the settings that were given or that the engine has a default for, and `chosen` what gave them."""
 
-    def __init__(self, core: Settings, engine: "EngineInfo | None") -> None:
+    def __init__(self, core: Settings, engine: EngineInfo | None) -> None:
         self._engine = engine
         self.sources = Sources(core.env_file, engine.name if engine else None, engine.extra_config if engine else {})
         self.chosen: dict[str, Given] = {}

@@ -80,7 +80,7 @@ class MooncakeSettings(EnvSettings):
     @classmethod
     def read(cls, core: Settings) -> "MooncakeSettings":
         """Read the variables, the JSON file and the extra config as the engine would, and name what has no effect."""
-        engine = getattr(core, "engine", None)
+        engine = core.engine
         found = Resolution(core, engine)
         files = {"config_path": names.FILE_VARIABLE, "sglang_config_path": names.SGLANG_FILE_VARIABLE}
         given = found.sources.variables

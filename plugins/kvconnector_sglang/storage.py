@@ -17,7 +17,7 @@ from sglang.srt.runtime_context import get_disagg, get_model
 import kvconnector as kvc
 from kvconnector.backend import printable
 from kvconnector.settings import Settings
-from kvconnector_sglang import guards, hits, model_config
+from kvconnector_sglang import extra_config, guards, hits, model_config
 from kvconnector_sglang.key_scheme import page_prefix, text_config
 from kvconnector_sglang.pools import Pool
 from kvconnector_sglang.updates import Weights
@@ -138,6 +138,7 @@ class KVConnectorStorage(HiCacheStorage):
                 role=role if role in ("prefill", "decode") else None,
                 dp_id=self._config.dp_rank or None,
                 rank=torch.cuda.current_device() if torch.cuda.is_available() else self._config.tp_rank,
+                **extra_config.settings_of(self._config),
             )
         self._moved.discard(name)
         self._connectors[name] = self._store.with_cache(pool.cache, model=self._weights.model)

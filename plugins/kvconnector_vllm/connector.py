@@ -10,6 +10,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.multi_connector import MultiCo
 from vllm.logger import init_logger
 
 from kvconnector.engine import log_through
+from kvconnector_vllm.common.extra_config import settings_of
 from kvconnector_vllm.common.metrics import Exporter, Stats
 from kvconnector_vllm.messages import Report, Shard, Step
 from kvconnector_vllm.ray_variables import forward_to_ray
@@ -32,9 +33,9 @@ class KVConnectorPlugin(KVConnectorBase_V1, SupportsHMA):
 
     def __init__(self, vllm_config: Any, role: KVConnectorRole, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
-        overrides = dict(vllm_config.kv_transfer_config.kv_connector_extra_config)
         enclosing = _enclosing_configs()
         self._nested = bool(enclosing)
+        overrides = settings_of(vllm_config, is_worker=role == KVConnectorRole.WORKER, is_nested=self._nested)
         self._side: SchedulerSide | WorkerSide
         if role == KVConnectorRole.WORKER:
             self._side = self._worker = WorkerSide(vllm_config, kv_cache_config, overrides)

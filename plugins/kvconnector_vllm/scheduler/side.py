@@ -12,6 +12,7 @@ from typing import Any
 from vllm.logger import init_logger
 from vllm.v1.request import RequestStatus
 
+from kvconnector_vllm.common import extra_config
 from kvconnector_vllm.common.adapters import AdapterFiles
 from kvconnector_vllm.common.groups import Groups
 from kvconnector_vllm.common.metrics import EventBuffer, Stats
@@ -86,7 +87,9 @@ class SchedulerSide:
 
     def arrive(self, request: Any) -> RequestState:
         """Start tracking a new request."""
-        tracked = self._tracked[request.request_id] = RequestState(request)
+        tracked = self._tracked[request.request_id] = RequestState(
+            request, may_load=extra_config.looks_up(self._config)
+        )
         self._waiting.add(tracked)
         if self._key_inputs.is_slow(request):
             tracked.pending_inputs = self._readers.submit(self._key_inputs.make, request)
@@ -124,7 +127,7 @@ class SchedulerSide:
                 "that cache is reset."
             )
         is_sound = self._provenance.is_sound(tracked) and not is_stale
-        tracked.may_save = self._config.kv_transfer_config.is_kv_producer and is_sound
+        tracked.may_save = extra_config.saves(self._config) and is_sound
         tracked.planned, tracked.due_at = tracked.local + external, 0
         tracked.failed_from, tracked.unconfirmed = math.inf, None
         self._admissions.append(tracked)
