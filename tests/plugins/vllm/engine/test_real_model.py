@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -66,9 +67,10 @@ def server():
             os.killpg(process.pid, signal.SIGKILL)
 
 
-def test_vllm_serve_hits_what_another_process_left_in_the_embedded_store(expected):
+def test_vllm_serve_hits_what_another_process_left_in_the_embedded_store(expected, capfd):
     with Engine(MODEL) as engine:
         assert_same(engine.generate([TEXT]), expected)
+    capfd.readouterr()
     with server() as client:
         body = {"prompt": TEXT, "max_tokens": 8, "temperature": 0, "ignore_eos": True, "logprobs": 0}
         reply = client.post("/v1/completions", json=body | {"return_token_ids": True}).raise_for_status().json()
@@ -84,6 +86,8 @@ def test_vllm_serve_hits_what_another_process_left_in_the_embedded_store(expecte
         assert hit_after_a_pause() == 256
         assert hit_after_a_pause(collective_rpc={"method": "get_model_inspection"}) == 256
         assert hit_after_a_pause(collective_rpc={"method": "check_health"}) == 0
+    (line,) = [line for line in "".join(capfd.readouterr()).splitlines() if "storing KV" in line]
+    assert re.search(r"INFO [-\d]+ [:\d]+ \[\S+\] kvconnector: storing KV in local .dram .* identity \w{12}$", line)
     (choice,) = reply["choices"]
     assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] == 256
     assert choice["token_ids"] == expected[0].tokens

@@ -128,3 +128,10 @@ def test_the_released_names_and_labels_are_kept(start):
         "audit_blocks": (),
         "audit_mismatches": (),
     }
+
+
+def test_the_log_line_gives_bytes_by_direction_and_takes_no_miss_for_a_fault():
+    rows = [["bytes", ["load"], 4], ["bytes", ["save"], 2], ["cut_short", ["lookup", "miss"], 1]]
+    rows += [["cut_short", ["load", "timeout"], 3], ["tokens_asked", [], 16]]
+    summed = {"bytes_loaded": 4, "bytes_saved": 2, "loads_cut_short_timeout": 3, "tokens_asked": 16}
+    assert KVConnectorPlugin.build_kv_connector_stats({"rows": rows}).reduce() == summed
