@@ -9,6 +9,7 @@ from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.metrics.loggers import PrometheusStatLogger
 from vllm.v1.metrics.stats import SchedulerStats
 
+from kvconnector_vllm.connector import KVConnectorPlugin
 from kvconnector_vllm.scheduler.hit_sources import hit_sources
 from tests.plugins.vllm.interface.rig import prompt
 
