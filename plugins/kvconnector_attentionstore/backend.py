@@ -3,16 +3,17 @@
 import itertools
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from kvconnector import BackendUnavailable, ConfigError
 from kvconnector.backend import Backend, Inventory, Request, Status, printable
 from kvconnector.settings import Settings
-from kvconnector_attentionstore import staging
+from kvconnector_attentionstore import old_namespace, staging
 from kvconnector_attentionstore.chain import Chain, runs
 from kvconnector_attentionstore.damage import Damage
 from kvconnector_attentionstore.driver import Driver, Moved
 from kvconnector_attentionstore.embedded import EmbeddedDriver
+from kvconnector_attentionstore.instances import Instances
 from kvconnector_attentionstore.inventory import EmbeddedInventory, SdkInventory
 from kvconnector_attentionstore.sdk import SdkDriver
 from kvconnector_attentionstore.settings import AttentionStoreSettings
@@ -170,10 +171,23 @@ class AttentionStoreBackend(Backend):
 
 def _open_driver(core: Settings, own: AttentionStoreSettings) -> Driver:
     if isinstance(sdk := _find_sdk(own), Library):
-        return SdkDriver(core, own, sdk)
+        return _open_sdk(core, own, Instances(sdk, own))
     if sdk:
         logger.warning("%s, so blocks stay in this machine's DRAM and disk; set AS_DRIVER=embedded to choose that", sdk)
     return EmbeddedDriver(core, own)
+
+
+def _open_sdk(core: Settings, own: AttentionStoreSettings, instances: Instances) -> Driver:
+    current, old = SdkDriver(core, own, instances), SdkDriver(core, own, instances, unsplit=True)
+    warm_up = old_namespace.warm_up_block(core.namespace)
+    with ExitStack() as undo:
+        undo.callback(current.close)
+        current.wait_until_ready(warm_up)
+        undo.pop_all()
+    reads_old = own.sdk_read_old_namespace
+    if reads_old is None:
+        reads_old = old_namespace.was_used(old, warm_up)
+    return old_namespace.TwoNamespaces(current, old) if reads_old else current
 
 
 def _find_sdk(own: AttentionStoreSettings) -> Library | str | None:

@@ -30,6 +30,9 @@ class AttentionStoreSettings(EnvSettings):
     sdk_shape: Annotated[Literal["auto"] | ShapeName, _Lower] = "auto"
     sdk_refuses_none: Flag = False
     sdk_serial: Flag = False
+    sdk_h2h_copy: Flag = True
+    sdk_gpu_count: int = Field(default=0, ge=0, le=1024)
+    sdk_read_old_namespace: Flag | None = None
 
     def pod(self, core: Settings) -> str:
         return f"{self.pod_name}_{core.role}_{core.dp_id}" if self.pod_per_dp_rank else self.pod_name

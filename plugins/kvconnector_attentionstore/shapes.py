@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, Literal
 
-from kvconnector_attentionstore.settings import ShapeName
+from kvconnector_attentionstore.settings import AttentionStoreSettings, ShapeName
 
 _LAYERS = (0,)  # the SDK is told that a record is one layer's K and V, whatever it holds
 
@@ -66,12 +66,12 @@ class Records:
 class PositionalClient:
     """The two builds that FastDeploy calls. Their parameters' names are unknown, so arguments go by position."""
 
-    def __init__(self, library: Library, who: Identity, cuda: bool, refuses_none: bool) -> None:
-        self._library, self._block_size, self._cuda, self._refuses_none = library, who.block_size, cuda, refuses_none
+    def __init__(self, library: Library, who: Identity, cuda: bool, own: AttentionStoreSettings) -> None:
+        self._library, self._block_size, self._cuda, self._own = library, who.block_size, cuda, own
         shard_id, shard_num = 0, 1  # the shard is part of the model version
         leading = (who.namespace, who.pod_name, who.model_version, shard_id, shard_num, len(_LAYERS), who.block_size)
         sizes = [who.half] * (2 if cuda else 1)
-        options = {"attention_type": library.mha, "enable_as_kv_rw": True, "gpu_count": 0} if cuda else {}
+        options = {"attention_type": library.mha, "enable_as_kv_rw": True, "gpu_count": own.sdk_gpu_count} if cuda else {}
         self._sdk = library.sdk.AttentionStoreSDK(*leading, *sizes, who.device_id, who.dp_id, **options)
 
     def match(self, tokens: Sequence[int], start: int, timeout: float) -> Any:
@@ -82,9 +82,9 @@ class PositionalClient:
     ) -> Any:
         options: dict[str, Any] = {}
         if self._cuda and verb == "read":
-            options = {"remote_addrs": "" if self._refuses_none else None}
+            options = {"remote_addrs": "" if self._own.sdk_refuses_none else None}
         elif self._cuda:
-            options = {"h2h_copy": False, "params": {} if self._refuses_none else None}
+            options = {"h2h_copy": self._own.sdk_h2h_copy, "params": {} if self._own.sdk_refuses_none else None}
         call = getattr(self._sdk, verb)
         return call(
             list(_LAYERS), self._tokens(tokens), start, [records.k], [records.v], records.ids, timeout, **options
@@ -94,6 +94,9 @@ class PositionalClient:
         before, after = (None, self._library.hbm) if on_device else (self._library.hbm, None)
         self._sdk.flush_token_index(list(_LAYERS), self._tokens(tokens), 0, before, after)
 
+    def stop(self) -> None:
+        """FastDeploy makes no such call, and only drops the instance."""
+
     def _tokens(self, tokens: Sequence[int]) -> Any:
         return self._library.sdk.Tokens(list(tokens), self._block_size)
 
@@ -101,15 +104,15 @@ class PositionalClient:
 class ConfigClient:
     """The newer build, which takes configuration objects and block hashes."""
 
-    def __init__(self, library: Library, who: Identity) -> None:
-        self._names, self._block_size = library.sdk, who.block_size
+    def __init__(self, library: Library, who: Identity, own: AttentionStoreSettings) -> None:
+        self._names, self._block_size, self._h2h_copy = library.sdk, who.block_size, own.sdk_h2h_copy
         pod = library.sdk.PodConfig(
             namespace=who.namespace,
             pod_name=who.pod_name,
             model_version=who.model_version,
             device_id=who.device_id,
             dp_id=who.dp_id,
-            gpu_count=0,
+            gpu_count=own.sdk_gpu_count,
         )
         model = library.sdk.MHAConfig(
             layer_num=len(_LAYERS),
@@ -137,10 +140,13 @@ class ConfigClient:
         }
         if verb == "read":
             return self._sdk.read(names.ReadRequest(**common, remote_addrs=()))
-        return self._sdk.write(names.WriteRequest(**common, params={}, h2h_copy=False))
+        return self._sdk.write(names.WriteRequest(**common, params={}, h2h_copy=self._h2h_copy))
 
     def report(self, tokens: Sequence[int], on_device: bool) -> None:
         """This build has no known call for it."""
+
+    def stop(self) -> None:
+        self._sdk.stop()
 
     def _hashes(self, tokens: Sequence[int], start: int) -> list[int]:
         return list(self._names.Tokens(list(tokens), self._block_size).hash_ids[start:])
@@ -149,8 +155,8 @@ class ConfigClient:
 Client = PositionalClient | ConfigClient
 
 
-def construct(library: Library, shape: ShapeName, who: Identity, refuses_none: bool) -> Client:
+def construct(library: Library, shape: ShapeName, who: Identity, own: AttentionStoreSettings) -> Client:
     """Make an instance. A build of another shape raises `TypeError`."""
     if shape == "config":
-        return ConfigClient(library, who)
-    return PositionalClient(library, who, shape == "cuda", refuses_none)
+        return ConfigClient(library, who, own)
+    return PositionalClient(library, who, shape == "cuda", own)

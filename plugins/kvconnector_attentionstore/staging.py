@@ -6,7 +6,7 @@ import struct
 import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from kvconnector.backend import Request
@@ -15,13 +15,9 @@ _BUFFER_BYTES = 32 << 20
 _MOST_RECORDS = 2048
 _ALIGNMENT = 128  # so that each half of a record starts on a cache line
 _TRAILER = struct.Struct("<32sI")
-_KEPT_INTACT = 4
-_LONGEST_QUARANTINE = 1024
-_MAP_NORESERVE = 0x4000  # without it, quarantined mappings count as committed memory, and can make a fork fail
-
-# Shared by the process and never unmapped: the SDK's threads may outlive any backend.
-_quarantine: deque[mmap.mmap] = deque()
-_lock = threading.Lock()
+_QUARANTINED = 12
+_BUFFERS = _QUARANTINED + 16  # the core has 10 threads that move blocks, and a few for its own records
+_MAP_NORESERVE = 0x4000  # without it, untouched pages count as committed memory, and can make a fork fail
 
 
 def record_bytes(block_bytes: int) -> int:
@@ -36,15 +32,23 @@ def capacity(block_bytes: int) -> int:
 
 @dataclass(eq=False)
 class Buffer:
-    """Holds consecutive records. A driver sets `suspect` while the SDK may still read or write them."""
+    """Holds consecutive records of `memory`, from record `first` on.
+
+    A driver sets `suspect` while the SDK may still read or write them.
+    """
 
     memory: mmap.mmap
+    first: int
     block_bytes: int
     suspect: bool = False
 
     @property
-    def address(self) -> int:
+    def base(self) -> int:
         return ctypes.addressof(ctypes.c_char.from_buffer(self.memory))
+
+    @property
+    def address(self) -> int:
+        return self.base + self.first * self.stride
 
     @property
     def stride(self) -> int:
@@ -54,7 +58,7 @@ class Buffer:
         """Make the first records from the engine's blocks."""
         size, stride = self.block_bytes, self.stride
         checksums = request.gather(places, self._addresses(len(places)))
-        for slot, (place, checksum) in enumerate(zip(places, checksums, strict=True)):
+        for slot, (place, checksum) in enumerate(zip(places, checksums, strict=True), self.first):
             # The padding is cleared, as another namespace's KV may have been there.
             trailer = _TRAILER.pack(request.keys[place], checksum).ljust(stride - size, b"\0")
             self.memory[slot * stride + size : (slot + 1) * stride] = trailer
@@ -63,10 +67,8 @@ class Buffer:
         """Copy the first records to the engine's blocks, and say which were intact and the right ones."""
         if not places:
             return []
-        size, stride = self.block_bytes, self.stride
-        keys, checksums = zip(
-            *(_TRAILER.unpack_from(self.memory, slot * stride + size) for slot in range(len(places))), strict=True
-        )
+        size, stride, slots = self.block_bytes, self.stride, range(self.first, self.first + len(places))
+        keys, checksums = zip(*(_TRAILER.unpack_from(self.memory, slot * stride + size) for slot in slots), strict=True)
         intact = request.scatter(places, self._addresses(len(places)), checksums)
         # The SDK finds a block by a hash of its own, which may be far shorter than a key.
         return [good and key == request.keys[place] for place, key, good in zip(places, keys, intact, strict=True)]
@@ -75,42 +77,53 @@ class Buffer:
         return range(self.address, self.address + count * self.stride, self.stride)
 
 
+class _Arena:
+    """One mapping that is divided into the buffers for records of one size. Pages are used only once touched."""
+
+    def __init__(self, block_bytes: int) -> None:
+        records = capacity(block_bytes)
+        self.memory = mmap.mmap(-1, _BUFFERS * records * record_bytes(block_bytes), mmap.MAP_PRIVATE | _MAP_NORESERVE)
+        self.memory.madvise(mmap.MADV_DONTDUMP)  # a core dump would give away prompts
+        self.idle = [number * records for number in reversed(range(_BUFFERS))]  # each buffer's first record
+        self.quarantine: deque[int] = deque()
+
+
 class Staging:
-    """Lends one buffer to each running call, so the core's limit on threads also limits this memory."""
+    """Lends one buffer to each running call.
+
+    The SDK registers the addresses that it is given. So all buffers for one size of record have one base address,
+    and their pages are neither moved nor released before `close`.
+    """
 
     def __init__(self) -> None:
-        self._idle: list[mmap.mmap] = []
+        self._lock = threading.Lock()
+        self._arenas: dict[int, _Arena] = {}
 
     @contextmanager
     def buffer(self, block_bytes: int) -> Iterator[Buffer]:
-        buffer = Buffer(self._take(max(_BUFFER_BYTES, record_bytes(block_bytes))), block_bytes)
+        """Lend a buffer for blocks of `block_bytes`. Raises `OSError` if all are in use."""
+        with self._lock:
+            if (size := record_bytes(block_bytes)) not in self._arenas:
+                self._arenas[size] = _Arena(block_bytes)
+            if not (arena := self._arenas[size]).idle:
+                raise OSError("every staging buffer is held by a call that has not returned")
+            buffer = Buffer(arena.memory, arena.idle.pop(), block_bytes)
         try:
             yield buffer
         finally:
-            with _lock:
+            with self._lock:
                 if buffer.suspect:
-                    self._retire(buffer.memory)
+                    _never_unmapped.add(arena)
+                    arena.quarantine.append(buffer.first)
                 else:
-                    self._idle.append(buffer.memory)
+                    arena.idle.append(buffer.first)
+                if len(arena.quarantine) > _QUARANTINED:
+                    arena.idle.append(arena.quarantine.popleft())
 
     def close(self) -> None:
-        with _lock:
-            self._idle.clear()
+        with self._lock:
+            self._arenas.clear()
 
-    def _take(self, size: int) -> mmap.mmap:
-        with _lock:
-            for at in reversed(range(len(self._idle))):
-                if len(self._idle[at]) >= size:
-                    return self._idle.pop(at)
-        memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
-        memory.madvise(mmap.MADV_DONTDUMP)  # a core dump would give away prompts
-        return memory
 
-    def _retire(self, memory: mmap.mmap) -> None:
-        """Quarantine a buffer that the SDK may still use: release its pages later, but keep its addresses mapped."""
-        _quarantine.append(memory)
-        if len(_quarantine) > _KEPT_INTACT:
-            with suppress(OSError):  # locked pages cannot be released
-                _quarantine[-_KEPT_INTACT - 1].madvise(mmap.MADV_DONTNEED)
-        if len(_quarantine) > _LONGEST_QUARANTINE:
-            self._idle.append(_quarantine.popleft())
+# The SDK's threads may outlive any backend.
+_never_unmapped: set[_Arena] = set()

@@ -3,7 +3,9 @@
 import ctypes
 import re
 import threading
+import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -249,7 +251,7 @@ def test_buffer_that_the_sdk_may_still_write_to_is_not_used_again(sdk, engine, c
             ctypes.memset(address, 0x55, size)
         return count
 
-    for _ in range(10):  # more than are kept with their pages
+    for _ in range(10):
         sdk.hooks["read"] = give_up
         assert engine.load(connector, chain(4)).blocks == 0
         sdk.hooks["read"] = write_late
@@ -271,19 +273,69 @@ def test_buffers_given_up_to_a_full_store_do_not_count_as_memory(sdk, engine, co
     assert committed_bytes() - before < 512 << 20
 
 
-def test_buffers_that_the_sdk_has_locked_can_be_given_up(sdk, engine, connector):
-    def lock_and_refuse(call, proceed):
-        assert ctypes.CDLL(None).mlock(ctypes.c_void_p(call.pieces[0][0][0]), ctypes.c_size_t(1)) == 0
-        return 0
+def test_faults_neither_move_the_buffers_nor_use_them_up(sdk, engine, connector):
+    sdk.hooks["write"] = lambda call, proceed: 0
+    assert {engine.save(connector, chain(1)).reason for _ in range(64)} == {"full"}
+    assert len({call.pieces[0][0] for call in calls(sdk, "write")}) == 13
+    del sdk.hooks["write"]
+    assert (engine.save(connector, chain(4)).blocks, engine.load(connector, chain(4)).blocks) == (4, 4)
+    assert not sdk.misuses
 
-    sdk.hooks["write"] = lock_and_refuse
-    assert {engine.save(connector, chain(1)).reason for _ in range(8)} == {"full"}
+
+def test_each_block_geometry_has_a_namespace_of_its_own(sdk, engine, connector):
+    for each in (engine, Engine(piece_bytes=64), Engine(block_size=4), Engine(dtype="int8")):
+        prefix = kvc.Prefix.from_tokens(range(BLOCK), each.cache.layout.block_size)
+        assert each.save(connector.with_cache(each.cache), prefix).blocks
+    names = [call.instance.namespace for call in calls(sdk, "write")]
+    assert names == ["default_ns-16x8256", "default_ns-16x192", "default_ns-4x8256", "default_ns-16x8256"]
 
 
-def test_read_that_hangs_ends_at_the_deadline_and_its_late_bytes_go_nowhere(sdk, engine, connector, fast_forward):
+def test_a_second_read_of_an_instance_waits_for_the_first(sdk, engine, connector):
+    engine.save(connector, chain(2))
+    entered, released = threading.Event(), threading.Event()
+    sdk.hooks["read"] = lambda call, proceed: entered.set() or (released.wait() and proceed())
+    first = connector.load_async(chain(2), engine.ids)
+    try:
+        assert entered.wait(60)
+        assert connector.load(chain(2), engine.ids[2:], timeout=0.2).reason == "timeout"
+        assert len(calls(sdk, "read")) == 1
+        third = connector.load_async(chain(2), engine.ids[4:])
+    finally:
+        released.set()
+    assert (first.result().blocks, third.result().blocks) == (2, 2)
+
+
+def test_instances_are_stopped_once_when_dropped_or_closed_but_not_during_a_call(sdk, engine, monkeypatch):
+    monkeypatch.setenv("FAKE_AS_SHAPE", "config")
+    monkeypatch.setattr("kvconnector_attentionstore.instances._MOST_INSTANCES", 2)
+    entered, released = threading.Event(), threading.Event()
+    with engine.connect(timeout=60) as connector:
+        sdk.hooks["write"] = lambda call, proceed: entered.set() or (released.wait() and proceed())
+        saving = connector.save_async(chain(1), engine.compute(chain(1)))
+        try:
+            assert entered.wait(60)
+            for weights in "abc":
+                assert connector.with_cache(engine.cache, kvc.ModelIdentity(weights)).lookup(chain(1)) == 0
+            assert len(calls(sdk, "construct")) - len(calls(sdk, "stop")) == 2 + 1
+        finally:
+            released.set()
+        assert saving.result().blocks == 1
+    made, stopped = ([id(call.instance) for call in calls(sdk, verb)] for verb in ("construct", "stop"))
+    assert sorted(made) == sorted(stopped)
+
+
+def test_read_that_hangs_ends_at_the_deadline_and_its_late_bytes_go_nowhere(sdk, engine, connector, fast_forward, monkeypatch):
+    def hang(call, proceed):
+        now = time.monotonic
+        monkeypatch.setattr("kvconnector_attentionstore.instances.time", SimpleNamespace(monotonic=lambda: now() + 100))
+        monkeypatch.setattr(sdk, "time", SimpleNamespace(monotonic=lambda: now() + 100))
+        fast_forward(connector, 100)
+        released.wait()
+        return proceed()
+
     engine.save(connector, chain(4))
     released = threading.Event()
-    sdk.hooks["read"] = lambda call, proceed: fast_forward(connector, 100) or (released.wait() and proceed())
+    sdk.hooks["read"] = hang
     assert connector.load(chain(4), engine.ids, timeout=100).reason == "timeout"
     del sdk.hooks["read"]
     assert engine.load(connector, chain(4)).blocks == 4

@@ -64,6 +64,9 @@ def test_sdk_that_is_asked_for_and_does_not_import_is_refused_with_the_cause(bro
         ("AS_WRITE_SLICE_TIMEOUT", "-1"),
         ("AS_WRITE_TOTAL_TIMEOUT", "nan"),
         ("AS_SDK_SHAPE", "round"),
+        ("AS_SDK_H2H_COPY", "maybe"),
+        ("AS_SDK_GPU_COUNT", "-1"),
+        ("AS_SDK_READ_OLD_NAMESPACE", "maybe"),
     ],
 )
 def test_bad_value_is_refused_by_name(monkeypatch, name, value):
@@ -90,7 +93,7 @@ def test_variables_are_read_from_the_env_file_too(sdk, tmp_path):
     (tmp_path / "env").write_text("AS_NAMESPACE=team\r\nAS_MODEL_VERSION=v7\r\nENABLE_EP_DP_IN_FD=no\r\n")
     Engine().connect(env_file=tmp_path / "env").close()
     instances = {call.instance for call in sdk.calls}
-    assert {(who.namespace, who.pod_name, who.model_version[:3]) for who in instances} == {
+    assert {(who.namespace.partition("-")[0], who.pod_name, who.model_version[:3]) for who in instances} == {
         ("team", "default_pod", "v7-")
     }
 
@@ -131,6 +134,32 @@ def test_build_that_refuses_none_gets_empty_values(sdk, monkeypatch):
     monkeypatch.setenv("FAKE_AS_REFUSES_NONE", "1")
     monkeypatch.setenv("AS_SDK_REFUSES_NONE", "yes")
     round_trip()
+
+
+@pytest.mark.parametrize("shape", ["cuda", "config"])
+def test_host_copy_and_the_gpu_count_can_be_set(sdk, monkeypatch, shape):
+    variables = {"FAKE_AS_SHAPE": shape, "FAKE_AS_NO_H2H": "1", "AS_SDK_H2H_COPY": "off", "AS_SDK_GPU_COUNT": "8"}
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    round_trip()
+    assert {call.instance.gpu_count for call in sdk.calls} == {8}
+
+
+def test_service_that_refuses_the_old_namespace_serves_all_the_same(sdk, caplog):
+    def construct(call, proceed):
+        if call.instance.namespace == "default_ns":
+            raise sdk.AttentionStoreSDKError("registered with another layout")
+        proceed()
+
+    sdk.hooks["construct"] = construct
+    round_trip()
+    assert not caplog.records
+
+
+def test_old_namespace_is_left_alone_on_request(sdk, monkeypatch):
+    monkeypatch.setenv("AS_SDK_READ_OLD_NAMESPACE", "off")
+    round_trip()
+    assert "default_ns" not in {call.instance.namespace for call in sdk.calls}
 
 
 def refuse(sdk, text, times):

@@ -47,15 +47,18 @@ class _Plain:
 
 class _Cuda(_Plain):
     def __init__(self, *leading, attention_type, enable_as_kv_rw, gpu_count):
-        require((attention_type, enable_as_kv_rw, gpu_count) == (_AttentionType.MHA, True, 0), "other options")
-        self._who = Instance(*leading)
+        require((attention_type, enable_as_kv_rw) == (_AttentionType.MHA, True), "other options")
+        if len(leading) != 11:
+            raise TypeError("11 positional arguments are needed")
+        self._who = Instance(*leading, gpu_count)
 
     def read(self, layers, tokens, start, k, v, ids, timeout, /, *, remote_addrs):
         require(remote_addrs == ("" if os.environ.get("FAKE_AS_REFUSES_NONE") else None), "remote_addrs")
         return super().read(layers, tokens, start, k, v, ids, timeout)
 
     def write(self, layers, tokens, start, k, v, ids, timeout, /, *, h2h_copy, params):
-        require(h2h_copy is False and params == ({} if os.environ.get("FAKE_AS_REFUSES_NONE") else None), "params")
+        service.require_host_copy(h2h_copy)
+        require(params == ({} if os.environ.get("FAKE_AS_REFUSES_NONE") else None), "params")
         return super().write(layers, tokens, start, k, v, ids, timeout)
 
 
@@ -86,7 +89,7 @@ class _Config:
         require(enable_as_kv_rw is True, "reads and writes are not enabled")
         names = (pod.namespace, pod.pod_name, pod.model_version)
         sizes = (model.layer_num, model.block_token_size, model.k_bytes, model.v_bytes)
-        self._who = Instance(*names, model.shard_id, model.shard_num, *sizes, pod.device_id, pod.dp_id)
+        self._who = Instance(*names, model.shard_id, model.shard_num, *sizes, pod.device_id, pod.dp_id, pod.gpu_count)
 
     def match(self, request, /):
         return service.match(Call("match", self._who, timeout=request.timeout, hash_ids=request.hash_ids))
@@ -96,8 +99,12 @@ class _Config:
         return self._move("read", request)
 
     def write(self, request, /):
-        require((request.params, request.h2h_copy) == ({}, False), "params")
+        service.require_host_copy(request.h2h_copy)
+        require(request.params == {}, "params")
         return self._move("write", request)
+
+    def stop(self):
+        service.stop(self._who)
 
     def _move(self, verb, request):
         call = Call(verb, self._who, timeout=request.timeout, hash_ids=request.blocks.hash_ids)
