@@ -19,7 +19,7 @@ _MOST_SCOPES = 256  # read from one tier
 def log_near_misses(
     settings: Settings, backends: Sequence[GuardedBackend], scopes: Sequence[Scope], sampled: Sequence[Scope]
 ) -> None:
-    """Log a warning if `backends` hold none of the caller's `scopes`, but do hold a similar scope.
+    """Log a warning if `backends` hold none of the caller's `scopes`, but do hold a similar one in its namespace.
 
     `sampled` are the same scopes under the sampled digest of the weights. Only backends that can list their scopes are
     searched. This never raises, and a slow search goes on in the background after it returns.
@@ -35,7 +35,9 @@ def _search(
     if any(tier.holds(scope) for tier in tiers for scope in {*scopes, *sampled}):
         return
     stored = {scope for tier in tiers for scope in tier.scopes(_MOST_SCOPES)}
-    near = [there for there in stored if differences.are_near(there, scopes[0])]
+    # Another namespace is another tenant's: sharing nothing with it is no fault, and its names are not for this log.
+    ours = [there for there in stored if there.namespace == scopes[0].namespace]
+    near = [there for there in ours if differences.are_near(there, scopes[0])]
     compared = [(_compare(there, scopes), there) for there in near]
     if not compared or not all(found for found, _ in compared):
         return

@@ -37,8 +37,7 @@ def test_connect_names_what_keeps_it_from_the_stored_blocks(hint):
     assert hint(layout={"dtype": "bfloat16"}) == ""
     assert "but block size 16 there and 32 here (" in hint(layout={"block_size": 32, "piece_bytes": 8192})
     assert "but shard 'heads 1/2' there and 'heads 1/1' here (" in hint(layout={"shard": "heads 1/1", "piece_bytes": 8})
-    assert "but namespace 'default' there and '\\x1b[2J' here" in hint(namespace="\x1b[2J")
-    assert "KVC_WEIGHTS_VERSION unset there and '2' here" in hint(weights_version="2")
+    assert "KVC_WEIGHTS_VERSION unset there and '\\x1b[2J' here" in hint(weights_version="\x1b[2J")
     assert "but rope_theta 10000 there and 5 here" in hint(replace(LLAMA, config=LLAMA.config.replace("10000", "5")))
     assert "rope_theta 10000 there and unset here (see" in hint(replace(LLAMA, config=""))
     assert "'llama': other weights" in hint(replace(LLAMA, weights="fine-tuned"))
@@ -53,6 +52,18 @@ def test_connect_is_silent_about_its_own_blocks_its_other_ranks_and_other_models
     with own.connect(LLAMA) as connector:
         own.save(connector, chain(1))
     assert hint(layout={"dtype": "bfloat16"}) == ""
+
+
+def test_connect_says_nothing_of_another_tenants_blocks(hint):
+    assert hint(namespace="tenant") == ""
+    assert hint(layout={"dtype": "bfloat16"}, namespace="tenant") == ""
+
+
+@pytest.mark.parametrize("backend", ["attentionstore", "local,attentionstore", "attentionstore,local"])
+def test_the_records_of_an_embedded_attentionstore_are_no_near_miss(hint, monkeypatch, backend):
+    monkeypatch.setenv("AS_DRIVER", "embedded")
+    for namespace in ("fresh", "fresh", "second"):
+        assert hint(backend=backend, namespace=namespace) == ""
 
 
 def test_a_search_that_hangs_and_then_fails_does_not_hold_up_connect(monkeypatch):
