@@ -71,7 +71,9 @@ class PositionalClient:
         shard_id, shard_num = 0, 1  # the shard is part of the model version
         leading = (who.namespace, who.pod_name, who.model_version, shard_id, shard_num, len(_LAYERS), who.block_size)
         sizes = [who.half] * (2 if cuda else 1)
-        options = {"attention_type": library.mha, "enable_as_kv_rw": True, "gpu_count": own.sdk_gpu_count} if cuda else {}
+        options = (
+            {"attention_type": library.mha, "enable_as_kv_rw": True, "gpu_count": own.sdk_gpu_count} if cuda else {}
+        )
         self._sdk = library.sdk.AttentionStoreSDK(*leading, *sizes, who.device_id, who.dp_id, **options)
 
     def match(self, tokens: Sequence[int], start: int, timeout: float) -> Any:

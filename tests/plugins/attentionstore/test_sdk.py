@@ -324,7 +324,9 @@ def test_instances_are_stopped_once_when_dropped_or_closed_but_not_during_a_call
     assert sorted(made) == sorted(stopped)
 
 
-def test_read_that_hangs_ends_at_the_deadline_and_its_late_bytes_go_nowhere(sdk, engine, connector, fast_forward, monkeypatch):
+def test_read_that_hangs_ends_at_the_deadline_and_its_late_bytes_go_nowhere(
+    sdk, engine, connector, fast_forward, monkeypatch
+):
     def hang(call, proceed):
         now = time.monotonic
         monkeypatch.setattr("kvconnector_attentionstore.instances.time", SimpleNamespace(monotonic=lambda: now() + 100))
