@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 import kvconnector as kvc
-from kvconnector_fastdeploy import startup
-from kvconnector_fastdeploy.preflight import check
+from kvconnector_fastdeploy import engines, startup, supervisor
+from kvconnector_fastdeploy.preflight import check, warn_of_ignored_settings
 from kvconnector_fastdeploy.server import Server
 
 MODULE = "fastdeploy.cache_manager.prefix_cache_manager"
@@ -36,7 +36,10 @@ def guard(module: ModuleType) -> None:
     def construct_and_check(self: Any, config: Any, *arguments: Any, **keywords: Any) -> None:
         self._kvconnector_server = Server.from_config(config)
         if self._kvconnector_server:
-            check(self._kvconnector_server)
+            with supervisor.reporting():
+                check(self._kvconnector_server)
+            warn_of_ignored_settings()
+            engines.guard()
         construct(self, config, *arguments, **keywords)
 
     manager.__init__ = construct_and_check

@@ -3,11 +3,12 @@
 import inspect
 import logging
 import os
+import sys
 from types import ModuleType
 from typing import Any
 
 import kvconnector as kvc
-from kvconnector_fastdeploy import cache_manager, launch
+from kvconnector_fastdeploy import cache_manager, engines, launch, logs, supervisor
 from kvconnector_fastdeploy.imports import on_import
 from kvconnector_fastdeploy.keys import KeyStore
 from kvconnector_fastdeploy.preflight import check
@@ -17,6 +18,7 @@ from kvconnector_fastdeploy.tokens import TokenStore
 logger = logging.getLogger("kvconnector")
 
 _FACTORY = "fastdeploy.cache_manager.transfer_factory"
+_MANY_SERVERS = "fastdeploy.entrypoints.openai.multi_api_server"
 _BATCH = ("keys", "target_locations", "target_sizes")
 # For each method, how many arguments FastDeploy passes by position or, where it passes them by keyword, their names.
 _EXPECTED: dict[str, tuple[type, dict[str, int | tuple[str, ...]]]] = {
@@ -25,23 +27,25 @@ _EXPECTED: dict[str, tuple[type, dict[str, int | tuple[str, ...]]]] = {
 }
 
 
-def register() -> None:
-    """Install the plugin, if FD_PLUGINS names `kvconnector`. FastDeploy calls this entry point in every process.
-
-    Raises `ConfigError`, which stops the launch, for a configuration that is already known not to work.
-    """
+def install() -> None:
+    """Do the work of `kvconnector_fastdeploy.register`."""
     if "kvconnector" not in (name.strip() for name in os.environ.get("FD_PLUGINS", "").split(",")):
         return
     if os.environ.get("ENABLE_V1_KVCACHE_MANAGER", "").strip() not in ("", "0"):
         raise kvc.ConfigError(
             "kvconnector works with FastDeploy's default cache manager: unset ENABLE_V1_KVCACHE_MANAGER"
         )
+    on_import(logs.MODULE, logs.use_console_logger)
     if server := Server.from_command_line():
-        check(server)
+        with supervisor.reporting():
+            check(server)
         server.publish()
+    if _MANY_SERVERS in sys.orig_argv:
+        supervisor.listen()
     launch.set_scale_dtype()
     on_import(_FACTORY, _replace_classes)
     on_import(cache_manager.MODULE, cache_manager.guard)
+    on_import(engines.ASYNC_MODULE, engines.guard_async)
 
 
 def _replace_classes(factory: ModuleType) -> None:
@@ -54,7 +58,7 @@ def _replace_classes(factory: ModuleType) -> None:
             )
     for name, ours in pending.items():
         setattr(factory, name, ours)
-        logger.info("kvconnector has replaced FastDeploy's %s in process %d", name, os.getpid())
+        logger.debug("kvconnector has replaced FastDeploy's %s in process %d", name, os.getpid())
 
 
 def _difference(theirs: Any, name: str) -> str | None:

@@ -90,7 +90,9 @@ class Launch:
         # contain it.
         if server and (facts.quantization is None or quantization_name(facts.quantization) != server.quantization):
             if facts.quantization is not None:
-                logger.warning("FD_KVC_QUANTIZATION is ignored: the server's quantization is %s", server.quantization)
+                logger.warning(
+                    "FD_KVC_QUANTIZATION is ignored, as the server's quantization is %s: unset it", server.quantization
+                )
             facts = facts.model_copy(update={"quantization": server.quantization})
         return cls(facts, options, server)
 
@@ -156,8 +158,7 @@ class Launch:
             # A blank overrides KVC_LOCK_FILE with none: the engine holds that lock while it waits for this process.
             lock_file=" ",
         )
-        # A warning, so that it shows at any log level.
-        logger.warning(
+        logger.info(
             "kvconnector is serving as FastDeploy's %s for %s, on the backend %s",
             replaced,
             cache.layout.shard,

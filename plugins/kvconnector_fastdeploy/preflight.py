@@ -15,12 +15,17 @@ class _Variables(EnvSettings):
     fd_pd_transfer_via_storage: Flag = False
 
 
+def warn_of_ignored_settings() -> None:
+    if Settings.load().audit:
+        logging.getLogger("kvconnector").warning(
+            "KVC_AUDIT is ignored, as only vLLM and transformers can audit: unset it"
+        )
+
+
 def check(server: Server) -> None:
     """Raise `ConfigError` if it is clear, before the model is loaded, that kvconnector cannot serve `server`."""
     settings, folder = Settings.load(), Path(server.model).expanduser()
     Facts.load()
-    if settings.audit:
-        logging.getLogger("kvconnector").warning("KVC_AUDIT is ignored: only vLLM and transformers can audit hits")
     if server.replays_routing:
         raise kvc.ConfigError(NO_ROUTING_REPLAY)
     if (server.has_dynamic_weights or server.loader == "dummy") and settings.weights_version is None:

@@ -54,7 +54,8 @@ def options(folder, **changes):
 
 def python(*arguments, **streams):
     """Start an interpreter in which the stand-in is `fastdeploy`."""
-    environment = os.environ | {"PYTHONPATH": str(STAND_IN), "OMP_NUM_THREADS": "1"}
+    path = os.pathsep.join(filter(None, [str(STAND_IN), os.environ.get("PYTHONPATH")]))
+    environment = os.environ | {"PYTHONPATH": path, "OMP_NUM_THREADS": "1"}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, **streams}
     return subprocess.Popen([sys.executable, *map(str, arguments)], env=environment, text=True, **pipes)
 

@@ -17,7 +17,7 @@ REPLAY = {"enable_routing_replay": True}
 
 
 def transfer_logs(model):
-    return sorted(path.name for path in model.with_name("log").glob("*.log"))
+    return sorted(path.name for path in model.with_name("log").glob("launch_*.log"))
 
 
 @pytest.mark.parametrize("way", ["flag", "abbreviated", "file", "keyword"])

@@ -6,10 +6,12 @@ still being imported. Paddle takes seconds to import, so without --paddle only i
 
 import os
 import sys
+import traceback
 from importlib.metadata import entry_points
 from types import SimpleNamespace
 
-import fastdeploy.cache_manager.prefix_cache_manager  # noqa: F401
+import fastdeploy.cache_manager.prefix_cache_manager
+import fastdeploy.utils  # noqa: F401
 
 if "--paddle" in sys.argv:
     import paddle  # noqa: F401
@@ -19,4 +21,9 @@ else:
 
 for entry in entry_points(group="fastdeploy.reasoning_parser_plugins"):
     if entry.name in os.environ.get("FD_PLUGINS", "").split(","):
-        entry.load()()
+        try:
+            plugin = entry.load()
+        except Exception:  # noqa: BLE001 - FastDeploy goes on without a plugin that it cannot import
+            traceback.print_exc()
+        else:
+            plugin()

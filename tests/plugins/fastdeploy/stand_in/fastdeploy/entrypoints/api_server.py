@@ -5,11 +5,14 @@ As in FastDeploy, an option can be abbreviated or come from the file in --config
 
 import argparse
 import json
+import os
 import sys
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
-from fastdeploy.cache_manager.prefix_cache_manager import PrefixCacheManager
+from fastdeploy.engine.async_llm import EngineServiceClient
+from fastdeploy.engine.engine import LLMEngine
 
 
 def serve(model, kvcache_storage_backend=None, quantization=None, routing_replay_config=None, **options):
@@ -23,13 +26,18 @@ def serve(model, kvcache_storage_backend=None, quantization=None, routing_replay
             dynamic_load_weight=options.get("dynamic_load_weight", False),
         ),
         plas_attention_config=SimpleNamespace(**options.get("plas_attention_config") or {}),
+        tensor_parallel_size=options.get("tensor_parallel_size", 1),
+        data_parallel_size=options.get("data_parallel_size", 1),
     )
-    manager = PrefixCacheManager(config, options.get("tensor_parallel_size", 1))
-    manager.launch_cache_manager()
+    if os.environ.get("FD_ENABLE_ASYNC_LLM"):
+        EngineServiceClient(config)._start_engine_process()
+        time.sleep(500)
+    (engine := LLMEngine(config)).start()
+    time.sleep(600 if engine.dp_processed else 0)  # for the workers of the other ranks
     print('"ready"', flush=True)
     for line in sys.stdin:
         given = json.loads(line)
-        print(json.dumps(getattr(manager, given.pop("verb"))(**given)), flush=True)
+        print(json.dumps(getattr(engine.manager, given.pop("verb"))(**given)), flush=True)
 
 
 def quantization(text):
@@ -41,6 +49,7 @@ if __name__ == "__main__":
     for name in ("config", "model", "kvcache-storage-backend", "load-choices"):
         parser.add_argument(f"--{name}")
     parser.add_argument("--tensor-parallel-size", type=int)
+    parser.add_argument("--data-parallel-size", type=int)
     parser.add_argument("--quantization", type=quantization)
     parser.add_argument("--routing-replay-config", type=json.loads)
     parser.add_argument("--dynamic-load-weight", action="store_true")

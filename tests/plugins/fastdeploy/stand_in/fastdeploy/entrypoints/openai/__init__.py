@@ -1,0 +1,1 @@
+"""Holds the launcher of several servers, under the name that it has in FastDeploy."""
