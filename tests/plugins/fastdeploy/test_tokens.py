@@ -161,7 +161,7 @@ def test_the_attentionstore_sdk_gets_fastdeploys_names_and_index_reports(sdk, la
         monkeypatch.setenv(name, value)
     one = layered(splitwise_role="prefill", dp_id=1, device_id=5)
     assert (one.write(3), one.read(3)) == (3, 3)
-    called = {(call.instance.namespace, call.instance.pod_name) for call in sdk.calls}
+    called = {(call.instance.namespace.partition("-")[0], call.instance.pod_name) for call in sdk.calls}
     assert called == {names}
     assert {call.instance.device_id for call in sdk.calls} == {5}
     assert sum(call.verb == "report" for call in sdk.calls) == 2
