@@ -3,6 +3,8 @@
 import logging
 from types import ModuleType
 
+from kvconnector.engine import log_through
+
 MODULE = "fastdeploy.utils"
 
 
@@ -11,5 +13,5 @@ def use_console_logger(utils: ModuleType) -> None:
     ours, theirs = logging.getLogger("kvconnector"), utils.console_logger
     if not ours.handlers:
         ours.handlers = list(theirs.handlers)
-        ours.setLevel(ours.level or theirs.getEffectiveLevel())
+        log_through(theirs)
         ours.propagate = False  # the root logger writes to the console too

@@ -25,7 +25,10 @@ def test_attentionstore_sdk_gets_the_golden_names_tokens_and_records(sdk, name):
 
     def described(call):
         who = call.instance
-        instance = [who.namespace, who.model_version, who.shard_id, who.layer_num, who.block_size, who.k_bytes]
+        # Format 1 gives the names that are still read, in AS_NAMESPACE itself. Writes add the geometry to it.
+        namespace, _, geometry = who.namespace.rpartition("-")
+        assert geometry == f"{who.block_size}x{who.k_bytes}"
+        instance = [namespace, who.model_version, who.shard_id, who.layer_num, who.block_size, who.k_bytes]
         records = [file.read_bytes().hex() for file in files(call)]
         return {"instance": repr(instance), "tokens": repr(call.tokens), "start": call.start, "records": records}
 

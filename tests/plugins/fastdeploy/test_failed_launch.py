@@ -126,7 +126,7 @@ def test_log_lines_have_fastdeploys_format_and_come_once_in_each_place(model, mo
         _, console = process.communicate(timeout=120)
     logs = model.with_name("log")
     eventually(lambda: "is serving" in (logs / "console.log").read_text())
-    ignored, serving, opened = "KVC_AUDIT is ignored", "kvconnector is serving", "the local backend opened"
+    ignored, serving, opened = "KVC_AUDIT is ignored", "kvconnector is serving", "kvconnector: storing KV in local"
     for text, expected in (
         (console, [ignored]),
         ((logs / "launch_cache_transfer_manager_0.log").read_text(), [opened, serving]),
