@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from vllm import envs
 from vllm.model_executor.model_loader import get_model_loader
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
 import kvconnector as kvc
 from kvconnector_vllm.common.call_stack import callers
+from kvconnector_vllm.common.downloads import downloaded
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,9 @@ def _workers() -> Iterator[Any]:
 def _checkpoint(source: Any, load_config: Any) -> Checkpoint:
     is_download = not Path(source.model_or_path).is_dir()
     try:
-        folder = _downloaded(source, load_config) if is_download else source.model_or_path
+        folder = source.model_or_path
+        if is_download:
+            folder = downloaded(folder, source.revision, load_config.download_dir)
         files = None
         if isinstance(loader := get_model_loader(load_config), DefaultModelLoader):
             options = source.subfolder, source.revision, source.fall_back_to_pt, source.allow_patterns_overrides
@@ -76,17 +78,3 @@ def _checkpoint(source: Any, load_config: Any) -> Checkpoint:
     except (OSError, RuntimeError, ValueError) as error:
         raise kvc.ConfigError(f"the weights of {source.model_or_path!r} cannot be found: {error}") from None
     return Checkpoint(Path(folder), files, is_download)
-
-
-def _downloaded(source: Any, load_config: Any) -> str:
-    """Return the downloaded copy without asking the hub, which may have a newer revision or be unreachable."""
-    options = {"revision": source.revision, "local_files_only": True}
-    if envs.VLLM_USE_MODELSCOPE:
-        from modelscope.hub.snapshot_download import snapshot_download as from_modelscope
-
-        return str(from_modelscope(source.model_or_path, **options))
-    from huggingface_hub import snapshot_download
-
-    # vLLM downloads only some of a repository's files, so none is required to be there.
-    options.update(cache_dir=load_config.download_dir, ignore_patterns="*")
-    return str(snapshot_download(source.model_or_path, **options))

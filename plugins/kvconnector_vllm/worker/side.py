@@ -245,6 +245,8 @@ class WorkerSide:
         if job.adapter and self._adapters.contradicts(job.adapter):
             logger.warning_once("A LoRA adapter's files changed after it was loaded, so kvconnector leaves it out.")
             return _ended(_NOTHING)
+        if job.adapter and verb == "load" and not self._adapters.will_compute_with(job.adapter):
+            return _ended(_NOTHING)
         if not self._is_in_place():
             return _ended(_NOTHING)
         skipped = [job.start * size // group.block_size for group in self._groups.members]

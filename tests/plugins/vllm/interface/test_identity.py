@@ -12,6 +12,7 @@ from vllm.config import LoadConfig, LoRAConfig, ParallelConfig, SpeculativeConfi
 from vllm.lora.request import LoRARequest
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
+from kvconnector_vllm.common.adapters import AdapterFiles
 from kvconnector_vllm.worker import checkpoints
 from tests.digests import Reads
 from tests.plugins.vllm import models
@@ -152,3 +153,7 @@ def test_the_downloaded_copy_is_found_on_the_hub_that_vllm_uses(llama, tmp_path,
         monkeypatch.setenv("VLLM_USE_MODELSCOPE", uses_modelscope)
         (found,) = checkpoints.loaded_by(model, LoadConfig(download_dir=str(tmp_path / "downloads")), None)
         assert found.files == [os.fspath(folder / "model.safetensors")]
+    files = AdapterFiles(LoRAConfig(), {})
+    adapter = models.adapter(shutil.copytree(on_modelscope, tmp_path / "modelscope/models/a--lora/snapshots/master"), 1)
+    assert files.identify(LoRARequest("a", 1, "a/lora")).digest == files.digest(adapter, False)
+    assert files.identify(LoRARequest("a", 1, "a/absent")) is None
