@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, SupportsIndex
 
 from kvconnector.base.pending import Pending
+from kvconnector.base.text_files import MAX_DEPTH, check_depth
 from kvconnector.keys import digest_pairs
 from kvconnector.keys.encoding import canonical_json
 from kvconnector.keys.weights import checkpoint, fingerprint
@@ -192,7 +193,9 @@ def _paths(folder: Path, files: Iterable[str | os.PathLike[str]]) -> set[Path]:
 
 def _relevant(config: Mapping[str, Any]) -> str:
     try:
-        text = json.dumps(dict(config))
-    except TypeError as error:
+        plain = dict(config)
+        check_depth(plain, 2 * MAX_DEPTH)  # a plugin wraps the model's files in levels of its own
+        text = json.dumps(plain)
+    except (TypeError, ValueError) as error:
         raise ValueError(f"config must be plain JSON data: {error}") from None
     return canonical_json(json.loads(text, object_hook=lambda given: {k: given[k] for k in given.keys() - _IRRELEVANT}))

@@ -43,6 +43,8 @@ class Layout:
         object.__setattr__(self, "block_size", whole_number("block_size", self.block_size, 1))
         if self.window is not None:
             object.__setattr__(self, "window", whole_number("window", self.window, 1))
+            if self.window >= 1 << 63:
+                raise ValueError("window must be below 2**63, or None for a group that needs every token")
         if not isinstance(self.chunked, bool) or (self.chunked and self.window is None):
             raise ValueError(f"chunked must be False, or True with the chunk's size as window, not {self.chunked!r}")
         for name in ("variant", "group", "shard"):
@@ -72,7 +74,7 @@ class Layout:
             listed = fields.pop("pieces")
             pieces = tuple(Piece(dtype, size, tuple(shape), tuple(order)) for dtype, size, shape, order in listed)
             return cls(_pieces=pieces, **fields)
-        except (AttributeError, KeyError, TypeError, ValueError) as error:
+        except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
             raise ValueError(f"this text is not a layout from Layout.to_json: {error}") from None
 
     def __repr__(self) -> str:

@@ -81,7 +81,7 @@ class Prefix:
 
         Raises `ValueError` for a wrong argument, or for more than 16,777,216 tokens.
         """
-        block_size = whole_number("block_size", block_size, 1)
+        block_size = within_a_prefix("block_size", block_size, 1)
         items = _ordered(media)
         tokens = _token_array(token_ids, items)
         if _is_paired(adapter):
@@ -116,8 +116,8 @@ class Prefix:
 
         The other arguments and the errors are those of `from_tokens`.
         """
-        block_size = whole_number("block_size", block_size, 1)
-        first_block = whole_number("first_block", first_block)
+        block_size = within_a_prefix("block_size", block_size, 1)
+        first_block = within_a_prefix("first_block", first_block)
         if isinstance(hashes, str | bytes | Set | Mapping) or not isinstance(hashes, Sized):
             raise ValueError("hashes must be a sequence with one hash for each full block")
         end = first_block + _length(hashes)
@@ -234,6 +234,13 @@ class Prefix:
         return f"Prefix({len(self.keys)} blocks of {self.block_size} tokens)"
 
 
+def within_a_prefix(name: str, value: Any, minimum: int = 0) -> int:
+    """Return the argument `name` as an int. Raises `ValueError` unless it is at most the length of a prefix."""
+    if (number := whole_number(name, value, minimum)) > MAX_TOKENS:
+        raise ValueError(f"{name} is too large: a prefix holds at most {MAX_TOKENS:,} tokens")
+    return number
+
+
 def _chain(key: bytes, tokens: NDArray[Any], block_size: int, items: Sequence[Media], first: int) -> tuple[bytes, ...]:
     """Return the keys of the full blocks of `tokens` from block `first` on, given the `key` before them."""
     end = len(tokens) // block_size
@@ -286,7 +293,6 @@ def _root(source: str, block_size: int, salt: str | None, adapter: str | None) -
     for name, value in (("salt", salt), ("adapter", adapter)):
         if value is not None and not isinstance(value, str):
             raise ValueError(f"{name} must be a string or None, not {type(value).__name__}")
-    _check_length(block_size)
     return encoding.digest(source, block_size=block_size, salt=salt, adapter=adapter)
 
 
@@ -303,7 +309,7 @@ def _ordered(media: Iterable[Media] | None) -> tuple[Media, ...]:
     for item in items:
         if not isinstance(item, Media):
             raise ValueError(f"media must hold Media items, not {type(item).__name__}")
-        _check_length(item.offset + item.length)
+        within_a_prefix("the end of a media item", item.offset + item.length)
     items.sort(key=lambda item: item.offset)
     for earlier, later in itertools.pairwise(items):
         if earlier.offset + earlier.length > later.offset:

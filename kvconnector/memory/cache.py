@@ -18,6 +18,7 @@ from kvconnector.base.errors import whole_number
 from kvconnector.base.optional import require
 from kvconnector.base.tensors import dtype_name, is_tensor
 from kvconnector.keys.layout import Layout, Piece
+from kvconnector.keys.prefix import within_a_prefix
 
 if TYPE_CHECKING:
     from kvconnector.memory.gpu.device import DeviceMemory
@@ -71,7 +72,7 @@ class PagedCache:
         if not listed:
             raise ValueError("tensors is empty: pass every K, V and scale tensor")
         pieces = tuple(_piece(tensor, number) for number, tensor in enumerate(listed))
-        layout = Layout(block_size, pieces, variant, group, shard, window, chunked)
+        layout = Layout(within_a_prefix("block_size", block_size, 1), pieces, variant, group, shard, window, chunked)
         counts = sorted({tensor.shape[0] for tensor in listed})
         if len(counts) > 1:
             raise ValueError(f"axis 0 is the block id, so it must be equally long in every tensor, not {counts}")
@@ -112,24 +113,26 @@ class PagedCache:
         bytes, so put the shapes and their order in `variant`. The other arguments are those of `from_tensors`. Raises
         `ValueError` for a wrong argument.
         """
-        num_blocks = whole_number("num_blocks", num_blocks, 1)
+        num_blocks = _addressable("num_blocks", num_blocks, 1)
         if not isinstance(dtype, str) or not dtype:
             raise ValueError(f"dtype must be a name such as 'bfloat16', not {dtype!r}")
         if not isinstance(device, str) or not re.fullmatch(r"cpu|cuda:[0-9]{1,2}", device):
             raise ValueError(f"device must be 'cpu' or a GPU such as 'cuda:0', not {device!r}")
+        if not isinstance(regions, Iterable):
+            raise ValueError(f"regions must be a list of (address, stride, size), not {type(regions).__name__}")
         rows: list[tuple[int, int, int]] = []
         listed = list(itertools.islice(regions, MAX_REGIONS + 1))
         for region in listed:
             if not isinstance(region, Sized) or len(region) != 3 or len(listed) > MAX_REGIONS:
                 raise ValueError(f"regions must be at most {MAX_REGIONS:,} triples of (address, stride, size)")
-            address = whole_number("a region's address", region[0], 1)
-            size = whole_number("a region's size", region[2], 1)
-            stride = whole_number("a region's stride", region[1], size)
+            address = _addressable("a region's address", region[0], 1)
+            size = _addressable("a region's size", region[2], 1)
+            stride = _addressable("a region's stride", region[1], size)
             if address + num_blocks * stride >= 1 << 63:
                 raise ValueError(f"the region at {address:#x} reaches beyond the address space")
             rows.append((address, stride, size))
         pieces = tuple(Piece(dtype, 1, (size,), ()) for _, _, size in rows)
-        layout = Layout(block_size, pieces, variant, group, shard, window)
+        layout = Layout(within_a_prefix("block_size", block_size, 1), pieces, variant, group, shard, window)
         table = np.array(rows, dtype=np.int64)
         if device == "cpu":
             return cls(layout, num_blocks, table, owner)
@@ -184,6 +187,12 @@ class _Placement:
             *map(_DTYPE, tensors),
             *map(methods.data_ptr, self._bases),
         ]
+
+
+def _addressable(name: str, value: Any, minimum: int) -> int:
+    if (number := whole_number(name, value, minimum)) >= 1 << 63:
+        raise ValueError(f"{name} reaches beyond the address space")
+    return number
 
 
 def _storage(tensor: Any) -> int:

@@ -1,8 +1,6 @@
 """Reads a model folder: its configuration, and a digest of each weight tensor."""
 
 import functools
-import hashlib
-import json
 import os
 import pickle
 import re
@@ -16,10 +14,10 @@ from typing import Any, BinaryIO
 
 from kvconnector.base.errors import ConfigError
 from kvconnector.base.optional import require
+from kvconnector.base.text_files import parse_json, read_text
 from kvconnector.keys import encoding
 from kvconnector.keys.weights import fingerprint
-from kvconnector.keys.weights.file_digests import reading
-from kvconnector.settings import read_config_file
+from kvconnector.keys.weights.file_digests import reading, sha256
 from kvconnector.telemetry.logs import printable
 
 _CONFIG_FILES = (
@@ -32,6 +30,8 @@ _CONFIG_FILES = (
 )
 _MAIN_FILES = ("model*.safetensors", "adapter_model.safetensors", "consolidated*.safetensors")
 _TORCH_FILES = ("pytorch_model*.bin", "adapter_model.bin", "consolidated*.pth", "model*.pt")
+_CONFIG_MIB = 16  # a quantized model may list every one of its modules
+_INDEX_MIB = 128
 _MAX_HEADER_BYTES = 100_000_000  # the safetensors format's own limit
 _READERS = 16  # sampling a cold checkpoint waits on seeks, which overlap
 # An old PyTorch file is read into memory whole. The lock goes by process id, as a fork may copy it while it is held.
@@ -62,15 +62,19 @@ def locate(name: str, revision: str | None) -> Path:
 
 def configuration(folder: Path) -> dict[str, Any]:
     """Return each configuration file by name, and a digest of any model code that the folder brings along."""
-    found: dict[str, Any] = {}
-    for path in filter(Path.exists, (folder / name for name in _CONFIG_FILES)):
-        try:
-            found[path.name] = json.loads(read_config_file(path, "the model folder"))
-        except json.JSONDecodeError as error:
-            raise ConfigError(f"{str(path)!r} is not JSON: {error}") from None
+    paths = filter(Path.exists, (folder / name for name in _CONFIG_FILES))
+    found = {path.name: read_json(path) for path in paths}
     if isinstance(config := found.get("config.json"), dict) and "auto_map" in config:
-        found.update((path.name, hashlib.sha256(path.read_bytes()).hexdigest()) for path in folder.glob("*.py"))
+        found.update((path.name, sha256(path)[0].hex()) for path in folder.glob("*.py"))
     return found
+
+
+def read_json(path: Path, most_mib: int = _CONFIG_MIB) -> Any:
+    """Return the content of one of a model's JSON files. Raises `ConfigError` if it is bad or beyond a limit."""
+    try:
+        return parse_json(read_text(path, most_mib))
+    except ValueError as error:
+        raise ConfigError(f"the model's file {str(path)!r} {error}") from None
 
 
 def weight_files(folder: Path) -> set[Path]:
@@ -102,10 +106,10 @@ def are_only_tensors(files: Collection[Path]) -> bool:
     """Say whether safetensors files are just a set of tensors: no name comes twice, and there is no metadata."""
     names: list[str] = []
     for path in (path for path in files if path.suffix == ".safetensors"):
-        with reading(path), path.open("rb") as file:
+        with reading(path, AttributeError, TypeError), path.open("rb") as file:
             header = _header(file)[0]
-        if set(header.pop("__metadata__", None) or ()) - {"format"}:
-            return False
+            if set(header.pop("__metadata__", None) or ()) - {"format"}:
+                return False
         names += header
     return len(set(names)) == len(names)
 
@@ -132,19 +136,23 @@ def indexed_files(folder: Path) -> set[Path]:
     index = folder / "model.safetensors.index.json"
     if not index.exists() or (folder / "model.safetensors").exists():
         return set()
+    content = read_json(index, _INDEX_MIB)
     try:
-        files = {folder / name for name in json.loads(index.read_bytes())["weight_map"].values()}
-    except (AttributeError, KeyError, OSError, TypeError, ValueError) as error:
+        files = {folder / name for name in set(content["weight_map"].values())}
+        # A streamed or dummy load leaves an index without any of its files.
+        return files if any(map(Path.exists, files)) else set()
+    except (AttributeError, KeyError, OSError, TypeError) as error:
         raise ConfigError(f"{str(index)!r} is not an index of weights: {printable(error)}") from None
-    # A streamed or dummy load leaves an index without any of its files.
-    return files if any(map(Path.exists, files)) else set()
 
 
 def _header(file: BinaryIO) -> tuple[Any, int]:
     size = int.from_bytes(file.read(8), "little")
     if size > min(_MAX_HEADER_BYTES, os.fstat(file.fileno()).st_size - 8):
         raise ValueError("it is not a safetensors file")
-    return json.loads(file.read(size)), size
+    try:
+        return parse_json(file.read(size).decode("utf-8-sig")), size
+    except ValueError as error:
+        raise ValueError(f"its header {error}") from None
 
 
 def _safetensors_digests(path: Path, full: bool) -> list[bytes]:
@@ -155,11 +163,15 @@ def _safetensors_digests(path: Path, full: bool) -> list[bytes]:
         header.pop("__metadata__", None)
         if not full:
             os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
-        digests = []
+        digests, claimed = [], 0
         for name, entry in header.items():
+            if list(map(type, entry["data_offsets"])) != [int, int] or not isinstance(entry["dtype"], str):
+                raise ValueError(f"the tensor {name!r} lacks its dtype or its two offsets")
             begin, end = (8 + header_size + offset for offset in entry["data_offsets"])
             if not 0 <= begin <= end <= file_size:
                 raise ValueError(f"it ends before the tensor {name!r} does")
+            if (claimed := claimed + end - begin) > file_size:  # or a small file could take hours to read
+                raise ValueError("its tensors overlap")
             parts = (os.pread(descriptor, size, begin + at) for at, size in fingerprint.spans(end - begin, full))
             digests.append(fingerprint.of_tensor(name, entry["dtype"], entry["shape"], parts))
         return digests

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from kvconnector.base import defaults
 from kvconnector.base.errors import ConfigError
+from kvconnector.base.lazy import cached_property
 from kvconnector.keys import digest_pairs, encoding
 from kvconnector.keys.weights import checkpoint, file_digests, fingerprint
 from kvconnector.keys.weights.file_digests import Remembered, Task, WeightFile
@@ -48,14 +49,19 @@ class WeightDigest:
 
     def result(self) -> str:
         """Return the digest as `ModelIdentity.weights` holds it. Raises `ConfigError` if a file changes meanwhile."""
-        mode, version = self._settings.fingerprint, self._settings.weights_version
-        digests = [*self._read(), *self._index, *(self._samples if mode == "sampled" else ())]
+        return self.under(self._settings.weights_version)
+
+    def under(self, version: str | None) -> str:
+        """Return what `result` would with KVC_WEIGHTS_VERSION set to `version`. The files are read only once."""
+        mode = self._settings.fingerprint
+        digests = [*self._digests, *self._index, *(self._samples if mode == "sampled" else ())]
         whole = of_digests(digests, version, repr(str(self._folder)))
         if mode != "auto" or not (self._samples and self._has_same_files):
             return whole
         return digest_pairs.join(whole, fingerprint.combine(self._samples, version))
 
-    def _read(self) -> list[bytes]:
+    @cached_property
+    def _digests(self) -> list[bytes]:
         if self._remembered:
             results = self._remembered.compute(self._tasks, min(_MOST_THREADS, len(os.sched_getaffinity(0))))
         else:
