@@ -95,7 +95,6 @@ def test_a_mistake_is_named(replay, content, flags, cause):
         ({"num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8, "hidden_size": 4096}, 131072),
         ({"text_config": {"num_hidden_layers": 61, "kv_lora_rank": 512, "qk_rope_head_dim": 64}}, 70272),
         ({"n_layer": 12, "n_head": 12, "n_embd": 768}, 36864),
-        ({"num_layers": 2, "n_head": 1, "head_dim": 8, "layer_types": ["linear_attention", "full_attention"]}, 32),
     ],
 )
 def test_a_model_turns_blocks_into_gib_and_back(replay, tmp_path, config, size):

@@ -56,7 +56,7 @@ def test_the_history_forgets_its_oldest_marks(monkeypatch):
 def test_prefetching_the_queue_moves_hits_from_the_disk_to_dram():
     trace = chains(chat(600))
     result = runs.with_queue(trace, "lru", 200, 16, 10**6, 8, lambda _: None)
-    assert result["hit_rate_with_disk"] == pytest.approx(1 - runs.distinct_blocks(trace) / sum(map(len, trace)))
+    assert result["hit_rate_with_disk"] == pytest.approx(1 - len(set().union(*trace)) / sum(map(len, trace)))
     assert result["dram_share"] < 0.5
     assert result["dram_share_with_prefetch"] > 0.99
 

@@ -110,6 +110,8 @@ class _Baseline:
             entry = heapq.heappop(self._lowest)
             if self._blocks.get(entry[2]) is entry:
                 del self._blocks[entry[2]]
+        if len(self._lowest) > 2 * len(self._blocks):
+            self._lowest = sorted(self._blocks.values())
 
 
 class Fifo(_Baseline):

@@ -17,7 +17,7 @@ _MOST = 1 << 40
 
 
 def replay(
-    trace: Annotated[Path, typer.Argument(help="Requests in Mooncake's JSON Lines, plain or gzipped.")],
+    trace: Annotated[Path, typer.Argument(help="Mooncake, AIPerf, Dynamo or Qwen-Bailian JSON Lines, or gzipped.")],
     capacity_blocks: Annotated[
         list[int] | None, typer.Option(min=1, max=_MOST, help="A capacity to try, or several. By default, a range.")
     ] = None,
@@ -29,7 +29,12 @@ def replay(
         str | None, typer.Option(help="A folder, a Hub id or a shape of `bench`, for sizes in GiB.")
     ] = None,
     bytes_per_token: Annotated[str | None, typer.Option(help="In place of --model: a size, such as 128KiB.")] = None,
-    block_tokens: Annotated[int, typer.Option(min=1, max=1 << 24, help="The tokens that one id stands for.")] = 512,
+    block_tokens: Annotated[
+        int | None, typer.Option(min=1, max=1 << 24, help="The tokens that one id stands for. Usually 512.")
+    ] = None,
+    trace_format: Annotated[
+        traces.Format | None, typer.Option(help="Whether a session's turn holds its whole prompt, or what it adds.")
+    ] = None,
     queue: Annotated[
         int | None, typer.Option(min=1, help="Also replay over a disk, with so many queued requests prefetched.")
     ] = None,
@@ -48,12 +53,19 @@ def replay(
         raise ValueError("--disk-blocks is for the replay with a queue: add --queue")
     if plot:
         chart.check(plot)
-    token_bytes = _token_bytes(model, bytes_per_token)
-    block_bytes = token_bytes and token_bytes * block_tokens
-    capacities = [*(capacity_blocks or ()), *(_in_blocks(size, block_bytes) for size in capacity or ())]
+    token = _token_size(model, bytes_per_token)
+    token_bytes = token.bytes if token else None
+    if capacity and not token:
+        raise ValueError(
+            "--capacity needs the size of a token: add --model or --bytes-per-token, or use --capacity-blocks"
+        )
+    capacity_bytes = {text: _size("--capacity", text) for text in capacity or ()}
     with terminal.progress("Reading"):
-        chains = traces.read(trace, block_tokens)
-    blocks, distinct = sum(map(len, chains)), runs.distinct_blocks(chains)
+        read = traces.read(trace, block_tokens, trace_format)
+    chains, block_tokens, distinct = read.chains, read.block_tokens, read.distinct_blocks
+    block_bytes = token_bytes and token_bytes * block_tokens
+    capacities = [*(capacity_blocks or ()), *(_in_blocks(*size, block_bytes or 1) for size in capacity_bytes.items())]
+    blocks = sum(map(len, chains))
     tried = [(name, size) for name in policies for size in dict.fromkeys(capacities or _range_up_to(distinct))]
     report: dict[str, Any] = {
         "requests": len(chains),
@@ -62,6 +74,7 @@ def replay(
         "bytes_per_token": token_bytes,
         "ceiling": 1 - distinct / blocks,
         "results": [],
+        "notes": [*read.notes, *(token.notes if token else ())],
     }
     passes = sum(3 if queue and name in caches.LOCAL_POLICIES else 1 for name, _ in tried)
     with terminal.progress("Replaying", passes * len(chains)) as advance:
@@ -83,10 +96,10 @@ def replay(
         chart.draw(plot, report, printable(trace.name + (f", {model}" if model else "")), block_bytes)
 
 
-def _token_bytes(model: str | None, size: str | None) -> int | None:
+def _token_size(model: str | None, size: str | None) -> sizes.TokenSize | None:
     if size is not None:
-        return _size("--bytes-per-token", size)
-    return None if model is None else sizes.bytes_per_token(model)
+        return sizes.TokenSize(_size("--bytes-per-token", size))
+    return None if model is None else sizes.of_model(model)
 
 
 def _size(flag: str, text: str) -> int:
@@ -98,13 +111,9 @@ def _size(flag: str, text: str) -> int:
         raise ValueError(f"{flag} {text!r} is not valid: {error}") from None
 
 
-def _in_blocks(size: str, block_bytes: int | None) -> int:
-    if not block_bytes:
-        raise ValueError(
-            "--capacity needs the size of a token: add --model or --bytes-per-token, or use --capacity-blocks"
-        )
-    if not (blocks := _size("--capacity", size) // block_bytes):
-        raise ValueError(f"--capacity {size!r} is less than one block, which is {units.size(block_bytes)}: use more")
+def _in_blocks(text: str, size: int, block_bytes: int) -> int:
+    if not (blocks := size // block_bytes):
+        raise ValueError(f"--capacity {text!r} is less than one block, which is {units.size(block_bytes)}: use more")
     return min(blocks, _MOST)
 
 
@@ -138,3 +147,5 @@ def _show(report: dict[str, Any]) -> None:
         f"{units.counted(report['requests'], 'request')} with {units.counted(report['blocks'], 'full block')} of "
         f"{report['block_tokens']} tokens. Unlimited memory would hit {report['ceiling']:.4f}."
     )
+    for note in report["notes"]:
+        terminal.say(note)

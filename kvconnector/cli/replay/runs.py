@@ -27,10 +27,6 @@ def hit_rate(chains: Sequence[Chain], cache: Cache, advance: Advance) -> float:
     return hits / sum(map(len, chains))
 
 
-def distinct_blocks(chains: Sequence[Chain]) -> int:
-    return len({key for chain in chains for key in chain})
-
-
 def with_queue(
     chains: Sequence[Chain], name: str, capacity: int, block_tokens: int, disk_blocks: int, queue: int, advance: Advance
 ) -> dict[str, float]:

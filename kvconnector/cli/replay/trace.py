@@ -1,100 +1,124 @@
-"""Reads a trace of requests in Mooncake's JSON Lines format, plain or gzipped."""
+"""Turns a trace's lines into the chain of blocks of each request, in the order of their arrival."""
 
-import gzip
-import io
-import json
-import re
-import zlib
-from collections.abc import Iterator
+import enum
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
+from kvconnector.cli.replay import records, sessions
+from kvconnector.cli.replay.records import Record
 from kvconnector.keys.prefix import MAX_TOKENS
 
 Chain = list[bytes]
 """The keys of a request's full blocks. Each key identifies the whole prefix up to its block."""
 
-_MAX_LINE_BYTES = 16 << 20
-_WHOLE_NUMBER = re.compile(r"\s*([+-]?[0-9]{1,100})(?:\.0*)?\s*")
+MAX_BLOCKS = 1 << 25
+MAX_DISTINCT_BLOCKS = 1 << 23
 
 
-def read(path: Path, block_tokens: int) -> list[Chain]:
-    """Return the chain of each request in `path` that has a full block of `block_tokens` tokens, in file order.
+class Format(str, enum.Enum):
+    """What the line of a session's later turn holds: its whole prompt, or what it adds. The names are Dynamo's."""
 
-    Raises `ValueError` if the file cannot be read or has no such request, or for a bad line, with its number.
+    WHOLE = "mooncake"
+    DELTA = "mooncake-delta"
+
+
+@dataclass(frozen=True)
+class Trace:
+    """The chain of each request that has a full block, and sentences on how the file was understood."""
+
+    chains: list[Chain]
+    block_tokens: int
+    distinct_blocks: int
+    notes: list[str]
+
+
+def read(path: Path, block_tokens: int | None = None, form: Format | None = None) -> Trace:
+    """Read the trace in `path`. `block_tokens` and `form` are None to go by what the file shows.
+
+    Raises `ValueError` if the file cannot be read, is ambiguous, is beyond a limit or has no full block.
     """
-    names: dict[tuple[bytes, int | str], bytes] = {}
+    requests, notes = _requests(path, block_tokens), []
+    size = requests[0].block_tokens
+    if form is None and (turns := list(sessions.later_turns(requests))):
+        form = _format(path, turns)
+        holds = "its whole prompt" if form is Format.WHOLE else "what it adds to its session"
+        notes.append(f"Each turn was taken to hold {holds}. If that is not so, set --trace-format.")
+    if (times := sessions.arrival_times(requests)) and times != sorted(times):
+        requests = [requests[place] for place in sorted(range(len(times)), key=times.__getitem__)]
+        notes.append("The requests were served in the order of their timestamps, which is not that of the file.")
+    prompts = _accumulated(path, requests) if form is Format.DELTA else map(_full_blocks, requests)
+    chains, distinct = _chains(path, prompts)
+    if not chains:
+        raise ValueError(f"{str(path)!r} has no request with a full block of {size} tokens: see --block-tokens")
+    return Trace(chains, size, distinct, notes)
+
+
+def _requests(path: Path, block_tokens: int | None) -> list[Record]:
+    requests: list[Record] = []
+    blocks = 0
+    for record in records.read(path, block_tokens):
+        requests.append(record)
+        if record.block_tokens != (size := requests[0].block_tokens):
+            raise ValueError(
+                f"line {record.line} of {str(path)!r} has blocks of {record.block_tokens} tokens, and the lines before "
+                f"it of {size}: replay them apart"
+            )
+        if (blocks := blocks + record.tokens // size) > MAX_BLOCKS:
+            raise records.over_limit(path, f"{MAX_BLOCKS:,} blocks")
+    if not requests:
+        raise ValueError(f"{str(path)!r} has no request")
+    return requests
+
+
+def _format(path: Path, turns: list[tuple[Record, Record]]) -> Format:
+    """Tell the two formats apart, which use the same fields. AIPerf means one by them, and Dynamo takes either."""
+    repeating = sum(sessions.repeats(*pair) is True for pair in turns)
+    fresh = [turn for before, turn in turns if sessions.repeats(before, turn) is False]
+    if not repeating and any(before.is_from_aiperf for before, _ in turns):
+        return Format.DELTA
+    if not fresh or repeating > len(fresh):
+        return Format.WHOLE
+    raise ValueError(
+        f"line {fresh[0].line} of {str(path)!r} does not begin as its session's previous turn does: pass "
+        "--trace-format mooncake-delta if a turn holds only what it adds, as in AIPerf, or mooncake if it holds its "
+        "whole prompt"
+    )
+
+
+def _full_blocks(record: Record) -> Sequence[int]:
+    return record.ids[: record.tokens // record.block_tokens]
+
+
+def _accumulated(path: Path, requests: list[Record]) -> Iterator[Sequence[int]]:
+    last_turns = {record.session: record for record in requests}
+    conversations: dict[int | None, sessions.Conversation] = {}
+    blocks = 0
+    for record in requests:
+        conversation = conversations.pop(record.session, None) or sessions.Conversation(record.block_tokens)
+        if (tokens := conversation.length_with(record)) > MAX_TOKENS:
+            raise ValueError(f"line {record.line} of {str(path)!r} takes its session over {MAX_TOKENS:,} tokens")
+        if (blocks := blocks + tokens // record.block_tokens) > MAX_BLOCKS:
+            raise records.over_limit(path, f"{MAX_BLOCKS:,} blocks")
+        conversation.add(record)
+        if record.session is not None and record is not last_turns[record.session]:
+            conversations[record.session] = conversation
+        yield conversation.ids
+
+
+def _chains(path: Path, prompts: Iterable[Sequence[int]]) -> tuple[list[Chain], int]:
+    """Name each block by its id and the block before it, so that ids which cover only one block's tokens work too."""
+    names: dict[int, bytes] = {}
     chains = []
-    for number, line in _lines(path):
-        try:
-            ids = _block_ids(line, block_tokens)
-        except ValueError as error:
-            raise ValueError(f"line {number} of {str(path)!r} {error}") from None
-        chain, name = [], b""
-        for block in ids:  # each key depends on the one before, so ids that identify only one block's tokens work too
-            name = names.setdefault((name, block), len(names).to_bytes(8, "little"))
+    for ids in prompts:
+        chain, parent = [], 0
+        for block in ids:
+            if (name := names.get(key := parent << 64 | block)) is None:
+                if len(names) == MAX_DISTINCT_BLOCKS:
+                    raise records.over_limit(path, f"{MAX_DISTINCT_BLOCKS:,} different blocks")
+                name = names[key] = len(names).to_bytes(8, "little")
             chain.append(name)
+            parent = int.from_bytes(name, "little") + 1
         if chain:
             chains.append(chain)
-    if not chains:
-        raise ValueError(f"{str(path)!r} has no request with a full block of {block_tokens} tokens: see --block-tokens")
-    return chains
-
-
-def _lines(path: Path) -> Iterator[tuple[int, bytes]]:
-    number = 0
-    try:
-        with path.open("rb") as file:
-            stream: io.BufferedIOBase = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
-            while line := stream.readline(_MAX_LINE_BYTES + 3):
-                number += 1
-                if len(line.removesuffix(b"\n").removesuffix(b"\r")) > _MAX_LINE_BYTES:
-                    raise ValueError(f"line {number} of {str(path)!r} is over the 16 MiB limit for one request")
-                if line := line.removeprefix(b"\xef\xbb\xbf").strip():
-                    yield number, line
-    except (EOFError, gzip.BadGzipFile, zlib.error):
-        raise ValueError(f"{str(path)!r} is cut short or damaged after line {number}: copy it again") from None
-    except OSError as error:
-        raise ValueError(f"the trace {str(path)!r} cannot be read: {error.strerror}") from None
-
-
-def _block_ids(line: bytes, block_tokens: int) -> list[int | str]:
-    try:
-        request = json.loads(line.decode())
-    except UnicodeDecodeError:
-        raise ValueError("is not UTF-8 text: save the trace as UTF-8") from None
-    except (RecursionError, ValueError):
-        request = None
-    if not isinstance(request, dict):
-        raise ValueError(
-            'is not a JSON object: write one request a line, as {"input_length": 1030, "hash_ids": [7, 8, 9]}'
-        )
-    tokens, ids = _number(request.get("input_length")), request.get("hash_ids")
-    if tokens is None or not 0 <= tokens <= MAX_TOKENS:
-        raise ValueError(f"needs an input_length, which is a whole number of tokens from 0 to {MAX_TOKENS:,}")
-    if not isinstance(ids, list):
-        raise ValueError("needs hash_ids, which is a list with one id for each block")
-    generated = max(0, _number(request.get("output_length")) or 0)
-    if not tokens // block_tokens <= len(ids) <= (tokens + generated) // block_tokens + 1:
-        raise ValueError(
-            f"has {len(ids)} hash_ids for {tokens} tokens, which does not fit blocks of {block_tokens}: "
-            "set --block-tokens to the tokens that one id stands for"
-        )
-    return [block if type(block) is int else _block_id(block) for block in ids[: tokens // block_tokens]]
-
-
-def _block_id(value: Any) -> int | str:
-    if (number := _number(value)) is not None:
-        return number
-    if not isinstance(value, str) or not value.strip():
-        raise ValueError("has one of its hash_ids that is neither a whole number nor a text")
-    return value
-
-
-def _number(value: Any) -> int | None:
-    if isinstance(value, str):
-        return int(match[1]) if (match := _WHOLE_NUMBER.fullmatch(value)) else None
-    # Larger floats cannot tell two ids apart.
-    if isinstance(value, float) and value.is_integer() and abs(value) < 1 << 53:
-        return int(value)
-    return value if type(value) is int else None
+    return chains, len(names)
