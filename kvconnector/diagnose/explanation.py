@@ -64,7 +64,7 @@ class Explanation:
     @property
     def spans_several_scopes(self) -> bool:
         """Whether the first finding is only one shard or cache group of its engine's cache."""
-        return any(_are_of_one_engine(self.findings[0].scope, other.scope) for other in self.findings[1:])
+        return any(len(_one_of_each_engine([self.findings[0].scope, other.scope])) == 1 for other in self.findings[1:])
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -150,26 +150,27 @@ def _pairs(ranked: list[Scope], found: Sequence[list[Scope]]) -> list[tuple[Scop
     `here` is the best scope of the last model named. It is paired with one scope of each other engine configuration
     of the first model, where possible with the same cache group and shard.
     """
-    here = next((scope for scope in ranked if scope in found[-1]), None)
+    first, last = set(found[0]), set(found[-1])
+    here = next((scope for scope in ranked if scope in last), None)
     if here is None:
         return []
-    chosen = [here] if len(found) == 1 else []
-    candidates = [scope for scope in ranked if scope in found[0]]
+    candidates = [scope for scope in ranked if scope in first]
     candidates.sort(
         key=lambda scope: (scope.layout.group != here.layout.group, scope.layout.shard != here.layout.shard)
     )
-    for scope in candidates:
-        if not any(_are_of_one_engine(scope, earlier) for earlier in chosen):
-            chosen.append(scope)
-    return [(there, here) for there in (chosen[1:] if len(found) == 1 else chosen)]
+    chosen = _one_of_each_engine([here, *candidates])[1:] if len(found) == 1 else _one_of_each_engine(candidates)
+    return [(there, here) for there in chosen]
 
 
-def _are_of_one_engine(one: Scope, other: Scope) -> bool:
-    """Return whether two scopes look like shards or cache groups of one engine's cache."""
-    if (one.namespace, one.model, one.weights_version) != (other.namespace, other.model, other.weights_version):
-        return False
-    fields = {difference.field for difference in differences.between(one, other)}
-    return "group" in fields or fields <= {"shard"}
+def _one_of_each_engine(scopes: Sequence[Scope]) -> list[Scope]:
+    """Leave out each scope that looks like another shard or cache group of the same engine as an earlier one."""
+    groups: dict[object, str] = {}
+    chosen: dict[object, Scope] = {}
+    for scope in scopes:
+        model = scope.namespace, scope.model, scope.weights_version
+        if groups.setdefault(model, scope.layout.group) == scope.layout.group:
+            chosen.setdefault((model, dataclasses.replace(scope.layout, shard="")), scope)
+    return list(chosen.values())
 
 
 def _compare(there: Scope, here: Scope) -> dict[str, Any]:

@@ -23,7 +23,7 @@ class Model:
         if not name.strip():
             raise ValueError("the model's name is empty: use a folder, a Hub id, or what `kvconnector stats` shows")
         self.name, self.settings = name, settings
-        self._weights = cache(self._digest)
+        self._weights, self._reader = cache(self._digest), cache(self._read)
 
     def among(self, scopes: Iterable[Scope]) -> list[Scope]:
         """Return those of `scopes` that have this model's name or weights."""
@@ -52,8 +52,11 @@ class Model:
         return found
 
     def _digest(self, files: frozenset[Path] | None, version: str | None) -> str:
+        return self._reader(files).under(version)
+
+    def _read(self, files: frozenset[Path] | None) -> WeightDigest:
         assert self.folder is not None
-        return WeightDigest(self.folder, files, self.settings.model_copy(update={"weights_version": version})).result()
+        return WeightDigest(self.folder, files, self.settings)
 
     @cached_property
     def _file_sets(self) -> list[frozenset[Path] | None]:

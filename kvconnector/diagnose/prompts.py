@@ -4,6 +4,7 @@ import json
 import os
 import re
 import sys
+from array import array
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,9 @@ from typing import Any
 
 from kvconnector.base.text_files import read_text
 from kvconnector.keys.prefix import MAX_TOKENS
+
+_TEXT_MIB = 4  # about a million tokens; a tokenizer takes up to 300 bytes of memory for each byte of text
+_IDS_MIB = 128
 
 
 @dataclass(frozen=True)
@@ -35,8 +39,8 @@ def read(prompt: str | None, prompt_file: str | None, token_ids: str | None, cha
     if chat and prompt is None and prompt_file is None:
         raise ValueError("--chat needs a text: use it with --prompt or --prompt-file")
     if token_ids is not None:
-        return Tokens(_ids(_file("-", "--token-ids") if token_ids == "-" else token_ids))
-    return prompt if prompt_file is None else _file(prompt_file, "--prompt-file")
+        return Tokens(_ids(_file("-", "--token-ids", _IDS_MIB) if token_ids == "-" else token_ids))
+    return prompt if prompt_file is None else _file(prompt_file, "--prompt-file", _TEXT_MIB)
 
 
 def tokenize(text: str, model: str, chat: bool) -> Tokens:
@@ -73,21 +77,25 @@ def _messages(text: str) -> list[Any]:
     return [{"role": "user", "content": text}]
 
 
-def _file(name: str, flag: str) -> str:
+def _file(name: str, flag: str, most_mib: int) -> str:
     try:
-        return read_text(sys.stdin.buffer if name == "-" else Path(os.path.expanduser(name)), most_mib=128)
+        return read_text(sys.stdin.buffer if name == "-" else Path(os.path.expanduser(name)), most_mib)
     except ValueError as error:
         raise ValueError(f"{flag} {name!r} {error}") from None
 
 
 def _ids(text: str) -> list[int]:
-    words = text.strip().removeprefix("[").removesuffix("]").replace(",", " ").split()
-    if len(words) > MAX_TOKENS:
-        raise ValueError(f"--token-ids has over {MAX_TOKENS:,} tokens: use the start of the prompt")
-    for word in words:
-        if not re.fullmatch(r"[0-9]{1,18}", word):
+    ids = array("q")
+    # In pieces, since a string for each number would take many times the memory of the text.
+    for piece in re.finditer(r"(?s).{1,65536}[^\s,]*", text.strip().removeprefix("[").removesuffix("]")):
+        words = piece[0].replace(",", " ").split()
+        if len(ids) + len(words) > MAX_TOKENS:
+            raise ValueError(f"--token-ids has over {MAX_TOKENS:,} tokens: use the start of the prompt")
+        if re.search(r"[^0-9\s,]", piece[0]) or max(map(len, words), default=0) > 18:
+            word = next(word for word in words if not re.fullmatch(r"[0-9]{1,18}", word))
             raise ValueError(f"--token-ids has {word[:20]!r}: use whole numbers with commas or spaces between them")
-    return list(map(int, words))
+        ids.extend(map(int, words))
+    return ids.tolist()
 
 
 def _first_line(error: Exception) -> str:
