@@ -34,8 +34,9 @@ def clear(
                 f"the {removal.whole[0].name} backend cannot find one model's blocks: leave out --model to clear the "
                 "whole namespace, or set KVC_BACKEND=local to clear the model from this machine alone"
             )
-        if model and not removal.blocks:
-            raise ValueError(f"nothing is stored for {what}: use a model or an identity that `kvconnector stats` shows")
+        if (model or namespace) and removal.finds_only_others:  # probably a typing error
+            names = "a model or an identity" if model else "a namespace"
+            raise ValueError(f"nothing is stored for {what}: use {names} that `kvconnector stats` shows")
         if not yes and (removal.blocks or removal.whole):
             _ask(what, removal)
         with terminal.progress("Clearing", removal.blocks or None) as advance:

@@ -15,6 +15,7 @@ class Removal:
     """Counts what would be removed. `run` removes it.
 
     `tiers` can remove the blocks of single scopes. `whole` are the other stores, which can at most clear a namespace.
+    `finds_only_others` is true if the stores have blocks, and certainly none of those asked for.
     """
 
     def __init__(self, stores: Sequence[Store], namespace: str, model: str | None) -> None:
@@ -22,7 +23,9 @@ class Removal:
         selective = {store: _removable_tiers(store) for store in stores}
         self.tiers = [tier for tiers in selective.values() for tier in tiers]
         self.whole = [store for store in stores if not selective[store]]
-        counts = [count for tier in self.tiers for count in tier.usage() if self._is_chosen(count.scope)]
+        stored = [count for tier in self.tiers for count in tier.usage() if count.blocks]
+        counts = [count for count in stored if self._is_chosen(count.scope)]
+        self.finds_only_others = bool(stored and not counts and not self.whole)
         self.blocks, self.bytes = sum(count.blocks for count in counts), sum(count.bytes for count in counts)
 
     def run(self, advance: Callable[[int], None]) -> tuple[dict[str, int | None], list[str]]:

@@ -81,7 +81,7 @@ def test_names_stay_text(cli, store):
         assert "[bold]x'; DROP TABLE blocks; --%\\x1b[2J:smile:\\u202e" in shown
         assert shown.replace("\n", "").isprintable()
     assert cli("stats", "--json").json["models"][0]["model"] == NASTY
-    assert cli("clear", "--namespace", "%", "--yes", "--json").json["removed_blocks"] == {"dram": 0, "disk": 0}
+    assert cli("clear", "--namespace", "%", "--yes").fails_with("nothing is stored for the namespace '%'")
     assert cli("clear", "--namespace", NASTY, "--model", NASTY, "--yes", "--json").json["removed_blocks"]["dram"] == 2
     assert held(chain(1)) == 1
 
@@ -247,6 +247,17 @@ def test_clear_takes_one_model_or_identity_or_namespace_and_nothing_else(cli, st
     assert left() == [("default", "qwen", "uint8")]
     assert len(query(store["disk"], "SELECT * FROM scopes")) == 1
     assert (held(chain(3)), held(chain(3), QWEN)) == (0, 3)
+
+
+@pytest.mark.parametrize("flag", ["--namespace", "--model"])
+def test_clear_fails_for_a_name_that_is_not_stored_unless_nothing_is(cli, monkeypatch, flag):
+    assert cli("clear", flag, "typo", "--yes").status == 0
+    put(chain(3), namespace="a")
+    assert cli("clear", flag, "typo", "--yes").fails_with("nothing is stored", "'typo'", "kvconnector stats")
+    monkeypatch.setenv("KVC_NAMESPACE", "typo")
+    assert cli("clear", "--yes").status == 0
+    assert held(chain(3), namespace="a") == 3
+    assert [cli("clear", "--namespace", "a", "--yes").status for _ in range(2)] == [0, 0]
 
 
 def test_clear_asks_first_and_refuses_where_it_cannot(cli, monkeypatch):
