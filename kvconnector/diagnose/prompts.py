@@ -13,7 +13,7 @@ from typing import Any
 from kvconnector.base.text_files import read_text
 from kvconnector.keys.prefix import MAX_TOKENS
 
-_TEXT_MIB = 4  # about a million tokens; a tokenizer takes up to 300 bytes of memory for each byte of text
+_TEXT_MIB = 4  # about a million tokens; a tokenizer can take 300 bytes of memory for each byte of text
 _IDS_MIB = 128
 
 

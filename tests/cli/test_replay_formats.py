@@ -88,6 +88,7 @@ def test_requests_are_served_as_they_arrive(replay, fields, hits):
     report = replay(rows, "--capacity-blocks", 1).json
     assert report["results"][0]["hit_rate"] == hits / 4
     assert any("order of their timestamps" in note for note in report["notes"]) == (hits == 0)
+    assert any("some have no timestamp" in note for note in report["notes"]) == (fields[0] != fields[3] == {})
 
 
 def test_dynamos_request_trace_and_its_other_field_names_are_read(replay):

@@ -76,8 +76,8 @@ def _text_model(config: Any) -> dict[str, Any]:
     for name in _TEXT_MODELS:
         config = layers.section(config, name) or config
     for pattern, feature in _UNSIZED.items():
-        if name := next((name for name, value in config.items() if value and re.fullmatch(pattern, name)), None):
-            raise ValueError(f"has {name}, and no size is known for a model with {feature}")
+        if entry := next((name for name, value in config.items() if value and re.fullmatch(pattern, name)), None):
+            raise ValueError(f"has {entry[:40]}, and no size is known for a model with {feature}")
     if feature := _UNSIZED_TYPES.get(str(config.get("model_type")), ""):
         raise ValueError(f"is of a {config['model_type']} model, which has {feature}")
     return dict(config) | layers.section(config, "attn_config")

@@ -47,6 +47,8 @@ def read(path: Path, block_tokens: int | None = None, form: Format | None = None
     if (times := sessions.arrival_times(requests)) and times != sorted(times):
         requests = [requests[place] for place in sorted(range(len(times)), key=times.__getitem__)]
         notes.append("The requests were served in the order of their timestamps, which is not that of the file.")
+    elif not times and any(record.time is not None for record in requests):
+        notes.append("The requests were served in file order, since some have no timestamp.")
     prompts = _accumulated(path, requests) if form is Format.DELTA else map(_full_blocks, requests)
     chains, distinct = _chains(path, prompts)
     if not chains:

@@ -40,7 +40,9 @@ def hub(tmp_path, monkeypatch):
         def do_GET(self):
             state.calls.append(self.path)
             paths = list(state.folder.iterdir())
-            files = [{"type": "file", "path": path.name, "size": path.stat().st_size, "oid": "0" * 40} for path in paths]
+            files = [
+                {"type": "file", "path": path.name, "size": path.stat().st_size, "oid": "0" * 40} for path in paths
+            ]
             about = {"id": "team/adapter", "sha": state.commit, "siblings": [{"rfilename": p.name} for p in paths]}
             self.send_response(200)
             self.end_headers()
