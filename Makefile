@@ -6,7 +6,7 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 
 BIN := .venv/bin
 # An environment is built again when one of these changes.
-BUILD := pyproject.toml scripts/venv.sh $(wildcard kvconnector/memory/*.[ch] locks/*/*.txt)
+BUILD := pyproject.toml setup.py scripts/venv.sh $(wildcard kvconnector/memory/*.[ch] locks/*/*.txt)
 # The environments that CI builds, each of which has a lock. The rules.mk files add theirs.
 ENVIRONMENTS := .venv .venv-wheels
 

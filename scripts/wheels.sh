@@ -13,7 +13,7 @@ work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 mkdir "$work/source"
 tar --create --exclude '*.so' --exclude __pycache__ --exclude '*.egg-info' --exclude build \
-  kvconnector plugins docs examples pyproject.toml MANIFEST.in ./*.md LICENSE | tar --extract --directory "$work/source"
+  kvconnector plugins docs examples pyproject.toml setup.py MANIFEST.in ./*.md LICENSE | tar --extract --directory "$work/source"
 cd "$work"
 
 logged() { "$@" >>log 2>&1 || { cat log >&2; return 1; }; }

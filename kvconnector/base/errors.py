@@ -19,5 +19,5 @@ def whole_number(name: str, value: Any, minimum: int = 0) -> int:
     except TypeError:
         raise ValueError(f"{name} must be an integer, not {value!r}") from None
     if number < minimum:
-        raise ValueError(f"{name} must be at least {minimum}, not {number}")
+        raise ValueError(f"{name} must be at least {minimum}, not {number if number > -1 << 128 else 'far less'}")
     return number

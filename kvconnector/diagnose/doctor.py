@@ -13,7 +13,7 @@ from kvconnector.backend import Inventory, registry
 from kvconnector.base import defaults
 from kvconnector.base.errors import BackendUnavailable, ConfigError
 from kvconnector.base.private_folder import Audience
-from kvconnector.diagnose import engines, gpus, setting_origins
+from kvconnector.diagnose import engines, gpus, plugin_lists, setting_origins
 from kvconnector.diagnose.stores import Store, open_backend, open_inventories
 from kvconnector.dispatch.guarded_backend import GuardedBackend
 from kvconnector.memory import engine_lock, kernel
@@ -62,6 +62,8 @@ def check_installation() -> tuple[Report, Settings | None, list[str]]:
             report.add(
                 "warning", "the C copy kernel is missing: install a C compiler and Python's headers, then reinstall"
             )
+        for problem in plugin_lists.problems([engine["name"] for engine in report.engines if engine["version"]]):
+            report.add(*problem)
         return report, *_read_settings(report)
 
 

@@ -1,5 +1,8 @@
 /* Gathers or scatters a batch of blocks and checksums them, with the GIL released once. */
+#include <pyconfig.h>
+#ifndef Py_GIL_DISABLED /* a free-threaded Python has no limited API */
 #define Py_LIMITED_API 0x030A0000
+#endif
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 

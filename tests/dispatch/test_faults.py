@@ -143,7 +143,9 @@ def test_the_breaker_spares_a_dead_store_and_hits_resume(monkeypatch, engine, co
         assert {connector.load(chain(8), engine.ids).reason for _ in range(50)} == {"unavailable"}
     assert fault.calls < 10
     assert metric(connector, "breaker_open", backend="local") == 1
-    assert caplog.messages == ["local: a load failed: redis://me:***@host is gone; run `kvconnector doctor` if this goes on"]
+    assert caplog.messages == [
+        "local: a load failed: redis://me:***@host is gone; run `kvconnector doctor` if this goes on"
+    ]
     fault.action = None
     eventually(lambda: engine.load(connector, chain(8)).blocks == 8)
     assert metric(connector, "breaker_open", backend="local") == 0

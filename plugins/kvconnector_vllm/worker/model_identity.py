@@ -100,7 +100,7 @@ def _of_checkpoint(source: checkpoints.Checkpoint, instance_id: str, overrides: 
     # An instance id starts with the time at which vLLM was configured, which is before it loads any weights.
     if (started := re.match(r"[0-9]{19}", instance_id)) and source.changed_since(int(started[0])):
         logger.warning(
-            "The files in %r changed while vLLM was starting, so this engine shares KV with no other.",
+            "The files in %r changed while vLLM was starting, so this engine shares KV with no other: restart it.",
             str(source.folder),
         )
         return kvc.ModelIdentity(f"changed during the start of {instance_id}")

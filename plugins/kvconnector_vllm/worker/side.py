@@ -122,7 +122,9 @@ class WorkerSide:
             # The previous step never finished. vLLM's prefix cache now holds blocks that were never written, and any
             # later request may build on them.
             self._may_save = False
-            logger.warning_once("A forward pass was cut short, so this worker will save no more KV to kvconnector.")
+            logger.warning_once(
+                "A forward pass was cut short, so this worker saves no more KV to kvconnector: restart vLLM."
+            )
         # Start any saves left from the previous step: with a draft model, vLLM calls `wait_for_save` only on the last
         # pipeline stage.
         self._start_saves()
@@ -243,7 +245,9 @@ class WorkerSide:
         if (connector := self._store if verb == "load" else self._writer) is None:
             return _ended(kvc.Transfer(job.end - job.start, (job.end - job.start) * size, {}, None))
         if job.adapter and self._adapters.contradicts(job.adapter):
-            logger.warning_once("A LoRA adapter's files changed after it was loaded, so kvconnector leaves it out.")
+            logger.warning_once(
+                "A LoRA adapter's files changed after it was loaded, so kvconnector leaves it out: load it again."
+            )
             return _ended(_NOTHING)
         if job.adapter and verb == "load" and not self._adapters.will_compute_with(job.adapter):
             return _ended(_NOTHING)
@@ -259,7 +263,7 @@ class WorkerSide:
             else:
                 future = connector.save_async(task.prefix, tables, job.start, audit=job.audit, awaited=job.awaited)
         except ValueError as error:
-            logger.warning_once("kvconnector could not start a %s: %s", verb, str(error))
+            logger.warning_once("kvconnector could not start a %s, which is a bug to report: %s", verb, str(error))
             return _ended(_NOTHING)
         task.began = began
         future.add_done_callback(task.note_end)
