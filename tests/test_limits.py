@@ -60,7 +60,7 @@ def test_each_limit_refuses_under_a_memory_cap(tmp_path):
         (40, addresses.format("itertools.repeat((4096, 1, 1))"), RUNS),
         (16, "Settings.load(env_file='/dev/zero')", FILE),
         (16, "os.environ.update(MOONCAKE_CONFIG_PATH='/dev/zero') or Mooncake.read(Settings.load())", FILE),
-        (40, f"kvc.ModelIdentity.from_pretrained({str(tmp_path)!r}, weights_version='1')", "16 MiB"),
+        (136, f"kvc.ModelIdentity.from_pretrained({str(tmp_path)!r}, weights_version='1')", "64 MiB"),
         (16, "Settings.load(timeout=86401)", "86400"),
     ]
     check_refusals(setup, cases)

@@ -84,5 +84,5 @@ def _indexed(index: Path) -> list[Path]:
         return []
     try:
         return [index.parent / name for name in set(json.loads(index.read_bytes())["weight_map"].values())]
-    except (AttributeError, KeyError, OSError, TypeError, ValueError) as error:
+    except (AttributeError, KeyError, OSError, RecursionError, TypeError, ValueError) as error:
         raise kvc.ConfigError(f"{str(index)!r} is not an index of weights: {printable(error)}") from None

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import kvconnector as kvc
-from kvconnector.settings import read_config_file
 
 _MEDIA_WORDS = frozenset({"audio", "im", "image", "img", "mm", "speech", "video", "vision", "visual"})
 _MEDIA_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
@@ -25,18 +24,20 @@ def media_sign(folder: Path) -> str | None:
 
 
 def _read(folder: Path) -> dict[str, Any]:
-    if not (folder / "config.json").exists():
+    if not (folder / "config.json").is_file():
         return {}  # FastDeploy refuses such a model itself
     try:
-        return dict(json.loads(read_config_file(folder / "config.json", "the model folder")))
-    except (json.JSONDecodeError, TypeError) as error:
+        return dict(json.loads((folder / "config.json").read_bytes()))
+    except (OSError, RecursionError, TypeError, ValueError) as error:
         raise kvc.ConfigError(f"the config.json in {str(folder)!r} is not a JSON object: {error}") from None
 
 
-def _media_fields(config: Any) -> list[str]:
-    found = []
-    for name, value in config.items() if isinstance(config, dict) else ():
-        if value is not None and value is not False and _MEDIA_WORDS.intersection(name.lower().split("_")):
-            found.append(name)
-        found += _media_fields(value)
+def _media_fields(config: dict[str, Any]) -> list[str]:
+    found, levels = [], [config]
+    for level in levels:
+        for name, value in level.items():
+            if value is not None and value is not False and _MEDIA_WORDS.intersection(name.lower().split("_")):
+                found.append(name)
+            if isinstance(value, dict):
+                levels.append(value)
     return found

@@ -30,7 +30,7 @@ _CONFIG_FILES = (
 )
 _MAIN_FILES = ("model*.safetensors", "adapter_model.safetensors", "consolidated*.safetensors")
 _TORCH_FILES = ("pytorch_model*.bin", "adapter_model.bin", "consolidated*.pth", "model*.pt")
-_CONFIG_MIB = 16  # a quantized model may list every one of its modules
+_CONFIG_MIB = 64  # a quantized model may list every one of its modules
 _INDEX_MIB = 128
 _MAX_HEADER_BYTES = 100_000_000  # the safetensors format's own limit
 _READERS = 16  # sampling a cold checkpoint waits on seeks, which overlap

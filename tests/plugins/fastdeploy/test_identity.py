@@ -12,6 +12,7 @@ from safetensors.numpy import save_file
 from kvconnector.keys.weights import file_digests
 from kvconnector_fastdeploy.identity import served_model
 from kvconnector_fastdeploy.launch import Launch
+from kvconnector_fastdeploy.model_config import media_sign, text_config
 from kvconnector_fastdeploy.server import Server
 from tests.plugins.fastdeploy.engine import options, save_model
 from tests.plugins.fastdeploy.test_keys import staged  # noqa: F401
@@ -128,3 +129,8 @@ def test_both_stores_start_and_miss_until_the_digests_are_known(model, staged, l
     digest_may_finish.set()
     eventually(lambda: keyed.store.batch_set(**keyed.batch(2)) == [0] * 4 and by_tokens.write(2) == 2)
     assert (keyed.query(2), by_tokens.read(2)) == (2, 2)
+
+
+def test_a_config_that_lists_every_quantized_module_is_read(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"head_dim": 8, "ignored_layers": ["layer"] * 400_000}))
+    assert text_config(tmp_path)["head_dim"] == 8 and media_sign(tmp_path) is None
