@@ -30,7 +30,14 @@ _PATTERNS = {
     "sharded_state": ("model-rank-{rank}-part-{part}.safetensors",),
 }
 _SUBFOLDERS = ("audio_tokenizer", "transformer", "vision_encoder")  # some models load parts of themselves from these
-_TRAINING_FILES = ("optimizer.bin", "optimizer.pt", "scaler.pt", "scheduler.pt", "training_args.bin")
+_NOT_THE_MODEL = (
+    "optimizer.bin",
+    "optimizer.pt",
+    "scaler.pt",
+    "scheduler.pt",
+    "training_args.bin",
+    "trie_output_head.safetensors",
+)
 
 
 class Checkpoint(NamedTuple):
@@ -41,18 +48,28 @@ class Checkpoint(NamedTuple):
 
     @classmethod
     def loaded_from(cls, path: str, revision: str | None, load_format: Any) -> "Checkpoint":
-        """Identify what SGLang loads from `path`, a folder or Hub id, with this `revision` and --load-format.
+        """Identify what SGLang loads at launch from `path`, a folder, GGUF file or Hub id.
 
         Raises `ConfigError` if the weights are not in files, unless KVC_WEIGHTS_VERSION names them.
         """
+        return cls._found(path, revision, load_format, get_model().download_dir)
+
+    @classmethod
+    def reloaded_from(cls, path: str) -> "Checkpoint":
+        """Identify what an update from disk has just loaded from `path`. An update ignores --download-dir."""
+        return cls._found(path, get_model().revision, get_model().load_format, None)
+
+    @classmethod
+    def _found(cls, path: str, revision: str | None, load_format: Any, download_dir: str | None) -> "Checkpoint":
         load_format = getattr(load_format, "value", load_format)
         if load_format in _PATTERNS and "://" not in path and not os.path.isfile(path):
-            copies = _copies(path, revision)
+            copies = _copies(path, revision, download_dir)
             folder = next((copy for copy in copies if _main_files(copy, load_format)), copies[0])
-            # SGLang downloads only the weights to --download-dir.
-            described = next((copy for copy in (folder, *copies) if (copy / "config.json").exists()), folder)
             files = _main_files(folder, load_format) | _side_files(folder)
-            return cls(kvc.ModelIdentity.from_pretrained(folder, files=files or None), _config(described))
+            return cls(kvc.ModelIdentity.from_pretrained(folder, files=files or None), _joint_config(copies))
+        if load_format == "gguf" and os.path.isfile(path) and Settings.load().weights_version is None:
+            file = Path(path).absolute()
+            return cls(kvc.ModelIdentity.from_pretrained(file.parent, files=[file]), _config(file.parent))
         if (version := Settings.load().weights_version) is None:
             raise kvc.ConfigError(
                 f"the weights that --load-format {load_format} takes from this model path cannot be fingerprinted: "
@@ -75,18 +92,27 @@ def _config(folder: Path) -> str:
     return kvc.ModelIdentity.from_pretrained(folder, fingerprint="sampled", weights_version="unused").config
 
 
-def _copies(path: str, revision: str | None) -> list[Path]:
+def _joint_config(copies: list[Path]) -> str:
+    """Return the configuration of a model whose files are spread over `copies`, of which the last takes precedence.
+
+    SGLang downloads weights and quantization settings to --download-dir, but reads config.json in the Hub's cache.
+    """
+    texts = [_config(copy) for copy in copies]
+    joint = {name: content for text in texts for name, content in json.loads(text).items()}
+    return next((text for text in texts if json.loads(text) == joint), None) or json.dumps(joint, sort_keys=True)
+
+
+def _copies(path: str, revision: str | None, download_dir: str | None) -> list[Path]:
     """Return the folder, or a Hub id's local snapshots in the order that SGLang tries them. Those may be partial."""
     if (folder := Path(path).expanduser()).is_dir():
         return [folder.absolute()]
-    download_dir = get_model().download_dir
     if envs.SGLANG_USE_MODELSCOPE.get():
         from modelscope.hub.snapshot_download import snapshot_download
 
         return [Path(snapshot_download(path, revision=revision, cache_dir=download_dir, local_files_only=True))]
     snapshots = []
     for cache in filter(None, (download_dir, constants.HF_HUB_CACHE)):
-        repository = Path(cache, "--".join(["models", *path.split("/")])).absolute()
+        repository = Path(cache, "--".join(["models", *path.split("/")])).expanduser().absolute()
         branch = repository / "refs" / (revision or "main")
         snapshots.append(repository / "snapshots" / (branch.read_text().strip() if branch.is_file() else branch.name))
     if not (snapshots := list(filter(Path.is_dir, snapshots))):
@@ -104,7 +130,7 @@ def _main_files(folder: Path, load_format: str) -> set[Path]:
         extra = get_model().model_loader_extra_config or {}
         pattern = (json.loads(extra) if isinstance(extra, str) else extra).get("pattern", patterns[0])
         return set(folder.glob(pattern.format(rank="*", part="*")))
-    matches = ({path for path in folder.glob(pattern) if path.name not in _TRAINING_FILES} for pattern in patterns)
+    matches = ({path for path in folder.glob(pattern) if path.name not in _NOT_THE_MODEL} for pattern in patterns)
     files = next(filter(None, matches), set())
     if load_format == "bitsandbytes" or not any(path.suffix == ".safetensors" for path in files):
         return files

@@ -7,7 +7,9 @@ import functools
 import sys
 from typing import Any
 
-from sglang.srt.runtime_context import get_lora
+from sglang.srt.runtime_context import get_disagg, get_lora
+
+from kvconnector_sglang import adapters, updates
 
 # These request fields change a prompt's embeddings, positions or attention mask, and no page key covers them.
 _UNKEYED = ("decision_layout", "input_embeds", "multi_item_delimiter_indices", "positional_embed_overrides")
@@ -33,9 +35,13 @@ def _guard_requests(request_class: Any) -> None:
         # SGLang appends an adapter's id to the extra key. A base-model request whose extra key ends with such an id
         # would get the adapter's keys, so it is given a suffix.
         if (key := named.get("extra_key")) and named.get("lora_id") is None:
-            adapters = tuple(adapter.lora_id for adapter in get_lora().lora_paths or ())
-            named["extra_key"] = f"{key}|base" if key.endswith(adapters) else key
+            ids = tuple(adapter.lora_id for adapter in get_lora().lora_paths or ())
+            named["extra_key"] = f"{key}|base" if key.endswith(ids) or adapters.MARK in key else key
         construct(request, *arguments, **named)
+        if request.lora_id is not None:
+            request.extra_key = adapters.keyed_by_content(request.extra_key, request.lora_id)
+        if get_disagg().disaggregation_mode == "decode":  # its KV arrives without a forward pass
+            updates.note_kv(updates.current_state())
         if any(getattr(request, name, None) is not None for name in _UNKEYED):
             request.skip_radix_cache_insert = True
 

@@ -76,19 +76,18 @@ class Served:
             load_format = spec.speculative_draft_load_format or model.load_format
             draft = Checkpoint.loaded_from(path, spec.speculative_draft_model_revision, load_format)
         # The adapters in --lora-paths are part of the identity, because page keys cover only their names and paths. An
-        # adapter that is loaded later gets a random id, so it needs no digest.
+        # adapter that is loaded later has its content in the page keys.
         adapters = {each.lora_name: Checkpoint.of_adapter(each.lora_path) for each in get_lora().lora_paths or ()}
+        if (modules := get_lora().lora_target_modules) and any(map(_leaves_modules_open, adapters.values())):
+            facts["lora_target_modules"] = sorted(modules)
         return cls(target, draft, adapters, facts)
 
-    def updated(self, reloaded: bool) -> "Served":
-        """Return a copy with the weights that are now at the model path. `reloaded` means an update from disk.
+    def reloaded(self, content: kvc.ModelIdentity) -> "Served":
+        """Return a copy with the weights `content`, which an update from disk has loaded.
 
-        The rest is kept, since SGLang does not read the configuration again in an update.
+        SGLang fills the draft model from the same files, and does not read the configuration again.
         """
-        model, draft = get_model(), self.draft
-        content = Checkpoint.loaded_from(model.model_path, model.revision, model.load_format).content
-        if reloaded and draft:  # an update from disk fills the draft model from the target's files
-            draft = draft._replace(content=content)
+        draft = self.draft and self.draft._replace(content=content)
         return replace(self, target=self.target._replace(content=content), draft=draft)
 
     def identity(self, update: str | None) -> kvc.ModelIdentity:
@@ -124,6 +123,11 @@ def _other_sources() -> dict[str, str]:
             "set KVC_WEIGHTS_VERSION to a value that changes whenever it does"
         )
     return given
+
+
+def _leaves_modules_open(adapter: Checkpoint) -> bool:
+    """Return whether the adapter has a shorthand such as "all-linear". The server then chooses which parts apply."""
+    return isinstance(json.loads(adapter.config or "{}").get("adapter_config.json", {}).get("target_modules"), str)
 
 
 def _content(checkpoint: Checkpoint) -> list[str]:

@@ -112,7 +112,7 @@ def _extra_keys(request: RequestOptions, facts: Mapping[str, Any]) -> list[str |
     if not (names := [name for name in launched if request.lora_name in (None, name)]):
         listed = ", ".join(map(repr, launched)) or "no adapter"
         raise NotImplementedError(
-            f"this server's --lora-paths had {listed}, and an adapter loaded later has a random id"
+            f"this server's --lora-paths had {listed}, and only the server knows the id of an adapter loaded later"
         )
     ids = (uuid.uuid5(uuid.NAMESPACE_URL, f"{name}\0{request.lora_path}").hex for name in names)
     return [(request.extra_key or "") + adapter_id for adapter_id in ids]

@@ -44,8 +44,8 @@ def compare_shape(config: dict[str, Any], host: Any, ranks: int, stages: int) ->
     found = (host.layer_num, host.head_num, host.head_dim)
     if "fp4" not in get_model().kv_cache_dtype and any(has < needs for has, needs in zip(found, least, strict=True)):
         logger.warning(
-            "SGLang's pool has %d layers and %d KV heads of width %d, but config.json calls for %d, %d and %d: "
-            "check that the model's files are those that the server loaded",
+            "kvconnector found %d layers and %d KV heads of width %d in SGLang's pool, but config.json calls for "
+            "%d, %d and %d: check that the model's files are those that the server loaded",
             *found,
             *least,
         )

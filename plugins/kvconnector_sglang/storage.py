@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import threading
 import time
 from collections import deque
 from collections.abc import Sequence
@@ -17,10 +18,10 @@ from sglang.srt.runtime_context import get_disagg, get_model
 import kvconnector as kvc
 from kvconnector.backend import printable
 from kvconnector.settings import Settings
-from kvconnector_sglang import guards, hits, model_config
+from kvconnector_sglang import adapters, guards, hits, model_config, updates
 from kvconnector_sglang.key_scheme import page_prefix, text_config
 from kvconnector_sglang.pools import Pool
-from kvconnector_sglang.updates import Weights
+from kvconnector_sglang.updates import UnnamedWeightsError, Weights
 
 logger = logging.getLogger("kvconnector")
 
@@ -38,13 +39,18 @@ class KVConnectorStorage(HiCacheStorage):
     def __init__(self, storage_config: Any, _options: Any = None) -> None:
         if not (storage_config.extra_config or {}).get("interface_v1"):
             raise kvc.ConfigError('kvconnector needs "interface_v1": 1 in --hicache-storage-backend-extra-config')
-        if Settings.load().audit:
-            logger.warning("KVC_AUDIT is ignored: only vLLM and transformers can audit hits")
         self._config = storage_config
-        self._weights = Weights.now()
+        # What every rank would log alike is logged by this one alone.
+        self._is_first_rank = not (storage_config.tp_rank or storage_config.pp_rank or storage_config.attn_cp_rank)
+        if Settings.load().audit and self._is_first_rank:
+            logger.warning("kvconnector ignores KVC_AUDIT, as only vLLM and transformers can audit hits: unset it")
+        self._weights = Weights.of(updates.current_state())
+        if get_model().delete_ckpt_after_loading:
+            self._weights.model.wait()
         self._model_config = text_config(self._weights.served.target.config, get_model().json_model_override_args)
         model_config.check_rope(self._model_config)
         guards.install()
+        adapters.install()
         self._store: kvc.Connector | None = None
         self._pools: dict[str, Pool] = {}
         self._connectors: dict[str, kvc.Connector] = {}
@@ -52,7 +58,8 @@ class KVConnectorStorage(HiCacheStorage):
             "load": deque(maxlen=_SAMPLES),
             "save": deque(maxlen=_SAMPLES),
         }
-        self._has_warned_of_update = False
+        self._switching = threading.Lock()
+        self._warned: set[str] = set()
         self._moved: set[str] = set()
 
     def register_mem_pool_host(self, mem_pool_host: Any) -> None:
@@ -63,6 +70,7 @@ class KVConnectorStorage(HiCacheStorage):
         self._logical = isinstance(mem_pool_host, LogicalHostPool)
         if not self._logical:
             self._add(_KV, mem_pool_host)
+        if not self._logical and self._is_first_rank:
             model_config.compare_shape(self._model_config, mem_pool_host, self._config.tp_size, self._config.pp_size)
         self._clear_host = mem_pool_host.clear
         mem_pool_host.clear = self._flush
@@ -115,7 +123,7 @@ class KVConnectorStorage(HiCacheStorage):
     def clear(self) -> None:
         """Remove all that is stored in KVC_NAMESPACE."""
         if self._store and not self._store.clear():
-            logger.warning("the store could not be cleared completely")
+            logger.warning("kvconnector could not clear its store completely: check it with `kvconnector doctor`")
 
     def close(self) -> None:
         if hasattr(self, "_clear_host"):
@@ -142,20 +150,48 @@ class KVConnectorStorage(HiCacheStorage):
         self._moved.discard(name)
         self._connectors[name] = self._store.with_cache(pool.cache, model=self._weights.model)
 
-    def _connector(self, name: str) -> kvc.Connector | None:
+    def _connector(self, name: str, moves_pages: bool = False) -> kvc.Connector | None:
         """Return the pool's connector, or None if its pages must be neither loaded nor saved.
 
-        That is so once its buffer has moved, and from a weight update until the next flush, when a page in the pool may
-        have been computed with either weights.
+        That is so once its buffer has moved, during a weight update, and while SGLang's caches hold KV of other weights
+        than those in use.
         """
         if not self._is_in_place(name):
             return None
-        if self._weights.are_current():
+        with self._switching:
+            state = updates.current_state()
+            if state.in_session or (state != self._weights.state and not self._switch_to(state)):
+                return None
+            if not updates.is_cache_of(state):
+                if self._is_first_rank:
+                    self._warn_once("SGLang's cache holds KV from before the weights changed: call /flush_cache")
+                return None
+            self._warned.clear()
+            if moves_pages:
+                updates.note_kv(state)
             return self._connectors.get(name)
-        if not self._has_warned_of_update:
-            self._has_warned_of_update = True
-            logger.warning("the weights have changed, so the store is left alone until SGLang's cache is flushed")
-        return None
+
+    def _switch_to(self, state: updates.State) -> bool:
+        """Use the keys of the weights of `state` from now on. Return False if those cannot be identified."""
+        if self._store is None:
+            return False
+        try:
+            weights = Weights.of(state, self._weights)
+        except kvc.ConfigError as error:
+            if self._is_first_rank or not isinstance(error, UnnamedWeightsError):
+                self._warn_once(printable(error))
+            return False
+        self._connectors = {
+            name: self._store.with_cache(pool.cache, model=weights.model) for name, pool in self._pools.items()
+        }
+        self._weights = weights
+        return True
+
+    def _warn_once(self, reason: str) -> None:
+        """Log why the store is not in use, unless that has been logged since it last was."""
+        if reason not in self._warned:
+            self._warned.add(reason)
+            logger.warning("kvconnector neither loads nor saves, because %s", reason)
 
     def _is_in_place(self, name: str) -> bool:
         """Return False once the pool's buffer has moved.
@@ -165,28 +201,16 @@ class KVConnectorStorage(HiCacheStorage):
         if name in self._pools and name not in self._moved and self._pools[name].buffers.have_moved():
             self._moved.add(name)
             logger.warning(
-                "the buffer of SGLang's %s pool has moved, so the store is left alone until it is attached again", name
+                "kvconnector neither loads nor saves, because the buffer of SGLang's %s pool has moved: "
+                "detach the storage backend and attach it again",
+                name,
             )
         return name not in self._moved
 
     def _flush(self) -> None:
-        """Stand in for the host pool's `clear`: empty the pool, then switch to the keys of the weights now in use.
-
-        SGLang has stopped all transfers before it calls this.
-        """
+        """Stand in for the host pool's `clear`, which SGLang calls in a flush, once it has stopped all transfers."""
         self._clear_host()
-        if self._store is None or self._weights.are_current():
-            return
-        try:
-            weights = Weights.now(self._weights)
-        except (OSError, ValueError) as error:
-            self._has_warned_of_update = True
-            logger.warning("the store is left alone: %s", printable(error))
-            return
-        self._connectors = {
-            name: self._store.with_cache(pool.cache, model=weights.model) for name, pool in self._pools.items()
-        }
-        self._weights, self._has_warned_of_update = weights, False
+        updates.note_flush()
 
     def _prefix(self, keys: Sequence[str], extra_info: Any = None) -> kvc.Prefix:
         return page_prefix(keys, self.mem_pool_host.page_size, getattr(extra_info, "prefix_keys", None))
@@ -208,7 +232,7 @@ class KVConnectorStorage(HiCacheStorage):
         if name not in self._pools:
             raise ValueError(f"SGLang has not registered a host pool named {name!r}")
         pool, began, count = self._pools[name], time.perf_counter(), 0
-        if connector := self._connector(name):
+        if connector := self._connector(name, moves_pages=True):
             move = connector.load if verb == "load" else connector.save
             count = move(self._prefix(keys, extra_info), pool.pages(slots, len(keys))).blocks
             count = count if self._is_in_place(name) else 0

@@ -13,6 +13,7 @@ from sglang.srt.lora.lora_registry import LoRARef
 from sglang.srt.model_loader.loader import DefaultModelLoader
 from sglang.srt.runtime_context import get_context
 
+import kvconnector as kvc
 from kvconnector.keys.weights import file_digests
 from kvconnector_sglang.identity import Served
 from tests.plugins.sglang.harness import save_model, serving, tokens
@@ -77,6 +78,7 @@ def test_the_files_that_count_are_those_that_sglangs_loader_picks(tmp_path, load
     ("options", "loaded", "others"),
     [
         ({}, [SHARD, "mtp.safetensors", "vision_encoder/model.safetensors"], [INDEX, "flashindexer/a.safetensors"]),
+        ({}, ["weights.bin", "trie_output_head.safetensors"], []),
         ({"enable_flashindexer": True}, ["model.safetensors", "flashindexer/a.safetensors"], []),
         ({"load_format": "bitsandbytes"}, [SHARD, "model.safetensors"], [INDEX]),
         (
@@ -88,7 +90,7 @@ def test_the_files_that_count_are_those_that_sglangs_loader_picks(tmp_path, load
             ["model.safetensors"],
         ),
     ],
-    ids=["side files", "flashindexer", "bitsandbytes", "sharded_state"],
+    ids=["side files", "beam search head", "flashindexer", "bitsandbytes", "sharded_state"],
 )
 def test_files_that_other_loaders_and_a_models_own_code_read_count_too(tmp_path, options, loaded, others):
     assert counted(tmp_path / "m", loaded + others, **options) == set(loaded)
@@ -139,6 +141,56 @@ def test_weights_in_the_download_dir_go_with_the_configuration_in_the_hubs_cache
     assert identity("someone/tiny", **options) == identity(model) != identity("someone/tiny")
 
 
+def test_the_configuration_is_the_hub_caches_even_if_the_download_dir_has_one(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setenv("HOME", str(tmp_path))
+    downloaded, read = Path(save_model(snapshot(tmp_path / "downloads"))), snapshot(tmp_path / "hub") / "config.json"
+    (downloaded / "hf_quant_config.json").write_text("{}")
+    found = []
+    for theta in (None, 1e4, 5e5):
+        read.write_text(json.dumps({"model_type": "llama"} | ({"rope_theta": theta} if theta else {})))
+        found.append(identity("someone/tiny", download_dir="~/downloads"))
+    assert found[0] == identity(downloaded)
+    assert len(set(found)) == 3
+
+
+def test_an_update_from_a_hub_id_takes_the_hub_caches_copy(model, update, tmp_path, monkeypatch):  # noqa: F811
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    save_model(snapshot(tmp_path / "downloads"))
+    save_model(snapshot(tmp_path / "hub"), seed=1)
+    with serving(model, options={"download_dir": str(tmp_path / "downloads")}) as rank:
+        assert rank.backup(PROMPT) == 4
+        assert update.from_disk("someone/tiny")
+        flush(rank)
+        assert (rank.prefetch(PROMPT), rank.backup(PROMPT)) == (0, 4)
+
+
+@pytest.mark.parametrize(
+    ("load_format", "loaded"), [("mistral", "consolidated.safetensors"), ("auto", "pytorch_model.bin")]
+)
+def test_a_snapshot_may_have_the_index_of_a_format_that_was_not_downloaded(tmp_path, monkeypatch, load_format, loaded):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    folder = snapshot(tmp_path / "hub")
+    assert counted(folder, [loaded, INDEX], load_format=load_format) == {loaded}
+    assert identity("someone/tiny", load_format=load_format) == identity(folder, load_format=load_format)
+
+
+def test_a_gguf_file_counts_and_its_neighbours_do_not(tmp_path):
+    found = []
+    for name, changed in (("q4.gguf", False), ("q8.gguf", False), ("q8.gguf", True), ("q4.gguf", True)):
+        (tmp_path / name).write_bytes(b"GGUF" + bytes([changed]))
+        found.append(identity(tmp_path / "q4.gguf", load_format="gguf"))
+    assert found[0] == found[1] == found[2] != found[3]
+
+
+@pytest.mark.parametrize(("modules", "differ"), [("all-linear", True), (["k_proj"], False)])
+def test_the_servers_lora_modules_count_where_they_decide_what_an_adapter_changes(model, tmp_path, modules, differ):
+    options = with_part("adapter", save_model(tmp_path / "adapter"))
+    (tmp_path / "adapter/adapter_config.json").write_text(json.dumps({"target_modules": modules}))
+    one, both = (identity(model, lora_target_modules=given, **options) for given in ({"k_proj"}, {"k_proj", "v_proj"}))
+    assert (one != both) == differ
+
+
 def test_with_modelscope_an_id_stands_for_modelscopes_copy(model, tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
     save_model(snapshot(tmp_path / "hub"), seed=1)
@@ -167,6 +219,20 @@ def test_the_server_starts_and_misses_until_the_digests_are_known(model, tmp_pat
         digest_may_finish.set()
         eventually(lambda: rank.backup(PROMPT) == 4)
         assert rank.prefetch(PROMPT) == 4
+
+
+def test_a_checkpoint_that_sglang_will_delete_is_read_before_the_launch_ends(model, digest_may_finish, monkeypatch):
+    wait = kvc.ModelIdentity.wait
+
+    def finish_if_awaited(identity, timeout=None):
+        if timeout is None:
+            digest_may_finish.set()
+        return wait(identity, timeout)
+
+    monkeypatch.setattr(kvc.ModelIdentity, "wait", finish_if_awaited)
+    with serving(model, options={"delete_ckpt_after_loading": True}) as rank:
+        shutil.rmtree(model)
+        assert (rank.backup(PROMPT), rank.prefetch(PROMPT)) == (4, 4)
 
 
 def test_an_update_waits_neither_for_its_own_digest_nor_for_that_of_the_files_it_replaced(

@@ -1,12 +1,14 @@
 """What must differ for a page key to miss, and what happens when the weights change in a running server."""
 
 import json
+import shutil
 from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
+import torch
 from sglang.srt.lora.lora_registry import LoRARef
 from sglang.srt.managers.scheduler_components import weight_updater
 from sglang.srt.runtime_context import get_context
@@ -154,8 +156,9 @@ class Updater(weight_updater.SchedulerWeightUpdaterManager):
 @pytest.fixture
 def update(monkeypatch):
     patched = weight_updater.SchedulerWeightUpdaterManager
-    for method in ("record_weight_version_after_update", "_weight_update_error"):
+    for method in ("record_weight_version_after_update", "_observe_weight_load", "_weight_update_error"):
         monkeypatch.setattr(patched, method, getattr(patched, method))
+    monkeypatch.setattr(weight_updater, "_import_static_state", weight_updater._import_static_state)
     monkeypatch.setattr(weight_updater, "control_request_barrier", lambda: None)
     monkeypatch.setattr(weight_updater, "control_request_all_gather_object", lambda error: [error])
     updates._updates.cache_clear()
@@ -233,7 +236,7 @@ def test_an_update_that_fails_after_changing_the_target_turns_the_store_off_unti
         assert (rank.prefetch(PROMPT), rank.backup(PROMPT)) == (0, 4)
 
 
-@pytest.mark.parametrize("how", ["an earlier name", "straight into memory", "a failed bucket"])
+@pytest.mark.parametrize("how", ["an earlier name", "straight into memory", "a failed bucket", "a failed transport"])
 def test_weights_that_their_name_does_not_stand_for_miss_until_renamed(model, update, monkeypatch, how):
     monkeypatch.setenv("KVC_WEIGHTS_VERSION", "run 7")
     with serving(model) as rank:
@@ -247,6 +250,12 @@ def test_weights_that_their_name_does_not_stand_for_miss_until_renamed(model, up
                 assert update.bucket("2")
                 update.target.update_weights_from_tensor.return_value = (False, "")
                 assert not update.bucket("2")
+            elif how == "a failed transport":
+                assert update.bucket("2")
+                handlers = {"rdma": Mock(side_effect=ConnectionError)}
+                monkeypatch.setattr(weight_updater.current_platform, "get_weight_update_handlers", lambda: handlers)
+                update.tp_cpu_group = None
+                assert not update.plugin_weight_update(Mock(handler="rdma", selector="all")).success
         flush(rank)
         assert (rank.prefetch(PROMPT), rank.backup(PROMPT)) == (0, 0)
         update.rename("3")
@@ -263,6 +272,25 @@ def test_nothing_is_stored_between_the_buckets_of_one_update(model, update, monk
                 flush(rank)
                 assert rank.backup(PROMPT) == 0
         assert rank.backup(PROMPT) == 4
+
+
+@pytest.mark.parametrize(("has_backup", "pages"), [(False, 0), (True, 4)])
+def test_weights_whose_memory_was_released_are_known_only_with_a_backup(model, update, has_backup, pages):
+    update.memory_saver_adapter, update.offload_tags = Mock(), {"weights"}
+    update.stashed_model_static_state, update.tp_worker.model_runner.model = {"buffers": []}, torch.nn.Module()
+    with serving(model, options={"enable_memory_saver": True, "enable_weights_cpu_backup": has_backup}) as rank:
+        update.resume_memory_occupation(Mock(tags=["weights"]))
+        flush(rank)
+        assert rank.backup(PROMPT) == pages
+
+
+def test_an_update_in_memory_needs_no_files(model, update, monkeypatch):
+    monkeypatch.setenv("KVC_WEIGHTS_VERSION", "run 7")
+    with serving(model) as rank:
+        shutil.rmtree(model)
+        update.in_memory("1")
+        flush(rank)
+        assert (rank.backup(PROMPT), rank.prefetch(PROMPT)) == (4, 4)
 
 
 def test_a_flush_without_an_update_empties_the_pool_and_keeps_the_store(model):

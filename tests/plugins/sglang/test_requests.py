@@ -12,7 +12,9 @@ from sglang.srt.managers.req import Req
 from sglang.srt.mem_cache.utils import storage_namespace_seed
 from sglang.srt.sampling.sampling_params import SamplingParams
 
+from kvconnector_sglang import adapters
 from tests.plugins.sglang.harness import PAGE, save_model, serving, tokens
+from tests.plugins.sglang.test_keys import flush, update  # noqa: F401
 
 
 def request(**given):
@@ -26,6 +28,22 @@ def test_the_base_model_cannot_be_given_an_adapters_keys(model, tmp_path):
         base = request(extra_key=f"team{adapter.lora_id}")
         assert storage_namespace_seed(tuned.extra_key, None) != storage_namespace_seed(base.extra_key, None)
         assert (tuned.extra_key, request(extra_key="team").extra_key) == (f"team{adapter.lora_id}", "team")
+
+
+def test_the_base_model_cannot_be_given_the_keys_of_an_adapter_that_another_server_has_loaded(model):
+    key = adapters.MARK + "0" * 64
+    with serving(model):
+        assert request(extra_key=key).extra_key == f"{key}|base"
+
+
+def test_a_decode_instance_needs_a_flush_if_it_took_a_request_before_an_update(model, update):  # noqa: F811
+    with serving(model, options={"disaggregation_mode": "decode"}) as rank:
+        for takes_request, pages in ((False, 2), (True, 0)):
+            flush(rank)
+            if takes_request:
+                request()
+            assert update.from_disk(model)
+            assert rank.backup(tokens(2)) == pages
 
 
 @pytest.mark.parametrize(
