@@ -67,6 +67,7 @@ class _Updates:
         self._if_successful = self.latest
         self._updater: Any = None
         self.cached = {self.state()}  # the states in which KV has entered a cache since the last flush
+        self.keyed_versions: set[str | None] = set()  # the versions that have been in keys
         manager = weight_updater.SchedulerWeightUpdaterManager
         check = manager._weight_update_error
 
@@ -92,7 +93,7 @@ class _Updates:
         return State(self.latest, get_serving().weight_version, in_session)
 
     def _on_write(self, *_: Any) -> None:
-        used = self._if_successful.used_versions | {get_serving().weight_version}
+        used = self._if_successful.used_versions | self.keyed_versions | {get_serving().weight_version}
         self.latest = _Update(True, used, self.latest.reloaded)
 
     def _on_success(self, updater: Any, *_: Any, **__: Any) -> None:
@@ -161,6 +162,7 @@ class Weights:
         if earlier and update.unreadable:
             raise kvc.ConfigError(f"{update.unreadable}; update the weights again, from files that it can read")
         name = state.version if update.in_memory or _overrides("weight_version") else None
+        _updates().keyed_versions.add(state.version)
         served = earlier.served if earlier else Served.at_launch()
         if earlier and update.reloaded:
             served = served.reloaded(update.reloaded)

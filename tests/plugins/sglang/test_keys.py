@@ -263,6 +263,18 @@ def test_weights_that_their_name_does_not_stand_for_miss_until_renamed(model, up
         assert (rank.prefetch(PROMPT), rank.backup(PROMPT)) == (0, 4)
 
 
+def test_a_name_that_was_replaced_by_another_cannot_be_given_to_later_weights(model, update, monkeypatch):
+    monkeypatch.setenv("KVC_WEIGHTS_VERSION", "run 7")
+    with serving(model) as rank:
+        update.in_memory("1")
+        flush(rank)
+        assert rank.backup(PROMPT) == 4
+        update.rename("2")
+        update.in_memory("1")
+        flush(rank)
+        assert rank.prefetch(PROMPT) == 0
+
+
 def test_nothing_is_stored_between_the_buckets_of_one_update(model, update, monkeypatch):
     monkeypatch.setenv("KVC_WEIGHTS_VERSION", "run 7")
     with serving(model) as rank:
