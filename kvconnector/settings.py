@@ -246,7 +246,8 @@ class Settings(EnvSettings):
 
     @model_validator(mode="after")
     def _follow_the_engine_to_mooncake(self) -> "Settings":
-        if self.engine and "backend" not in self.model_fields_set and has_mooncake(self.engine):
+        is_open = "backend" not in self.model_fields_set
+        if is_open and self.engine and has_mooncake(self.engine, _in_env_file.get() or {}):
             object.__setattr__(self, "backend", "local,mooncake")
         return self
 

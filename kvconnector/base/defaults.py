@@ -8,6 +8,7 @@ from kvconnector.base import cgroups
 from kvconnector.base.private_folder import Audience
 
 _LARGEST_DEFAULT_DISK = 256 << 30
+_ENGINE_SHM = 256 << 20  # vLLM's workers refuse to start, or restart, with less than 160 MiB free in /dev/shm
 
 
 def default_dram_dir(group: int | None = None) -> Path:
@@ -26,8 +27,10 @@ def nearest_existing(path: Path) -> Path:
 
 
 def default_dram_size(folder: Path) -> int:
-    """Take a quarter of the memory, and at most half of the tmpfs."""
-    return min(cgroups.memory_bytes() // 4, shutil.disk_usage(folder).total // 2 or 1 << 60)
+    """Take a quarter of the memory, and at most half of the tmpfs. Of a small one, leave what an engine needs."""
+    total = shutil.disk_usage(folder).total or 1 << 60
+    spare = max(total - _ENGINE_SHM, total // 8) if total > _ENGINE_SHM // 2 else total
+    return min(cgroups.memory_bytes() // 4, total // 2, spare)
 
 
 def default_disk_size(folder: Path) -> int:

@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import os
+from collections.abc import Mapping
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -45,8 +46,9 @@ def parse_engine(value: object) -> object:
         raise ValueError('use vllm, sglang, fastdeploy, or JSON such as {"name": "sglang", "ranks": 8}') from None
 
 
-def has_mooncake(engine: EngineInfo) -> bool:
+def has_mooncake(engine: EngineInfo, in_env_file: Mapping[str, str]) -> bool:
     """Return whether Mooncake is installed, and the engine's own connector for it is set up."""
-    in_variables = any(os.environ.get(name, "").strip() for name in _MOONCAKE_VARIABLES[engine.name])
+    names = _MOONCAKE_VARIABLES[engine.name]
+    in_variables = any(given.get(name, "").strip() for given in (os.environ, in_env_file) for name in names)
     in_extra_config = any(engine.extra_config.get(key) for key in _MOONCAKE_KEYS)
     return (in_variables or in_extra_config) and importlib.util.find_spec("mooncake") is not None

@@ -18,6 +18,7 @@ from pathlib import Path
 # only chmod sets the setuid bit, which Linux ignores on a folder, and a chmod by a non-member clears the setgid bit.
 _MARK = stat.S_ISUID | stat.S_ISGID
 _GROUP_MODE = _MARK | 0o770
+_ACLS = ("system.posix_acl_access", "system.posix_acl_default")
 
 
 @dataclass(frozen=True)
@@ -90,6 +91,8 @@ class Audience:
         draft = Path(tempfile.mkdtemp(prefix="scrap-", dir=folder.parent))
         try:
             with self.entered(draft) as pinned:
+                for acl in filter(_ACLS.__contains__, os.listxattr(pinned)):
+                    os.removexattr(pinned, acl)  # inherited from the volume, and in force once the group has access
                 self._close_to_strangers(pinned)
                 publish(pinned / "shared", b"")  # another member's rename would replace an empty folder
             draft.rename(folder)

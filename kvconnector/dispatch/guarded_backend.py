@@ -317,12 +317,19 @@ def open_tiers(settings: Settings, mover: Mover, metrics: Metrics, lookup_only: 
     tiers = [GuardedBackend(name, settings, mover, metrics, lookup_only) for name in settings.backend.split(",")]
     down = []
     with ExitStack() as undo:
-        for tier in tiers:
+        for tier in list(tiers):
             undo.callback(tier.close)
             try:
                 tier.open()
             except BackendUnavailable as error:
                 down.append(error)
+            except ConfigError as error:
+                if "backend" in settings.model_fields_set or tier is tiers[0]:
+                    raise
+                # Nobody named this backend: it was added for settings that may be meant for something else.
+                logger.warning("going on without %s: %s; or set KVC_BACKEND=local", tier.name, printable(error))
+                tiers.remove(tier)
+                tier.close()
         if len(down) == len(tiers):
             raise BackendUnavailable("; ".join(map(str, down))) from down[0].__cause__
         undo.pop_all()

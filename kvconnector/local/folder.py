@@ -92,15 +92,19 @@ class Folder:
                 f"({error.strerror}): set {self.variable} to a folder that this user can write to"
             ) from None
 
-    def of_other_users(self) -> list["Folder"]:
-        """Return the folders that other users and groups have for this tier in `root`."""
-        found = []
-        with suppress(OSError):
-            for path in sorted(self.root.iterdir()):
-                is_named = re.fullmatch(rf"{self.tier}(-(group-)?[0-9]+)?", path.name)
-                if is_named and stat.S_ISDIR((seen := path.lstat()).st_mode) and not self.audience.owns(seen):
+    def of_other_users(self) -> dict[str, "Folder"]:
+        """Return the folders that other users and groups have for this tier, each under a name of its own."""
+        roots = {"": self.root}
+        for above in (self.root, *self.root.parents):
+            for suffix, stand_in in _with_suffixes(above):
+                roots.setdefault(suffix, stand_in / self.root.relative_to(above))
+        found = {}
+        for root_suffix, root in roots.items():
+            for suffix, path in _with_suffixes(root / self.tier):
+                if stat.S_ISDIR((seen := path.lstat()).st_mode) and not self.audience.owns(seen):
                     audience = Audience(seen.st_gid if is_shared(path) else None, seen.st_uid)
-                    found.append(replace(self, audience=audience, path=path))
+                    if root_suffix in ("", audience.suffix):
+                        found[self.tier + (root_suffix or suffix)] = replace(self, audience=audience, path=path)
         return found
 
     def entered(self) -> AbstractContextManager[Path]:
@@ -175,3 +179,12 @@ class Folder:
             finally:
                 fcntl.flock(descriptor, fcntl.LOCK_UN)
                 os.close(descriptor)
+
+
+def _with_suffixes(path: Path) -> list[tuple[str, Path]]:
+    """Return `path` and the folders that stand in for it, as far as they exist, each with its suffix."""
+    pattern = re.compile(rf"{re.escape(path.name)}(-(?:group-)?[0-9]+|)")
+    with suppress(OSError):
+        matches = map(pattern.fullmatch, os.listdir(path.parent) if path.name else ())
+        return sorted((match[1], path.parent / match[0]) for match in matches if match)
+    return []

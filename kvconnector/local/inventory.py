@@ -67,7 +67,7 @@ class TierInventory(Inventory):
 
     def health(self) -> Health:
         if obstacle := placement.obstacle(self._folder):
-            return Health(0, 0, warnings=[obstacle])
+            return Health(0, 0, 0, [obstacle])
         return health.check(self._folder, self._index if os.path.exists(self._folder.path) else None, self._wish)
 
     def _index_to_change(self) -> IndexQueries | None:

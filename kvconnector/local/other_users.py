@@ -13,8 +13,8 @@ from kvconnector.local.inventory import TierInventory
 def visible_in(folder: Folder, wish: Wish) -> Sequence[Inventory]:
     """Return this user's tier in `folder`. For root, if it has none there, return those of all other users."""
     own = folder.located()
-    others = folder.of_other_users() if folder.audience.user == 0 and not own.path.exists() else []
-    return [_OthersInventory(other, wish) for other in others] or [TierInventory(own, wish)]
+    others = folder.of_other_users() if folder.audience.user == 0 and not own.path.exists() else {}
+    return [_OthersInventory(name, other, wish) for name, other in others.items()] or [TierInventory(own, wish)]
 
 
 class _OthersInventory(Inventory):
@@ -22,8 +22,8 @@ class _OthersInventory(Inventory):
 
     can_remove = True
 
-    def __init__(self, folder: Folder, wish: Wish) -> None:
-        super().__init__(folder.path.name, folder.root)
+    def __init__(self, name: str, folder: Folder, wish: Wish) -> None:
+        super().__init__(name, folder.path.parent)
         self._inventory = TierInventory(folder, wish)
         self._as_owner = partial(acting_as, folder.audience.user, folder.path.lstat().st_gid)
 

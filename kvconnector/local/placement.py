@@ -18,7 +18,7 @@ def obstacle(folder: Folder) -> str | None:
     """
     place = defaults.nearest_existing(folder.path)
     if os.statvfs(place).f_flag & os.ST_RDONLY:
-        cause = f"{str(place)!r} is read-only"
+        cause = f"{str(folder.root)!r} is on a read-only file system"
     elif folder.is_chosen:
         return None
     elif not os.access(place, os.W_OK | os.X_OK, effective_ids=True):

@@ -49,7 +49,9 @@ def parse_bare_host(value: object) -> str:
 
 
 def parse_port(value: object) -> int:
-    if not re.fullmatch("[0-9]{1,5}", text := parse_text(value)) or not 0 < int(text) < 1 << 16:
+    # Kubernetes sets NAME_PORT to tcp://address:port in every pod, for a service called name.
+    text = re.sub(r"^tcp://.*:", "", parse_text(value))
+    if not re.fullmatch("[0-9]{1,5}", text) or not 0 < int(text) < 1 << 16:
         raise ValueError("use a port from 1 to 65535")
     return int(text)
 

@@ -3,10 +3,14 @@
 import hashlib
 import json
 import os
+from contextlib import suppress
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any, NamedTuple
 
+import torch
 from huggingface_hub import constants
+from safetensors import SafetensorError, safe_open
 from sglang.srt.environ import envs
 from sglang.srt.runtime_context import get_exec, get_model
 
@@ -45,6 +49,8 @@ class Checkpoint(NamedTuple):
 
     content: kvc.ModelIdentity
     config: str
+    tensors: frozenset[str] = frozenset()
+    """The names of the tensors that KV can depend on, as far as they are known."""
 
     @classmethod
     def loaded_from(cls, path: str, revision: str | None, load_format: Any) -> "Checkpoint":
@@ -66,7 +72,8 @@ class Checkpoint(NamedTuple):
             copies = _copies(path, revision, download_dir)
             folder = next((copy for copy in copies if _main_files(copy, load_format)), copies[0])
             files = _main_files(folder, load_format) | _side_files(folder)
-            return cls(kvc.ModelIdentity.from_pretrained(folder, files=files or None), _joint_config(copies))
+            content = kvc.ModelIdentity.from_pretrained(folder, files=files or None)
+            return cls(content, _joint_config(copies), _tensor_names(_main_files(folder, load_format)))
         if load_format == "gguf" and os.path.isfile(path) and Settings.load().weights_version is None:
             file = Path(path).absolute()
             return cls(kvc.ModelIdentity.from_pretrained(file.parent, files=[file]), _config(file.parent))
@@ -85,6 +92,18 @@ class Checkpoint(NamedTuple):
         """Identify the LoRA adapter at `path`, which SGLang reads with its default loader in the server's format."""
         load_format = getattr(get_model().load_format, "value", get_model().load_format)
         return cls.loaded_from(path, None, load_format if load_format in ("npcache", "pt") else "auto")
+
+
+def _tensor_names(files: set[Path]) -> frozenset[str]:
+    names: set[str] = set()
+    for file in files:
+        with suppress(OSError, RuntimeError, SafetensorError, TypeError, UnpicklingError):
+            if file.suffix == ".safetensors":
+                with safe_open(file, "pt") as tensors:
+                    names.update(tensors.keys())
+            else:
+                names.update(map(str, torch.load(file, map_location="meta", weights_only=True)))
+    return frozenset(name for name in names if not name.endswith(("lm_head.weight", "inv_freq")))
 
 
 def _config(folder: Path) -> str:

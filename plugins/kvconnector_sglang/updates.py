@@ -24,7 +24,7 @@ class UnnamedWeightsError(kvc.ConfigError):
 
 @dataclass(frozen=True, eq=False)
 class _Update:
-    in_memory: bool  # also after a failed update: in both cases no files hold these weights
+    in_memory: bool  # also after a failed or partial update: in each case no files hold these weights
     used_versions: frozenset[str | None] = frozenset()  # the weight versions that earlier weights have used
     reloaded: kvc.ModelIdentity | None = None  # what the last update from disk has loaded
     unreadable: str | None = None  # why this update's files could not be identified
@@ -68,6 +68,7 @@ class _Updates:
         self._updater: Any = None
         self.cached = {self.state()}  # the states in which KV has entered a cache since the last flush
         self.keyed_versions: set[str | None] = set()  # the versions that have been in keys
+        self.tensors: frozenset[str] = frozenset()  # the names in the checkpoint that was launched
         manager = weight_updater.SchedulerWeightUpdaterManager
         check = manager._weight_update_error
 
@@ -103,7 +104,10 @@ class _Updates:
         if not in_memory:
             # The files are read now, since a trainer may replace or delete them as soon as the update returns.
             try:
-                update = replace(update, reloaded=Checkpoint.reloaded_from(get_model().model_path).content)
+                files = Checkpoint.reloaded_from(get_model().model_path)
+                # SGLang keeps the tensors that the files lack, so the files alone would not describe the weights.
+                is_whole = files.tensors >= self.tensors
+                update = replace(update, reloaded=files.content) if is_whole else replace(update, in_memory=True)
             except (OSError, ValueError) as error:
                 update = replace(update, unreadable=str(error))
         self.latest = update
@@ -156,14 +160,16 @@ class Weights:
         update = state.update
         if update.in_memory and (state.version in update.used_versions or Settings.load().weights_version is None):
             raise UnnamedWeightsError(
-                "weights cannot be fingerprinted after an update in memory or one that failed: give each update a "
-                "weight_version of its own, and set KVC_WEIGHTS_VERSION to a name that no other training run has"
+                "weights cannot be fingerprinted after an update in memory, a partial one or one that failed: "
+                "give each update a weight_version of its own, and set KVC_WEIGHTS_VERSION to a name that no other "
+                "training run has"
             )
-        if earlier and update.unreadable:
+        if update.unreadable:
             raise kvc.ConfigError(f"{update.unreadable}; update the weights again, from files that it can read")
         name = state.version if update.in_memory or _overrides("weight_version") else None
         _updates().keyed_versions.add(state.version)
         served = earlier.served if earlier else Served.at_launch()
-        if earlier and update.reloaded:
+        _updates().tensors = _updates().tensors or served.target.tensors
+        if update.reloaded:
             served = served.reloaded(update.reloaded)
         return cls(served.identity(name), served, state)

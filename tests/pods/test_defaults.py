@@ -45,6 +45,11 @@ def test_a_64_mb_shm_is_half_used_and_named_once(node):
     assert "takes only 32.0 MiB" in warning and "--shm-size" in warning and "medium: Memory" in warning
 
 
+def test_a_small_shm_keeps_the_room_that_vllm_needs_to_restart(node):
+    (line,) = node.run(SERVE, shm="256m", KVC_DISK_SIZE="0").logged("INFO")
+    assert "dram 32.0 MiB" in line
+
+
 def test_without_a_writable_shm_it_serves_from_the_disk(node):
     outcome = node.run(SERVE, volumes={"/user": node.volume(), "/dev/shm:ro": node.volume()}, HOME="/user")
     (warning,) = outcome.logged("WARNING")

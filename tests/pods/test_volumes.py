@@ -3,12 +3,14 @@
 import os
 import signal
 import stat
+import struct
 
 import pytest
 
 A, B, STRANGER, GROUP = 54321, 54322, 54323, 5000
 SAVE = "with engine.connect() as connector: print(engine.save(connector, chain(8)).by_tier)"
 LOAD = "with engine.connect() as connector: print(engine.load(connector, chain(8)).by_tier)"
+ENTER = "print([os.access(path, os.R_OK) or os.access(path, os.X_OK) for path in Path('/kv').iterdir()])"
 
 
 def on(volume, folder="/kv", **more):
@@ -68,9 +70,9 @@ def test_members_of_a_group_share_one_store_at_once_whatever_their_umask(node):
 def test_a_stranger_can_read_nothing(node, shared):
     volume = node.volume(0o2777, GROUP)
     node.run(SAVE, groups=[GROUP], **on(volume, **shared))
-    code = "print([os.access(path, os.R_OK) or os.access(path, os.X_OK) for path in Path('/kv').iterdir()])"
-    assert node.run(code, user=STRANGER, **on(volume)).out == "[False, False]"
-    assert "belongs to another user" in node.command("stats", user=STRANGER, **on(volume)).err or shared
+    assert node.run(ENTER, user=STRANGER, **on(volume)).out == "[False, False]"
+    seen = node.command("stats", "--json", user=STRANGER, **on(volume))
+    assert seen.json["identities"] == [] if shared else "belongs to another user" in seen.err
     assert "one of this user's groups" in node.command("stats", user=STRANGER, **on(volume, KVC_GROUP=str(GROUP))).err
 
 
@@ -132,6 +134,21 @@ def test_root_sees_and_clears_every_users_store_and_leaves_no_file_of_its_own(no
     assert node.command("clear", "--yes", "--json", **root).json["removed_blocks"] == blocks
     assert {path.stat().st_uid for path in volume.rglob("*")} == {A, B}
     assert node.run(LOAD, user=B, **on(volume)).out == "{}"
+
+
+def test_root_finds_the_store_of_a_user_whose_usual_folder_was_taken(node):
+    pod = on(node.volume(), "/kv/a/b", KVC_DRAM_SIZE="0")
+    for user in (A, B):
+        node.run(SAVE, user=user, **pod)
+    assert node.command("clear", "--yes", "--json", user=0, **pod).json["removed_blocks"] == {"disk": 8, f"disk-{B}": 8}
+
+
+def test_a_volumes_default_acl_does_not_open_a_groups_store(node):
+    entries = [(0x01, 7, -1), (0x02, 7, STRANGER), (0x04, 7, -1), (0x10, 7, -1), (0x20, 7, -1)]
+    acl = struct.pack("<I", 2) + b"".join(struct.pack("<HHi", *entry) for entry in entries)
+    os.setxattr(volume := node.volume(), "system.posix_acl_default", acl)
+    node.run(SAVE, groups=[GROUP], **on(volume, KVC_GROUP=str(GROUP)))
+    assert node.run(ENTER, user=STRANGER, **on(volume)).out == "[False, False]"
 
 
 def test_root_does_not_write_through_a_users_link(node):

@@ -83,6 +83,25 @@ def test_the_backend_follows_the_engine_to_mooncake_unless_it_is_chosen(monkeypa
     assert Settings.load(engine="sglang").backend == "local"
 
 
+def test_the_engines_file_may_be_named_in_the_env_file(tmp_path):
+    (tmp_path / "env").write_text("MOONCAKE_CONFIG_PATH=/etc/mooncake.json")
+    assert Settings.load(tmp_path / "env", engine="vllm").backend == "local,mooncake"
+
+
+def test_mooncake_settings_that_are_not_valid_stop_only_an_engine_that_asked_for_mooncake(monkeypatch, caplog):
+    monkeypatch.setenv("MOONCAKE_CONFIG_PATH", "/nowhere/mooncake.json")
+    with (engine := Engine()).connect(engine="vllm") as connector:
+        assert engine.save(connector, chain(2)).by_tier == {"dram": 2}
+    (warning,) = caplog.messages
+    assert "/nowhere/mooncake.json" in warning and "KVC_BACKEND=local" in warning
+    with pytest.raises(kvc.ConfigError, match="MOONCAKE_CONFIG_PATH"):
+        engine.connect(engine="vllm", backend="local,mooncake")
+
+
+def test_a_port_variable_that_kubernetes_made_from_a_service_is_read(read):
+    assert read(None, MOONCAKE_MASTER_METRICS_PORT="tcp://127.0.0.1:9004").master_metrics_port == 9004
+
+
 @pytest.mark.parametrize("value", ["vlm", "{sglang}", '{"name": "sglang", "ranks": 0}', '{"name": "vllm", "tp": 2}'])
 def test_a_bad_engine_is_refused(monkeypatch, value):
     monkeypatch.setenv("KVC_ENGINE", value)

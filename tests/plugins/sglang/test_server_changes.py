@@ -12,7 +12,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from sglang.srt.utils import init_custom_process_group
 
 from tests.plugins.sglang import tiny_models
@@ -25,6 +25,12 @@ MISS = (0, 0)
 
 def weights(folder):
     return load_file(Path(folder, "model.safetensors"))
+
+
+def attach_again(server):
+    server.call("hicache/storage-backend", "DELETE")
+    backend = {"hicache_storage_backend": "dynamic", "hicache_storage_backend_extra_config_json": EXTRA_CONFIG}
+    server.call("hicache/storage-backend", "PUT", **backend)
 
 
 @pytest.fixture(scope="module")
@@ -126,6 +132,25 @@ def test_an_update_from_disk_goes_by_the_files_that_it_loaded(server, files, ear
     assert server.recall("shared") == earlier["from disk"]
 
 
+def test_attaching_again_remembers_which_files_an_update_loaded(server, files, earlier, tmp_path):
+    folder = shutil.copytree(files.tuned, tmp_path / "checkpoint")
+    server.call("update_weights_from_disk", model_path=str(folder))
+    shutil.copy(Path(files.base, "model.safetensors"), folder)
+    attach_again(server)
+    assert server.recall("shared") == earlier["from disk"]
+
+
+def test_an_update_from_files_that_lack_some_weights_is_not_named_by_them(server, files, tmp_path):
+    part = shutil.copytree(files.base, tmp_path / "part")
+    save_file({"model.norm.weight": weights(files.base)["model.norm.weight"]}, part / "model.safetensors")
+    for before in (files.tuned, files.base):
+        for folder in (before, part):
+            server.call("update_weights_from_disk", model_path=str(folder))
+        assert [server.recall("shared")[:2] for _ in range(2)] == [MISS, MISS]
+    server.call("update_weights_from_disk", model_path=files.base)
+    assert server.recall("shared")[:2] != MISS
+
+
 def test_after_an_update_without_a_flush_nothing_is_stored_and_one_line_says_so(server, files):
     server.ask("stale")
     server.call("update_weights_from_disk", model_path=files.tuned, flush_cache=False)
@@ -137,11 +162,12 @@ def test_after_an_update_without_a_flush_nothing_is_stored_and_one_line_says_so(
 
 
 def test_updates_in_memory_without_a_version_turn_the_store_off_with_one_line(server, files):
+    logged = len(server.lines("give each update a weight_version"))
     for folder in (files.tuned, files.base):
         with server.update_session():
             server.send_tensors(weights(folder))
         assert [server.recall("shared")[:2] for _ in range(2)] == [MISS, MISS]
-    assert len(server.lines("give each update a weight_version")) == 1
+    assert len(server.lines("give each update a weight_version")) == logged + 1
 
 
 def test_weights_that_the_checker_has_scrambled_are_kept_from_the_store(server):
@@ -208,13 +234,7 @@ def test_an_update_from_a_trainers_process_group_starts_afresh(server, files):
 def test_attaching_the_backend_again_does_not_store_the_kv_of_earlier_weights(server, files):
     server.ask("before")
     server.call("update_weights_from_disk", model_path=files.tuned, flush_cache=False)
-    server.call("hicache/storage-backend", "DELETE")
-    server.call(
-        "hicache/storage-backend",
-        "PUT",
-        hicache_storage_backend="dynamic",
-        hicache_storage_backend_extra_config_json=EXTRA_CONFIG,
-    )
+    attach_again(server)
     server.ask("attached")
     stored = server.compute("attached")
     assert server.recall("attached") == stored
