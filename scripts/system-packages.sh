@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Usage: scripts/system-packages.sh [more Debian packages]
-# Installs what the tests need and this machine lacks: Mooncake's libraries, iproute2, and a Valkey or Redis server.
+# Installs what the tests need and this machine lacks: Mooncake's libraries, iproute2, etcd, and a Valkey or Redis server.
 set -euo pipefail
 PATH=$PATH:/usr/sbin:/sbin
 
@@ -13,6 +13,7 @@ for pair in libibverbs.so.1:libibverbs1 libnuma.so.1:libnuma1 libcurl.so.4:libcu
 done
 has ip || missing+=(iproute2)
 has unshare && has nsenter || missing+=(util-linux)
+has etcd || missing+=(etcd-server)
 has valkey-server || has redis-server || missing+=(redis-server)
 for package in "$@"; do
   if ! has dpkg-query; then
@@ -25,7 +26,7 @@ done
 
 if ! has apt-get; then
   echo "The tests need what Debian calls: ${missing[*]}" >&2
-  echo "Install this system's equivalents. On Fedora: dnf install libibverbs numactl-libs libcurl iproute util-linux valkey" >&2
+  echo "Install this system's equivalents. On Fedora: dnf install libibverbs numactl-libs libcurl iproute util-linux etcd valkey" >&2
   exit 1
 fi
 as_root=()

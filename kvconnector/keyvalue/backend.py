@@ -5,22 +5,25 @@ import mmap
 from abc import abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import wait
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 from kvconnector.backend import Backend, Inventory
 from kvconnector.backend.request import Request, Status
-from kvconnector.base.threads import in_background
+from kvconnector.base.threads import ThreadPool
 from kvconnector.keyvalue import objects
 from kvconnector.keyvalue.inventory import KeyValueInventory
-from kvconnector.keyvalue.staging import Batch, Move, Staging
+from kvconnector.keyvalue.leases import Leases
+from kvconnector.keyvalue.pipeline import meanwhile, run_concurrently
+from kvconnector.keyvalue.staging import Batch, Batches, Move, Staging
 from kvconnector.settings import Settings
 
 _LOAD_BUFFERS, _LOAD_BATCH = 8, 32 << 20
 _SAVE_BUFFERS, _SAVE_BATCH = 4, 16 << 20
 _FIRST_PROBE, _LARGEST_PROBE = 32, 1024
 _MAX_REMEMBERED = 4096
+_MOST_CALLS = (_LOAD_BUFFERS + _SAVE_BUFFERS) // 2  # that have staging for several batches at one time
+_LAST_RENEWAL = 1.0  # seconds
 _KEPT_INTACT = 4  # quarantined buffers that keep their pages, because a put that runs late would otherwise store zeros
 _MAP_NORESERVE = 0x4000  # without it, quarantined mappings count as committed memory, and can make a fork fail
 
@@ -30,12 +33,34 @@ _B = TypeVar("_B", bound="KeyValueBackend")
 _quarantined: list[mmap.mmap] = []
 
 
+class _Use:
+    """What one request has met so far."""
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.end = 0  # one past the last place that succeeded
+        self.met_damage = False
+
+    def report(self, places: Sequence[int]) -> None:
+        """Report success for `places`, which are in ascending order."""
+        if places:
+            self.request.report(places, Status.OK)
+            self.end = max(self.end, places[-1] + 1)
+
+    def reads_past(self, batch: Batch) -> bool:
+        """After damage a load goes on past a miss, or each save would repair just one block of the chain."""
+        return Status.MISS not in batch.statuses or self.request.layout.window is not None or self.met_damage
+
+
 class KeyValueBackend(Backend):
     """A backend over a store of named values. Write `exists`, `get`, `put` and, if the store can, `delete`.
 
     Each gets a batch of distinct `names` and the `seconds` left, may be called from several threads at once, and raises
     when the store fails. `get` and `put` may be generators, and the statuses that they yield before raising count.
     """
+
+    batches_in_flight = 1
+    """How many `get` or `put` calls one load or save may have running, so that their round trips overlap."""
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -49,6 +74,10 @@ class KeyValueBackend(Backend):
         self.__loading = Staging(_LOAD_BUFFERS, _LOAD_BATCH, self.allocate, self.quarantine)
         self.__saving = Staging(_SAVE_BUFFERS, _SAVE_BATCH, self.allocate, self.quarantine)
         self.__undeleted: deque[str] = deque(maxlen=_MAX_REMEMBERED)  # damaged, and the store failed to delete them
+        transfers = _MOST_CALLS * self.batches_in_flight
+        self.__transfers = ThreadPool("transfer", transfers, transfers)
+        has_leases = type(self).renew_leases is not KeyValueBackend.renew_leases
+        self.__leases = Leases(self.__renew, settings.timeout) if has_leases else None
 
     @abstractmethod
     def exists(self, names: Sequence[str], seconds: float) -> Iterable[bool]:
@@ -77,6 +106,14 @@ class KeyValueBackend(Backend):
         """
         raise NotImplementedError
 
+    def renew_leases(self, groups: Sequence[Sequence[str]], seconds: float) -> None:
+        """Mark the names in `groups` as used, one group after another. A name without a value is no error.
+
+        This is optional, for a store that evicts what was used least recently. It is called in the background after
+        chains were used, with their tails in the first groups and their heads in the last. Its errors are ignored.
+        """
+        raise NotImplementedError
+
     def allocate(self, size: int) -> mmap.mmap:
         """Return `size` bytes of new staging memory, from which the buffers of `get` and `put` are cut.
 
@@ -94,50 +131,31 @@ class KeyValueBackend(Backend):
     def lookup(self, request: Request) -> None:
         # In some stores `exists` protects an object from eviction, so few names beyond the first miss are asked for.
         first, step = 0, _FIRST_PROBE
-        while places := request.wanted[first : first + step]:
-            found = self.__stored(request, places)
-            request.report(found, Status.OK)
-            if len(found) < len(places) and request.layout.window is None:
-                return
-            first, step = first + step, min(2 * step, _LARGEST_PROBE)
+        with self.__using(request) as used:
+            while places := request.wanted[first : first + step]:
+                used.report(found := self.__stored(request, places))
+                if len(found) < len(places) and request.layout.window is None:
+                    return
+                first, step = first + step, min(2 * step, _LARGEST_PROBE)
 
     def load(self, request: Request) -> None:
-        damaged: list[int] = []
-        unpack = functools.partial(self.__unpack, request, damaged)
-        arrived: Batch | None = None
-        with self.__loading.batches(request.layout.block_bytes, request.wanted, request.remaining) as batches:
-            try:
-                for batch in batches:
-                    previous, arrived = arrived, batch
-                    with _meanwhile(unpack, previous):
-                        self.__move(self.get, request, batch)
-                    if Status.MISS in batch.statuses and request.layout.window is None:
-                        arrived = None
-                        unpack(batch)
-                        # After damage the rest is read too, or each save would repair just one block of the chain.
-                        if not damaged:
-                            return
-            finally:
-                if arrived:
-                    unpack(arrived)
+        size, in_flight = request.layout.block_bytes, self.batches_in_flight
+        with (
+            self.__using(request) as used,
+            self.__loading.batches(size, request.wanted, request.remaining, in_flight) as batches,
+        ):
+            if in_flight > 1 and batches.count > 1:
+                self.__load_concurrently(used, batches)
+            else:
+                self.__load_in_turn(used, batches)
 
     def save(self, request: Request) -> None:
-        if not (places := self.__lacking(request) if self.can_remove else request.wanted):
-            return
-        pack = functools.partial(_pack, request)
-        with self.__saving.batches(request.layout.block_bytes, places, request.remaining) as batches:
-            if batch := next(batches, None):
-                pack(batch)
-            while batch:
-                with _meanwhile(pack, following := next(batches, None)):
-                    try:
-                        self.__move(self.put, request, batch)
-                    finally:
-                        for status in (Status.OK, Status.FULL):
-                            request.report(batch.having(status), status)
-                if Status.FULL in batch.statuses and request.layout.window is None:
-                    return
-                batch = following
+        with self.__using(request) as used:
+            places = self.__lacking(used) if self.can_remove else request.wanted
+            if places and self.batches_in_flight > 1:
+                places = self.__save_concurrently(used, places)
+            if places:
+                self.__save_in_turn(used, places)
 
     def remove(self, request: Request) -> None:
         for places in _slices(request.wanted):
@@ -149,9 +167,104 @@ class KeyValueBackend(Backend):
         can_list = cls.list_object_sizes is not KeyValueBackend.list_object_sizes
         return [KeyValueInventory(settings, open_backend, can_list)]
 
+    def drain(self, seconds: float) -> bool:
+        if self.__leases:
+            self.__leases.flush(min(seconds, _LAST_RENEWAL))
+        return False
+
     def close(self) -> None:
+        if self.__leases:
+            self.__leases.close()
+        self.__transfers.close()
         self.__loading.close()
         self.__saving.close()
+
+    @contextmanager
+    def __using(self, request: Request) -> Iterator[_Use]:
+        used = _Use(request)
+        try:
+            yield used
+        finally:
+            if self.__leases and used.end and request.layout.window is None:
+                self.__leases.record_use(request.keys[: used.end], request.parent)
+
+    def __renew(self, groups: Sequence[Sequence[bytes]], seconds: float) -> None:
+        self.renew_leases([[self.name_prefix + key.hex() for key in group] for group in groups], seconds)
+
+    def __load_in_turn(self, used: _Use, batches: Batches) -> None:
+        request, unpack = used.request, functools.partial(self.__unpack, used)
+        arrived: Batch | None = None
+        try:
+            for batch in batches:
+                previous, arrived = arrived, batch
+                with meanwhile(unpack, previous):
+                    self.__move(self.get, request, batch)
+                if Status.MISS in batch.statuses and request.layout.window is None:
+                    arrived = None
+                    unpack(batch)
+                    if not used.reads_past(batch):
+                        return
+        finally:
+            if arrived:
+                unpack(arrived)
+
+    def __load_concurrently(self, used: _Use, batches: Batches) -> None:
+        def finish(batch: Batch) -> bool:
+            self.__unpack(used, batch)
+            return used.reads_past(batch)
+
+        get = functools.partial(self.__move, self.get, used.request)
+        run_concurrently(self.__transfers, batches, lambda _: None, get, finish)
+
+    def __save_in_turn(self, used: _Use, places: Sequence[int]) -> None:
+        request, pack = used.request, functools.partial(_pack, used.request)
+        with self.__saving.batches(request.layout.block_bytes, places, request.remaining) as batches:
+            if batch := next(batches.remaining, None):
+                pack(batch)
+            while batch:
+                with meanwhile(pack, following := next(batches.remaining, None)):
+                    try:
+                        self.__move(self.put, request, batch)
+                    finally:
+                        used.report(batch.having(Status.OK))
+                        request.report(batch.having(Status.FULL), Status.FULL)
+                if Status.FULL in batch.statuses and request.layout.window is None:
+                    return
+                batch = following
+
+    def __save_concurrently(self, used: _Use, places: Sequence[int]) -> Sequence[int]:
+        """Save with several batches in flight, and return the places that are left to save one batch at a time.
+
+        Where the store fills up, a later batch may have taken the room that an earlier one needed. It gives that back.
+        """
+        request = used.request
+        refused: list[int] = []
+        overtakers: list[int] = []
+        left = set(places)
+
+        def finish(batch: Batch) -> bool:
+            if refused and self.can_remove:
+                overtakers.extend(batch.having(Status.OK))
+            else:
+                used.report(stored := batch.having(Status.OK))
+                left.difference_update(stored)
+            if request.layout.window is None:
+                refused.extend(batch.having(Status.FULL))
+            else:
+                request.report(batch.having(Status.FULL), Status.FULL)
+            return not refused
+
+        size, put = request.layout.block_bytes, functools.partial(self.__move, self.put, request)
+        with self.__saving.batches(size, places, request.remaining, self.batches_in_flight) as batches:
+            if batches.count == 1:
+                return places
+            run_concurrently(self.__transfers, batches, functools.partial(_pack, request), put, finish)
+        if not overtakers:
+            request.report(refused, Status.FULL)
+            return []
+        for some in _slices(overtakers):
+            self.delete(self.__names(request, some), _seconds(request))
+        return sorted(left)
 
     def __names(self, request: Request, places: Sequence[int]) -> list[str]:
         keys = request.keys
@@ -163,26 +276,25 @@ class KeyValueBackend(Backend):
             raise ValueError(f"`exists` gave {len(answers)} answers for {len(places)} names")
         return [place for place, found in zip(places, answers, strict=True) if found]
 
-    def __lacking(self, request: Request) -> list[int]:
+    def __lacking(self, used: _Use) -> list[int]:
         """Report the blocks that need no writing, and return the others."""
-        lacking = []
+        request, lacking = used.request, []
         for places in _slices(request.wanted):
             if self.__undeleted and (names := set(self.__undeleted.copy()).intersection(self.__names(request, places))):
                 self.delete(sorted(names), _seconds(request))
                 for name in names:
                     with suppress(ValueError):  # another save was quicker
                         self.__undeleted.remove(name)
-            found = self.__stored(request, places)
-            request.report(found, Status.OK)
+            used.report(found := self.__stored(request, places))
             lacking += sorted(set(places).difference(found))
         return lacking
 
     def __move(self, method: Move, request: Request, batch: Batch) -> None:
         batch.transfer(method, self.__names(request, batch.places), _seconds(request))
 
-    def __unpack(self, request: Request, damaged: list[int], batch: Batch) -> None:
+    def __unpack(self, used: _Use, batch: Batch) -> None:
         """Copy a batch to the engine, verifying it, and delete its damaged objects so that any save replaces them."""
-        places, addresses, checksums = [], [], []
+        request, places, addresses, checksums = used.request, [], [], []
         for at, status in enumerate(batch.statuses):
             if status is Status.OK and (checksum := objects.checksum_of(batch.values[at])) is not None:
                 places.append(batch.places[at])
@@ -191,9 +303,9 @@ class KeyValueBackend(Backend):
         verdicts = request.scatter(places, addresses, checksums) if places else []
         good = [place for place, intact in zip(places, verdicts, strict=True) if intact]
         bad = sorted(set(batch.having(Status.OK) + batch.having(Status.CORRUPT)).difference(good))
-        request.report(good, Status.OK)
+        used.report(good)
         request.report(bad, Status.CORRUPT)
-        damaged += bad
+        used.met_damage |= bool(bad)
         if bad and self.can_remove:
             names = self.__names(request, bad)
             try:
@@ -206,20 +318,6 @@ class KeyValueBackend(Backend):
 def _pack(request: Request, batch: Batch) -> None:
     for value, checksum in zip(batch.values, request.gather(batch.places, batch.addresses), strict=True):
         objects.seal(value, checksum)
-
-
-@contextmanager
-def _meanwhile(copy: Callable[[Batch], None], batch: Batch | None) -> Iterator[None]:
-    """Copy `batch` on another thread. Calls to the store stay on this one, as the core limits how many can hang."""
-    if batch is None:
-        yield
-        return
-    copying = in_background("staging", lambda: copy(batch))
-    try:
-        yield
-    finally:
-        wait([copying])
-    copying.result()
 
 
 def _slices(places: Sequence[int]) -> Iterator[Sequence[int]]:

@@ -12,19 +12,21 @@ from kvconnector.keyvalue.objects import TRAILER_BYTES
 
 # Few large batches mean fewer calls to the store, but copying and transfer overlap only if there are several batches.
 _SMALL_BATCH, _FEWEST_BATCHES = 8 << 20, 3
+_SMALL_CONCURRENT_BATCH, _BATCHES_FOR_EACH_SLOT = 4 << 20, 4
 BATCH_OBJECTS = 256
 _ALIGNMENT = 64
-_SPARE_BYTES = BATCH_OBJECTS * 2 * _ALIGNMENT  # for trailers and padding, so that blocks of round sizes fill a batch
+_SPARE_BYTES = BATCH_OBJECTS * 8 * _ALIGNMENT  # for trailers and padding, so that blocks of round sizes fill a batch
 
 Move = Callable[[Sequence[str], Sequence[memoryview], float], Iterable[Status]]
 
 
 @dataclass(eq=False)
 class Buffer:
-    """The memory for one batch."""
+    """The memory for one batch, or for several that are in flight together."""
 
     memory: mmap.mmap
-    exposed: bool = False  # the store's client is using it, or had it in a failed call that may still be running
+    # The batches, by address, that the store's client is using, or had in a failed call that may still be running.
+    exposed: set[int] = field(default_factory=set)
 
 
 @dataclass(frozen=True)
@@ -39,18 +41,30 @@ class Batch:
 
     def transfer(self, method: Move, names: Sequence[str], seconds: float) -> None:
         """Call a backend's `get` or `put`, and collect its statuses. If it raises, the buffer is never used again."""
-        self.buffer.exposed = True
+        self.buffer.exposed.add(self.addresses[0])
         for status in method(names, self.values, seconds):
             if not isinstance(status, Status) or len(self.statuses) == len(names):
                 raise ValueError("`get` and `put` must give one Status for each name")
             self.statuses.append(status)
         if len(self.statuses) < len(names):
             raise ValueError(f"the store gave {len(self.statuses)} statuses for {len(names)} names")
-        self.buffer.exposed = False
+        self.buffer.exposed.remove(self.addresses[0])
 
     def having(self, status: Status) -> list[int]:
         """Return the places that got `status`."""
         return [place for place, given in zip(self.places, self.statuses, strict=False) if given is status]
+
+
+@dataclass(frozen=True)
+class Batches:
+    """A call's batches. They take turns in `slots` pieces of memory, so at most that many may be unfinished."""
+
+    count: int
+    slots: int
+    remaining: Iterator[Batch]
+
+    def __iter__(self) -> Iterator[Batch]:
+        return self.remaining
 
 
 class Staging:
@@ -70,25 +84,33 @@ class Staging:
         self._budget, self._lent = buffers * self._size, 0
 
     @contextmanager
-    def batches(self, block_bytes: int, places: Sequence[int], seconds: float) -> Iterator[Iterator[Batch]]:
+    def batches(self, block_bytes: int, places: Sequence[int], seconds: float, in_flight: int = 1) -> Iterator[Batches]:
         """Split `places` into batches, waiting up to `seconds` for memory.
 
-        The batches alternate between two buffers, so finish with each before taking the one after the next.
+        A call gets two buffers, however many batches are to be `in_flight`. More of them are therefore smaller.
         """
         size = block_bytes + TRAILER_BYTES
         stride = -(-size // _ALIGNMENT) * _ALIGNMENT
-        batch_bytes = min(self._batch_bytes, max(_SMALL_BATCH, len(places) * size // _FEWEST_BATCHES))
-        step = max(1, min(BATCH_OBJECTS, batch_bytes // block_bytes))
+        if in_flight == 1:
+            wanted_slots, batch_bytes = 1, max(_SMALL_BATCH, len(places) * size // _FEWEST_BATCHES)
+        else:
+            wanted_slots = -(-in_flight // 2)
+            batch_bytes = max(_SMALL_CONCURRENT_BATCH, len(places) * size // (in_flight * _BATCHES_FOR_EACH_SLOT))
+        step = max(1, min(BATCH_OBJECTS, min(batch_bytes, self._batch_bytes // wanted_slots) // block_bytes))
+        slots_a_buffer = max(1, min(wanted_slots, (self._batch_bytes + _SPARE_BYTES) // (step * stride)))
+        slots = min(2 * slots_a_buffer, max(2, in_flight))
 
         def split(buffers: Sequence[Buffer]) -> Iterator[Batch]:
             for number, first in enumerate(range(0, len(places), step)):
-                buffer, some = buffers[number % 2], places[first : first + step]
+                which, slot = divmod(number % slots, slots_a_buffer)
+                buffer, some = buffers[which], places[first : first + step]
                 view, base = memoryview(buffer.memory), ctypes.addressof(ctypes.c_char.from_buffer(buffer.memory))
-                offsets = range(0, len(some) * stride, stride)
+                offsets = range(slot * step * stride, (slot * step + len(some)) * stride, stride)
                 yield Batch(some, buffer, [view[at : at + size] for at in offsets], [base + at for at in offsets])
 
-        with self._lend(seconds, 1 if len(places) <= step else 2, stride) as buffers:
-            yield split(buffers)
+        count = -(-len(places) // step)
+        with self._lend(seconds, 1 if count <= slots_a_buffer else 2, stride) as buffers:
+            yield Batches(count, slots, split(buffers))
 
     def close(self) -> None:
         """Release the buffers that are not in use."""

@@ -3,7 +3,9 @@
 import mmap
 import secrets
 import threading
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any, cast
 
 from kvconnector import BackendUnavailable, ConfigError
@@ -11,7 +13,7 @@ from kvconnector.backend import Request, Status
 from kvconnector.keyvalue import KeyValueBackend
 from kvconnector.settings import Settings
 from kvconnector_mooncake import admin, child
-from kvconnector_mooncake.client import Client
+from kvconnector_mooncake.client import Client, GivenUp, Watch
 from kvconnector_mooncake.process import logger, mooncake_folder
 from kvconnector_mooncake.settings import MooncakeSettings
 from kvconnector_mooncake.staging import SharedStaging
@@ -21,12 +23,39 @@ _LEAST_TO_JOIN = 4.0
 _TO_JOIN_PER_GIB = 2.0  # RDMA pins a segment as it is mounted
 _TO_CLEAR = 300.0
 _MARKER_BYTES = 4096
-_ABSENT = (child.MISSING, child.NOT_READY, child.LEASE_EXPIRED)
+_TO_FINISH_FILES = 30.0
+_STALL = 1.5  # seconds without an answer to a get, after which its holders are probed
+# Seconds for which a holder that failed is not asked again. Mooncake would hold each get until its next reconnection.
+_TO_AVOID_DEAD = 2.0
+_TO_AVOID_SILENT = 10.0  # by default the master drops a holder after this long
+_ABSENT = (child.MISSING, child.NOT_READY, child.LEASE_EXPIRED, child.NO_REPLICA, child.AVOIDED)
+_NO_ROOM = (child.NO_SPACE, child.OVER_QUOTA)
+_DAMAGED = (
+    child.BAD_PARAMETER,
+    -1100,
+    -1101,
+    -1102,
+)  # the last three: its file is missing or cannot be read
+_UNREADABLE = {
+    child.TRANSFER_FAILED: (
+        "holder",
+        "a holder of the pool's memory cannot be reached, so its blocks miss: restart it, or check the network",
+    ),
+    child.NO_SPACE: (
+        "buffer",
+        "a block in the master's --root_fs_dir missed for want of a buffer: raise MOONCAKE_LOCAL_BUFFER_SIZE",
+    ),
+}
 _MEANINGS = {
     child.TRANSFER_FAILED: "the transfer failed; the process that holds the memory is down, or uses another protocol",
+    child.NOT_READY: "an object is still being written",
     -900: "the master cannot be reached",
     -901: "the master did not answer",
 }
+
+
+class _StillRunning(OSError):
+    """A get has given all its statuses, but a transfer from a silent holder may yet write into its buffer."""
 
 
 class MooncakeBackend(KeyValueBackend):
@@ -35,6 +64,8 @@ class MooncakeBackend(KeyValueBackend):
     The memory that this worker gives to the pool is held by a separate process, so it survives a restart of the client.
     """
 
+    batches_in_flight = 4
+
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         self._options = MooncakeSettings.read(settings)
@@ -42,6 +73,7 @@ class MooncakeBackend(KeyValueBackend):
         self._lock, self._closed = threading.Lock(), False
         self._holder: Client | None = None
         self._late_giver: threading.Thread | None = None
+        self._avoided: dict[str, float] = {}  # holders that failed, and until when
         self._client = self._join(0)
         try:
             if not self.lookup_only:
@@ -52,7 +84,8 @@ class MooncakeBackend(KeyValueBackend):
 
     def load(self, request: Request) -> None:
         self._contribute_late(request, 0.0)
-        super().load(request)
+        with suppress(_StillRunning):  # it has quarantined the buffer, and the store as a whole is not failing
+            super().load(request)
 
     def save(self, request: Request) -> None:
         self._contribute_late(request, request.remaining / 2)
@@ -62,24 +95,34 @@ class MooncakeBackend(KeyValueBackend):
         return [_checked("lookup", code) == 1 for code in self._client.call("exists", seconds, names=names)]
 
     def get(self, names: Sequence[str], buffers: Sequence[memoryview], seconds: float) -> Iterator[Status]:
-        for code in self._transfer("get", names, buffers, seconds):
-            if code in _ABSENT:
+        codes, is_over = self._read(names, buffers, seconds)
+        for code in _UNREADABLE.keys() & codes:
+            self.count_fault(*_UNREADABLE[code])
+        for code in codes:
+            if code in _ABSENT or code in _UNREADABLE:
                 yield Status.MISS
-            elif code == child.BAD_PARAMETER or _checked("get", code) != len(buffers[0]):
+            elif code in _DAMAGED or _checked("get", code) != len(buffers[0]):
                 yield Status.CORRUPT
             else:
                 yield Status.OK
+        if not is_over:
+            raise _StillRunning("a process that holds the pool's memory does not answer")
 
     def put(self, names: Sequence[str], buffers: Sequence[memoryview], seconds: float) -> Iterator[Status]:
-        for code in self._transfer("put", names, buffers, seconds, patience=seconds / 4):
-            if code != child.NO_SPACE:
+        codes = self._transfer("put", names, buffers, seconds, patience=0.75 * seconds)
+        self._check_tenant(codes)
+        for code in codes:
+            if code not in _NO_ROOM:
                 _checked("put", code)
             yield Status.FULL if code else Status.OK
 
     def delete(self, names: Sequence[str], seconds: float) -> None:
-        for code in self._client.call("delete", seconds, names=names):
+        for code in self._client.call("delete", seconds, names=names, patience=min(seconds / 4, 1.0)):
             if code not in _ABSENT:
                 _checked("remove", code)
+
+    def renew_leases(self, groups: Sequence[Sequence[str]], seconds: float) -> None:
+        self._client.call("renew", seconds, groups=groups)
 
     def list_object_sizes(self, prefix: str, seconds: float) -> Iterator[tuple[str, int]]:
         if (address := self._options.metrics_address()) is None:
@@ -92,7 +135,7 @@ class MooncakeBackend(KeyValueBackend):
         yield from server.list_sizes(prefix)
 
     def clear(self) -> bool:
-        _checked("clear", self._client.call("clear", _TO_CLEAR, prefix=self.name_prefix))
+        _checked("clear", self._client.call("clear", _TO_CLEAR, prefix=self.name_prefix, patience=_TO_FINISH_FILES))
         return True
 
     def allocate(self, size: int) -> mmap.mmap:
@@ -156,7 +199,8 @@ class MooncakeBackend(KeyValueBackend):
         if (given := self._options.global_segment_size) is not None:
             return given
         seconds, name = max(self.settings.timeout, _LEAST_TO_JOIN), self.name_prefix + secrets.token_hex(32)
-        if self._client.call("reserve", seconds, name=name) != child.NO_SPACE:
+        self._check_tenant([code := self._client.call("reserve", seconds, name=name)])
+        if code not in _NO_ROOM:  # a tenant's quota is a share of the pool, so in an empty pool it is 0
             return 0
         logger.warning(
             "the Mooncake pool has no memory, so this process gives it 1 GiB, whose blocks go when it ends; "
@@ -164,12 +208,62 @@ class MooncakeBackend(KeyValueBackend):
         )
         return _DEFAULT_SEGMENT
 
+    def _check_tenant(self, codes: Sequence[int]) -> None:
+        if child.UNKNOWN_TENANT in codes:
+            raise ConfigError(
+                f"the Mooncake master has no quota for the tenant {self._options.tenant_id or 'default'!r}: "
+                "set MOONCAKE_TENANT_ID to a tenant in its quota policy"
+            )
+
+    def _read(self, names: Sequence[str], buffers: Sequence[memoryview], seconds: float) -> tuple[list[int], bool]:
+        """Return Mooncake's code for each name, and whether all transfers are over.
+
+        One silent holder stalls a whole batch. The batch is then read again without that holder's blocks.
+        """
+        began = time.monotonic()
+
+        def left() -> float:
+            return began + seconds - time.monotonic()
+
+        def read(watch: Watch | None) -> list[int]:
+            avoid = [holder for holder, until in self._avoided.items() if time.monotonic() < until]
+            return self._transfer("get", names, buffers, left(), watch, avoid=avoid)
+
+        def has_silent_holder() -> bool:
+            with suppress(OSError):
+                silent = self._client.call("silent_holders", left(), names=names, patience=seconds / 3)
+                self._avoid(silent, _TO_AVOID_SILENT)
+                return bool(silent)
+            return False
+
+        try:
+            codes = read(Watch(min(_STALL, seconds / 4), has_silent_holder))
+        except GivenUp:
+            return read(None), False
+        if not (failed := [name for name, code in zip(names, codes, strict=True) if code == child.TRANSFER_FAILED]):
+            return codes, True
+        is_over = time.monotonic() - began < child.LATEST_REFUSAL
+        self._avoid(self._client.call("holders", left(), names=failed).values(), _TO_AVOID_DEAD)
+        return codes, is_over
+
+    def _avoid(self, holders: Iterable[str], seconds: float) -> None:
+        with self._lock:
+            now = time.monotonic()
+            current = {holder: until for holder, until in self._avoided.items() if now < until}
+            self._avoided = current | {holder: max(now + seconds, current.get(holder, 0.0)) for holder in holders}
+
     def _transfer(
-        self, verb: str, names: Sequence[str], buffers: Sequence[memoryview], seconds: float, **more: Any
+        self,
+        verb: str,
+        names: Sequence[str],
+        buffers: Sequence[memoryview],
+        seconds: float,
+        watch: Watch | None = None,
+        **more: Any,
     ) -> list[int]:
         staging = cast(SharedStaging, buffers[0].obj)
         where = {"offsets": [staging.offset_of(buffer) for buffer in buffers], "size": len(buffers[0])}
-        return list(self._client.call(verb, seconds, staging, names=names, **where, **more))
+        return list(self._client.call(verb, seconds, staging, watch, names=names, **where, **more))
 
 
 def _checked(verb: str, code: int) -> int:

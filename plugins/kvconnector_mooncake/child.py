@@ -5,6 +5,7 @@ imports it for the result codes and for `send` and `receive`. A link is a socket
 """
 
 import ctypes
+import hashlib
 import json
 import mmap
 import os
@@ -13,23 +14,37 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 NO_SPACE = -200
 BAD_PARAMETER = -600  # also: the object is larger than its buffer
 OTHER_WRITER = -601
+NO_REPLICA = -702
 NOT_READY = -703
 MISSING = -704
-EXISTS = -705
 LEASE_EXPIRED = -707
 TRANSFER_FAILED = -800
+OVER_QUOTA = -1700
+UNKNOWN_TENANT = -1701
+AVOIDED = -9000  # not one of Mooncake's: the object's holder has just failed, and was not asked
+
+# Seconds. A transfer to a dead holder fails at once or at the next reconnection, 1 s later, and is then over. A failure
+# that takes longer than this is a timeout, after which bytes may still move.
+LATEST_REFUSAL = 5.0
 
 _PR_SET_PDEATHSIG = 1
 _EVICTION_WAIT = 0.25  # the master makes room only after it has refused a put
-_AT_ONCE = 0.9  # seconds: a write that fails sooner went to a dead memory holder, and not to a slow one
-_PLACEMENTS = 24
+_PLACEMENTS = 64
+_TO_REPLICATE, _TO_PLACE = 2.0, 12.0  # seconds of retrying a put: with all its replicas, and in all
 _WRITER_WAIT = 1.0  # another writer of the same key is presumed dead after this many seconds
+_FILE_WAIT = 0.1  # with --root_fs_dir, a put returns before its file is written
+_SCRATCH_BYTES = 4096
+_CONTESTED = (OTHER_WRITER, NOT_READY, MISSING)
+# Mooncake spins while it waits for a transfer. At this niceness that leaves a core to the threads that move the bytes.
+_WAITING_NICENESS = 10
 
 Pieces = tuple[list[int], list[int]]  # addresses and sizes
 
@@ -65,89 +80,183 @@ def receive(link: socket.socket) -> tuple[Any, list[int]]:
 class Calls:
     """What the parent can ask for. Results are Mooncake's own codes, one for each name."""
 
-    def __init__(self, store: Any, piece_bytes: int) -> None:
+    def __init__(self, store: Any, piece_bytes: int, configure: Callable[..., Any]) -> None:
+        """`configure(**changes)` returns the user's `ReplicateConfig`, with `changes` to its attributes."""
         self._store, self._piece_bytes = store, piece_bytes
+        self._as_asked, self._anywhere = configure(), configure(preferred_segment="")
+        self._once = configure(preferred_segment="", replica_num=1)
         self._lock = threading.Lock()
         self._staging: dict[int, tuple[mmap.mmap, int]] = {}  # never unmapped, as a failed get may write late
+        self._scratch = ctypes.create_string_buffer(_SCRATCH_BYTES)
+        self._register(ctypes.addressof(self._scratch), _SCRATCH_BYTES)
 
     def attach(self, serial: int, descriptor: int) -> None:
         """Map and register the parent's staging memory, the first time it comes."""
         with self._lock:
             if serial not in self._staging:
                 memory = mmap.mmap(descriptor, 0)
-                base = ctypes.addressof(ctypes.c_char.from_buffer(memory))
-                for offset in range(0, len(memory), self._piece_bytes):
-                    if code := self._store.register_buffer(base + offset, min(self._piece_bytes, len(memory) - offset)):
-                        raise RuntimeError(f"registering staging memory gave {code}; RDMA needs `ulimit -l unlimited`")
+                self._register(base := ctypes.addressof(ctypes.c_char.from_buffer(memory)), len(memory))
                 self._staging[serial] = memory, base
 
     def exists(self, names: list[str]) -> Any:
         return self._store.batch_is_exist(names)
 
-    def delete(self, names: list[str]) -> Any:
-        return self._store.batch_remove(names, True)  # forced, since reading an object has just leased it
+    def renew(self, groups: list[list[str]]) -> None:
+        """Lease each group in turn. Within one call, the master takes the names in a random order."""
+        for names in groups:
+            if min(self.exists(names)) < 0:
+                return
 
-    def clear(self, prefix: str) -> Any:
-        return self._store.remove_by_regex(f"^{prefix}[0-9a-f]+$", True)
+    def delete(self, names: list[str], patience: float) -> list[int]:
+        """Remove objects, waiting up to `patience` for those that are being written."""
+        codes = self._remove(names)
+        for _ in _polls(patience, codes, (NOT_READY,)):
+            codes |= self._remove(_having(codes, (NOT_READY,)))
+        return [codes[name] for name in names]
+
+    def clear(self, prefix: str, patience: float) -> int:
+        """Remove the objects whose names have `prefix`, and the files that a master with --root_fs_dir keeps of them.
+
+        Mooncake itself leaves the files, and silently skips an object whose file is still being written.
+        """
+        pattern = f"^{prefix}[0-9a-f]+$"
+        if (code := self._store.remove_by_regex(pattern, True)) < 0:
+            return int(code)
+        if folder := self._find_folder(prefix + os.urandom(8).hex(), patience):
+            files = {path.name: path for path in folder.glob(f"?/?/{prefix}*")}
+            for name, code in zip(files, self.delete(list(files), patience) if files else (), strict=True):
+                if code not in (0, MISSING):
+                    return int(code)
+                files[name].unlink(missing_ok=True)
+        return int(self._store.remove_by_regex(pattern, True))
 
     def reserve(self, name: str) -> Any:
         """Try to reserve one byte and release it, to learn whether the pool has any memory."""
         (code,) = self._store.batch_put_session_start([name], [1])
         return code or self._store.batch_put_session_revoke([name])[0]
 
-    def get(self, names: list[str], serial: int, offsets: list[int], size: int) -> Any:
-        addresses, sizes = zip(*(self._pieces(serial, offset, size) for offset in offsets), strict=True)
-        if all(len(pieces) == 1 for pieces in addresses):  # only this call reports an object that is too short
-            return self._store.batch_get_into(names, [pieces[0] for pieces in addresses], [size] * len(names))
-        return self._store.batch_get_into_multi_buffers(names, addresses, sizes)
+    def get(self, names: list[str], serial: int, offsets: list[int], size: int, avoid: list[str]) -> list[int]:
+        """Read objects, except from the holders in `avoid`."""
+        targets = {name: self._pieces(serial, offset, size) for name, offset in zip(names, offsets, strict=True)}
+        holders = self.holders(names) if avoid else {}
+        codes = {name: AVOIDED for name, holder in holders.items() if holder in avoid}
+        codes |= self._read([name for name in names if name not in codes], targets, size)
+        # Files are read through the local buffer, which all threads share and which may hold less than a batch.
+        while waiting := _having(codes, (NO_SPACE,)):
+            for _ in _polls(_WRITER_WAIT, codes, (NO_SPACE,)):
+                codes |= self._read(waiting, targets, size)
+                if _having(codes, (NO_SPACE,)) != waiting:
+                    break
+            else:
+                break
+        return [codes[name] for name in names]
+
+    def holders(self, names: list[str]) -> dict[str, str]:
+        """Return the address from which each of `names` would be read: that of its first replica in memory."""
+        return {
+            name: replica.get_memory_descriptor().buffer_descriptor.transport_endpoint
+            for name, replicas in self._store.batch_get_replica_desc(names).items()
+            for replica in reversed(replicas)
+            if replica.is_memory_replica()
+        }
+
+    def silent_holders(self, names: list[str], patience: float) -> list[str]:
+        """Read one byte from each holder of `names`, and return those that do not give it within `patience`."""
+        samples = {holder: name for name, holder in self.holders(names).items()}
+        silent, end = set(samples), time.monotonic() + patience
+
+        def probe(holder: str) -> None:
+            _lower_priority()
+            place = [ctypes.addressof(self._scratch)]
+            if self._store.get_into_ranges(place, [[samples[holder]]], [[[0]]], [[[0]]], [[[1]]]) == [[[1]]]:
+                silent.discard(holder)
+
+        for thread in [_start(probe, holder) for holder in samples]:
+            thread.join(max(0.0, end - time.monotonic()))
+        return list(silent)
 
     def put(self, names: list[str], serial: int, offsets: list[int], size: int, patience: float) -> list[int]:
-        """Store objects, and return 0 only for those that can now be read. Each retry loop lasts at most `patience`."""
+        """Store objects, and return 0 only for those that can now be read. Retries end after about `patience`."""
         sources = {name: self._pieces(serial, offset, size) for name, offset in zip(names, offsets, strict=True)}
-        began = time.monotonic()
-        codes = self._write(names, sources, size)
-        if time.monotonic() - began < _AT_ONCE:
-            codes |= self._write_elsewhere(_having(codes, (TRANSFER_FAILED,)), sources, size, began + patience)
-        for _ in _polls(min(_EVICTION_WAIT, patience), codes, (NO_SPACE,)):
-            codes |= self._write(_having(codes, (NO_SPACE,)), sources, size)
-        contested = (EXISTS, OTHER_WRITER, BAD_PARAMETER)  # the last: another thread here has a session on the name
-        for _ in _polls(min(_WRITER_WAIT, patience), codes, contested):
-            waiting = _having(codes, contested)
-            codes |= {name: 0 for name, found in zip(waiting, self.exists(waiting), strict=True) if found == 1}
-        if stuck := _having(codes, contested):  # a killed writer's claim blocks every put for 30 s, but no upsert
-            taken = self._store.batch_upsert_from(stuck, [sources[name][0][0] for name in stuck], [size] * len(stuck))
+        end = time.monotonic() + patience
+        codes = self._write(names, sources, end)
+        for _ in _polls(min(_EVICTION_WAIT, patience / 3), codes, (NO_SPACE,)):
+            codes |= self._write(_having(codes, (NO_SPACE,)), sources, end)
+        for _ in _polls(min(_WRITER_WAIT, patience / 3), codes, _CONTESTED):
+            codes |= self._write(_having(codes, _CONTESTED), sources, end)
+        if stuck := _having(codes, _CONTESTED):  # a killed writer's claim blocks every put for 30 s, but no upsert
+            addresses = [sources[name][0][0] for name in stuck]
+            taken = self._store.batch_upsert_from(stuck, addresses, [size] * len(stuck), self._as_asked)
             codes.update(zip(stuck, taken, strict=True))
         return [codes[name] for name in names]
 
-    def _write(self, names: list[str], sources: dict[str, Pieces], size: int) -> dict[str, int]:
-        # Not batch_put_from, which gives 0 for a name that someone else has only claimed. Checking with `exists`
-        # afterwards would lease each new object, and a pool full of leased objects cannot evict.
-        codes = dict(zip(names, self._store.batch_put_session_start(names, [size] * len(names)), strict=True))
-        if claimed := _having(codes, (0,)):
-            addresses, sizes = zip(*(sources[name] for name in claimed), strict=True)
-            places = [[address - pieces[0] for address in pieces] for pieces in addresses]
-            written = self._store.batch_put_from_multi_buffer_ranges(claimed, addresses, sizes, places)
-            # Whatever the code: a holder that cannot be reached gives BAD_PARAMETER here.
-            failed = {name: TRANSFER_FAILED for name, code in zip(claimed, written, strict=True) if code != size}
-            if failed:
-                self._store.batch_put_session_revoke(list(failed))
-            if complete := [name for name in claimed if name not in failed]:
-                codes.update(zip(complete, self._store.batch_put_session_end(complete), strict=True))
-            codes |= failed
+    def _register(self, base: int, size: int) -> None:
+        for offset in range(0, size, self._piece_bytes):
+            if code := self._store.register_buffer(base + offset, min(self._piece_bytes, size - offset)):
+                raise RuntimeError(f"registering staging memory gave {code}; RDMA needs `ulimit -l unlimited`")
+
+    def _remove(self, names: list[str]) -> dict[str, int]:
+        """Remove objects, though they are leased, and their files, which Mooncake leaves."""
+        files = self._files(names)
+        codes = dict(zip(names, self._store.batch_remove(names, True), strict=True))
+        for name in files.keys() & _having(codes, (0,)):
+            with suppress(OSError):
+                files[name].unlink()
         return codes
 
-    def _write_elsewhere(self, names: list[str], sources: dict[str, Pieces], size: int, end: float) -> dict[str, int]:
-        """Retry failed writes. The master offers a killed holder's memory for 10 s, but chooses anew each time.
+    def _files(self, names: list[str]) -> dict[str, Path]:
+        return {
+            name: path
+            for name, replicas in self._store.batch_get_replica_desc(names).items()
+            for replica in replicas
+            if replica.is_disk_replica() and (path := Path(replica.get_disk_descriptor().file_path)).name == name
+        }
 
-        The names are written one at a time, as in some versions one failure fails the whole batch.
+    def _find_folder(self, marker: str, patience: float) -> Path | None:
+        """Store a marker to see in which folder it gets a file, if any. By then, earlier puts have their files too."""
+        end = time.monotonic() + patience
+        if self._write([marker], {marker: ([ctypes.addressof(self._scratch)], [_SCRATCH_BYTES])}, end)[marker]:
+            return None
+        while time.monotonic() < end:
+            time.sleep(_FILE_WAIT)
+            if file := self._files([marker]).get(marker):
+                return file.parents[2]
+            if self._store.batch_remove([marker], True) != [NOT_READY]:
+                return None
+        raise TimeoutError("files are still being written to the master's --root_fs_dir")
+
+    def _read(self, names: list[str], targets: dict[str, Pieces], size: int) -> dict[str, int]:
+        if not names:
+            return {}
+        addresses, sizes = zip(*(targets[name] for name in names), strict=True)
+        if all(len(pieces) == 1 for pieces in addresses):  # only this call reports an object that is too short
+            codes = self._store.batch_get_into(names, [pieces[0] for pieces in addresses], [size] * len(names))
+        else:
+            codes = self._store.batch_get_into_multi_buffers(names, addresses, sizes)
+        return dict(zip(names, codes, strict=True))
+
+    def _write(self, names: list[str], sources: dict[str, Pieces], end: float) -> dict[str, int]:
+        """Put objects and lease them. These are plain puts, since the session calls write no file and no SSD replica.
+
+        The master offers a killed holder's memory for 10 s, but chooses anew each time. So failed puts are repeated:
+        first without a preferred holder, which may be the dead one, and then with one replica, as too few may be alive.
         """
         codes: dict[str, int] = {}
-        for name in names:
-            for _ in range(_PLACEMENTS):
-                if codes.get(name, TRANSFER_FAILED) == TRANSFER_FAILED and time.monotonic() < end:
-                    codes |= self._write([name], sources, size)
-            if codes.get(name, TRANSFER_FAILED) == TRANSFER_FAILED:
+        failed, replication, first = names, self._as_asked, time.monotonic()
+        for attempt in range(_PLACEMENTS):
+            began = time.monotonic()
+            addresses, sizes = zip(*(sources[name] for name in failed), strict=True)
+            written = self._store.batch_put_from_multi_buffers(failed, addresses, sizes, replication)
+            codes.update(zip(failed, written, strict=True))
+            failed, now = _having(codes, (TRANSFER_FAILED,)), time.monotonic()
+            if not failed or now > min(began + LATEST_REFUSAL, first + _TO_PLACE, end):
                 break
+            replication = self._anywhere if now < first + _TO_REPLICATE and attempt < _PLACEMENTS // 2 else self._once
+        # A put also gives 0 for a name that someone else has only claimed. And without the lease that this takes, the
+        # later blocks of a chain could evict the earlier ones.
+        if accepted := _having(codes, (0,)):
+            for name, found in zip(accepted, self.exists(accepted), strict=True):
+                codes[name] = NOT_READY if found == 0 else min(found, 0)
         return codes
 
     def _pieces(self, serial: int, offset: int, size: int) -> Pieces:
@@ -171,6 +280,18 @@ def _polls(seconds: float, codes: dict[str, int], wanted: Sequence[int]) -> Iter
         yield
 
 
+def _start(function: Callable[..., None], *arguments: Any) -> threading.Thread:
+    thread = threading.Thread(target=function, args=arguments, daemon=True)
+    thread.start()
+    return thread
+
+
+def _lower_priority() -> None:
+    """Lower the priority of this thread alone, for good."""
+    with suppress(OSError):
+        os.setpriority(os.PRIO_PROCESS, 0, os.getpriority(os.PRIO_PROCESS, os.getpid()) + _WAITING_NICENESS)
+
+
 def _serve(link: socket.socket, calls: Calls, busy: set[socket.socket]) -> None:
     with link:
         try:
@@ -178,7 +299,8 @@ def _serve(link: socket.socket, calls: Calls, busy: set[socket.socket]) -> None:
                 (verb, arguments), descriptors = receive(link)
                 busy.add(link)
                 try:
-                    for descriptor in descriptors:
+                    for descriptor in descriptors:  # the parent keeps the links of transfers apart from the others
+                        _lower_priority()
                         calls.attach(arguments["serial"], descriptor)
                     answer = {"result": getattr(calls, verb)(**arguments)}
                 except Exception as error:  # noqa: BLE001 - Mooncake's; the parent raises it
@@ -198,6 +320,30 @@ def _adopt(descriptor: int) -> socket.socket:
     return link
 
 
+def _join(new_store: Callable[[], Any], arguments: dict[str, Any], host: str) -> tuple[Any, int]:
+    """Return a client and the code of its setup. If its name is taken, Mooncake picks a free port on `host`.
+
+    The port in a name only tells clients apart. An HTTP metadata server keeps a killed client's name for good, and etcd
+    would let the workers that share one settings file overwrite each other's.
+    """
+    name = arguments["local_hostname"]
+    if name != host and _claim(name) and (store := new_store()).setup(**arguments) == 0:
+        return store, 0
+    store = new_store()
+    return store, store.setup(**arguments | {"local_hostname": host})
+
+
+def _claim(name: str) -> bool:
+    """Say whether no other process in this network namespace has `name`, and keep it until this one ends."""
+    with socket.socket(socket.AF_UNIX) as claim:
+        try:
+            claim.bind(b"\0kvconnector-mooncake-" + hashlib.sha256(name.encode()).hexdigest().encode())
+        except OSError:
+            return False
+        claim.detach()
+    return True
+
+
 def _main(parent: int, descriptor: int) -> None:
     # The kernel kills us when the parent ends. A thread could not, while we are paused or Mooncake holds the GIL.
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
@@ -209,23 +355,30 @@ def _main(parent: int, descriptor: int) -> None:
         os.execv(orders["command"][0], orders["command"])
     sys.path[:] = orders["path"]
     try:
-        from mooncake.store import MooncakeDistributedStore
+        from mooncake.store import MooncakeDistributedStore, ReplicateConfig
     except ImportError as error:
         send(control, {"import_error": str(error)})
         signal.pause()  # the parent ends this process, once it has read why
         return
     send(control, {})
     receive(control)
-    store = MooncakeDistributedStore()
-    code = store.setup(**orders["setup"])
-    send(control, {"code": code})
+
+    def configure(**changes: Any) -> Any:
+        replication = ReplicateConfig()
+        for name, value in (orders["replication"] | changes).items():
+            setattr(replication, name, type(getattr(replication, name))(value))  # an enum comes as its number
+        return replication
+
+    store, code = _join(MooncakeDistributedStore, orders["setup"], orders["host"])
     if code:
+        send(control, {"code": code})
         signal.pause()
         return
-    calls = Calls(store, orders["piece_bytes"])
+    calls = Calls(store, orders["piece_bytes"], configure)
+    send(control, {"code": 0})
     busy: set[socket.socket] = set()
     while descriptors := socket.recv_fds(control, 1, 1)[1]:
-        threading.Thread(target=_serve, args=(_adopt(descriptors[0]), calls, busy), daemon=True).start()
+        _start(_serve, _adopt(descriptors[0]), calls, busy)
     if not busy:  # closing during a call crashes
         store.close()
     os._exit(0)  # an ordinary exit also crashes if a thread is inside a call

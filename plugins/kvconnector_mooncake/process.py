@@ -9,21 +9,28 @@ import socket
 import subprocess
 import sys
 import threading
-from collections import deque
 from collections.abc import Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from kvconnector import ConfigError
 from kvconnector.backend import printable
-from kvconnector_mooncake import child
+from kvconnector_mooncake import addresses, child
+from kvconnector_mooncake.causes import Causes
 from kvconnector_mooncake.settings import Setup
 
 logger = logging.getLogger("kvconnector.mooncake")
 
 _TO_IMPORT = 60.0
 _INSTALL_CPU = "pip install 'mooncake-transfer-engine-non-cuda>=0.3.13'"
+
+# Defaults for Mooncake's variables, which the user's own override.
+TUNING = {
+    "MC_TCP_SLICE_SIZE": str(1 << 20),  # 64 KiB costs a system call and a wake-up for each
+    "MC_TCP_LANES_PER_PEER": "16",  # each connection moves one object in a round trip
+}
 
 
 def mooncake_folder() -> Path:
@@ -57,29 +64,38 @@ def import_failure(error: str) -> ConfigError:
 class Process:
     """A child started by `subprocess`. A client does not survive a fork, and daemons may not use multiprocessing."""
 
-    def __init__(self, variables: Mapping[str, str]) -> None:
+    def __init__(self, variables: Mapping[str, str], defaults: Mapping[str, str] | None = None) -> None:
+        """`variables` override this process's environment, which overrides `defaults`."""
         self.ended = threading.Event()
-        self._last_lines: deque[str] = deque(maxlen=1)
+        self.causes = Causes()
+        self._is_joining = False
         self._control, theirs = socket.socketpair()
         self._control.settimeout(_TO_IMPORT)
         started: Future[subprocess.Popen[bytes]] = Future()
         with theirs:
-            arguments = (started, theirs.fileno(), variables)
+            arguments = (started, theirs.fileno(), {**TUNING, **(defaults or {}), **os.environ, **variables})
             threading.Thread(target=self._run, args=arguments, name="kvconnector-mooncake", daemon=True).start()
             self.popen = started.result()
-
-    @property
-    def last_line(self) -> str:
-        """The last line that the process printed."""
-        return "".join(self._last_lines.copy()) or "the process printed nothing"
 
     def become(self, command: list[str]) -> None:
         """Replace the child with the program `command`, which still dies with this process."""
         child.send(self._control, {"command": command})
 
-    def set_up(self, setup: Setup, seconds: float) -> None:
-        """Have the process join the cluster within `seconds`, not counting its own start."""
-        orders = {"path": list(map(str, sys.path)), "setup": setup.arguments, "piece_bytes": setup.piece_bytes}
+    def set_up(self, setup: Setup, seconds: float, replication: Mapping[str, Any] | None = None) -> None:
+        """Have the process join the cluster within `seconds`, not counting its own start.
+
+        `replication` has the attributes of the `ReplicateConfig` for its puts. Raises `ConfigError` if Mooncake rejects
+        a setting, and `OSError` for any other failure.
+        """
+        host, port = addresses.split(name := setup.arguments["local_hostname"])
+        orders = {
+            "path": list(map(str, sys.path)),
+            "setup": setup.arguments,
+            "host": host if port else name,
+            "piece_bytes": setup.piece_bytes,
+            "replication": replication or {},
+        }
+        self._is_joining = True
         try:
             child.send(self._control, orders)
             if error := child.receive(self._control)[0].get("import_error"):
@@ -88,14 +104,13 @@ class Process:
             child.send(self._control, {})
             code = child.receive(self._control)[0]["code"]
         except TimeoutError:
-            raise TimeoutError(
-                f"joining the Mooncake master at {setup.master} did not finish in {seconds:g} s: {self.last_line}"
-            ) from None
+            raise self._explain(TimeoutError, setup, f"did not finish in {seconds:g} s") from None
         except OSError:
             code = "a crash"
         if code:
             self.stop()  # which also reads its log to the end
-            raise OSError(f"joining the Mooncake master at {setup.master} failed with {code}: {self.last_line}")
+            raise self._explain(OSError, setup, f"failed with {code}")
+        self._is_joining = False
         self._control.setblocking(False)
 
     def new_link(self) -> socket.socket:
@@ -118,14 +133,23 @@ class Process:
         self.popen.kill()
         self.ended.wait(5.0)
 
+    def _explain(self, kind: type[OSError], setup: Setup, outcome: str) -> Exception:
+        if not (blame := self.causes.blame):
+            return kind(f"joining the Mooncake master at {setup.master} {outcome}: {self.causes.line}")
+        setting = f"{blame.setting}={printable(str(setup.arguments[blame.argument]))}"
+        message = f"Mooncake's client did not start with {setting} ({self.causes.line}): {blame.remedy}"
+        return ConfigError(message) if blame.is_final else kind(message)
+
     def _run(self, started: Future[subprocess.Popen[bytes]], descriptor: int, variables: Mapping[str, str]) -> None:
         """The kernel kills the child when the thread that started it ends, so this one stays, and reads its log."""
         try:
             with self._control, self._spawn(descriptor, variables) as popen:
                 started.set_result(popen)
                 for line in popen.stdout or ():
-                    self._last_lines.append(text := printable(line.decode(errors="replace").strip()))
+                    self.causes.read(text := printable(line.decode(errors="replace").strip()))
                     logger.debug("%s", text)
+                    if self._is_joining and self.causes.blame and self.causes.blame.is_final:
+                        popen.kill()  # Mooncake would try 20 times
         except (OSError, ValueError) as error:
             if not started.done():
                 started.set_exception(error)
@@ -140,6 +164,6 @@ class Process:
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             pass_fds=[descriptor],
-            env={**os.environ, **variables},
+            env=variables,
             start_new_session=True,  # Ctrl-C is for the parent, which may still have saves to finish
         )

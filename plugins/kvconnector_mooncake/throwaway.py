@@ -58,9 +58,9 @@ class Cluster:
                 for port in (self._port, self._metrics_port):
                     socket.create_connection((_HOST, port), 1.0).close()
                 return
-        if "shared libraries" in process.last_line:
-            raise import_failure(process.last_line)
-        raise BackendUnavailable(f"mooncake_master did not start: {process.last_line}")
+        if "shared libraries" in process.causes.line:
+            raise import_failure(process.causes.line)
+        raise BackendUnavailable(f"mooncake_master did not start: {process.causes.line}")
 
     def restart_holder(self) -> None:
         """Kill the holder if it is running, and start a new one with an empty segment."""

@@ -1,5 +1,5 @@
-.PHONY: bench bench-vllm bench-scheduler
-bench: bench-vllm bench-scheduler bench-sglang
+.PHONY: bench bench-vllm bench-scheduler bench-mooncake
+bench: bench-vllm bench-scheduler bench-sglang bench-mooncake
 
 VLLM_REQUIREMENTS := tests/plugins/vllm/requirements
 
@@ -9,6 +9,10 @@ bench-vllm: .venv-peers/bench.done
 
 bench-scheduler: .venv-vllm/test.done
 	.venv-vllm/bin/python -m tests.benchmarks.vllm_scheduler $(ARGS)
+
+bench-mooncake: .venv/test.done
+	scripts/system-packages.sh
+	$(BIN)/python -m tests.benchmarks.mooncake_delay $(ARGS)
 
 # Parts of vLLM ask for the version of a distribution named vllm, which this build goes without.
 .venv-peers/bench.done: $(BUILD) $(wildcard $(VLLM_REQUIREMENTS)/*.txt) tests/benchmarks/overrides.txt

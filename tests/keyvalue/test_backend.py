@@ -13,6 +13,7 @@ from kvconnector.backend import Status
 from kvconnector.backend.request import Request
 from kvconnector.dispatch import guarded_backend
 from kvconnector.keyvalue import KeyValueBackend, objects, staging
+from kvconnector.keyvalue.leases import Leases
 from tests.support import Engine, chain, eventually, metric
 from tests.without_catalog import without_catalog
 
@@ -346,3 +347,142 @@ def test_calls_wait_for_staging_rather_than_exceed_its_budget(backend, engine, m
         release.set()
         assert [load.result().blocks for load in loads] == [2] * 4
     assert len(made) == 2, "one buffer for saves and one for loads"
+
+
+class Concurrent(FirstWriteWins):
+    batches_in_flight = 3
+
+
+@pytest.mark.parametrize("backend", [Concurrent], indirect=True)
+@pytest.mark.parametrize("verb", ["get", "put"])
+def test_as_many_batches_as_the_backend_allows_are_in_flight_in_memory_of_their_own(backend, engine, connector, verb):
+    together, running, most = threading.Barrier(3, timeout=30), set(), []
+
+    def moving(self, names, buffers, seconds):
+        running.add(names[0])
+        together.wait()
+        most.append(len(running))
+        statuses = list(getattr(FirstWriteWins, verb)(self, names, buffers, seconds))
+        together.wait()
+        running.remove(names[0])
+        return statuses
+
+    setattr(backend, verb, moving)
+    assert engine.save(connector, chain(9 * BATCH)).blocks == 9 * BATCH
+    assert engine.load(connector, chain(9 * BATCH)).blocks == 9 * BATCH
+    assert most == [3] * 9
+
+
+@pytest.mark.parametrize("backend", [Concurrent], indirect=True)
+@pytest.mark.parametrize("block_bytes", [1001, 3 << 20, (9 << 20) + 1, (17 << 20) + 1])
+def test_blocks_of_any_size_come_back_with_batches_in_flight(backend, block_bytes):
+    engine = Engine(7, 1, block_bytes)
+    with engine.connect(timeout=60) as connector:
+        assert engine.save(connector, chain(7)).blocks == engine.load(connector, chain(7)).blocks == 7
+
+
+@pytest.mark.parametrize("backend", [Concurrent], indirect=True)
+def test_a_miss_ends_a_load_after_the_batches_in_flight(backend, engine, connector):
+    names = names_of(backend, engine, connector, 60)
+    del backend.values[names[5]]
+    assert engine.load(connector, chain(60)).blocks == 5
+    assert asked(backend, "get") <= 4 * BATCH
+
+
+@pytest.mark.parametrize("backend", [Concurrent], indirect=True)
+def test_a_batch_that_fails_among_others_spoils_its_buffer_and_keeps_the_earlier_blocks(backend, engine, connector):
+    names, failed, later = names_of(backend, engine, connector, 40), [], []
+
+    def get(self, asked, buffers, seconds):
+        if names[BATCH] in asked and not failed:
+            failed.append(buffers[0].obj)
+            raise OSError("the transfer failed")
+        later.append(buffers[0].obj)
+        return Overwriting.get(self, asked, buffers, seconds)
+
+    backend.get = get
+    loaded = engine.load(connector, chain(40))
+    assert (loaded.blocks, loaded.reason) == (BATCH, "unavailable")
+    later.clear()
+    assert engine.load(connector, chain(40)).blocks == 40
+    assert not any(memory is failed[0] for memory in later)
+
+
+@pytest.mark.parametrize("backend", [Concurrent], indirect=True)
+def test_a_batch_that_took_the_last_room_from_an_earlier_one_gives_it_back(backend, engine, connector):
+    names, overtaken, lock = names_of(backend, engine, connector, 20), threading.Event(), threading.Lock()
+    backend.values.clear()
+
+    def put(self, asked, buffers, seconds):
+        assert names[0] not in asked or overtaken.wait(30)
+        with lock:
+            room = max(0, 6 - len(self.values))
+            stored = FirstWriteWins.put(self, asked[:room], buffers[:room], seconds)
+            if len(self.values) == 6:
+                overtaken.set()
+        return stored + [Status.FULL] * len(asked[room:])
+
+    backend.put = put
+    saved = engine.save(connector, chain(20))
+    assert (saved.blocks, saved.reason) == (6, "full")
+    assert set(backend.values) == set(names[:6])
+
+
+def names_of(backend, engine, connector, blocks):
+    """Save a chain one block at a time, and return its names in order."""
+    before = len(backend.values)
+    for end in range(1, blocks + 1):
+        engine.save(connector, chain(end), start=end - 1)
+    return list(backend.values)[before:]
+
+
+class Leasing(FirstWriteWins):
+    def renew_leases(self, groups, seconds):
+        self.calls.append(("renew", [list(group) for group in groups]))
+
+
+def last_renewed(backend):
+    """Each name that was renewed, in the order of its latest renewal."""
+    names = [name for verb, groups in backend.calls if verb == "renew" for group in groups for name in group]
+    return list(dict.fromkeys(reversed(names)))[::-1]
+
+
+@pytest.mark.parametrize("backend", [Leasing], indirect=True)
+def test_leases_are_renewed_in_the_background_from_the_last_stored_block_to_the_head(backend, engine, connector):
+    names = names_of(backend, engine, connector, 12)
+    eventually(lambda: last_renewed(backend) == names[::-1])
+    for name in names[7:]:
+        del backend.values[name]
+    for use in (lambda: connector.lookup(chain(12)), lambda: engine.load(connector, chain(12))):
+        backend.calls.clear()
+        use()
+        eventually(lambda: last_renewed(backend) == names[6::-1])
+
+
+def test_leases_of_chains_given_in_parts_are_renewed_once_each_and_children_first():
+    renewed = []
+    leases = Leases(lambda groups, seconds: renewed.extend(groups), 60)
+    leases.close()  # so that only `flush` renews
+    trunk, branch = [b"t%d" % number for number in range(5000)], [b"b0", b"b1"]
+    leases.record_use(trunk[:100], None)
+    leases.record_use(trunk[100:], trunk[99])
+    leases.record_use(branch, trunk[9])
+    leases.record_use([b"loop", b"loop"], None)
+    leases.flush(60)
+    turn = {key: number for number, group in enumerate(renewed) for key in group}
+    assert sum(map(len, renewed)) == len(turn) == 5003
+    assert turn[b"b1"] < turn[b"b0"] < turn[trunk[9]]
+    turns = [turn[key] for key in trunk]
+    assert turns == sorted(turns, reverse=True)
+    assert len(set(turns[:64])) == 64
+    assert len(renewed) < 250
+
+
+def test_the_keys_that_are_remembered_for_renewal_are_bounded(monkeypatch):
+    monkeypatch.setattr("kvconnector.keyvalue.leases._MAX_REMEMBERED", 100)
+    leases = Leases(lambda groups, seconds: None, 60)
+    leases.close()
+    for name in range(50):
+        leases.record_use([b"%d-%d" % (name, number) for number in range(30)], None)
+        leases.flush(60)
+        assert len(leases._parents) <= 100

@@ -36,8 +36,6 @@ def holder_killed(cluster):
 OUTAGES = {
     "master killed": master_killed,
     "master paused": lambda cluster: paused(cluster.master.pid),
-    "holder killed": holder_killed,
-    "holder paused": lambda cluster: paused(cluster.holder.pid),
 }
 
 
@@ -60,6 +58,20 @@ def test_an_outage_after_the_lookup_costs_a_miss_opens_the_breaker_and_passes(st
             assert engine.load(connector, chain(4)).reason == "unavailable"
             assert engine.save(connector, chain(4, name=1)).blocks == 0
         assert (engine.memory[:, engine.ids[4:]] == 0xEE).all()
+        hits_resume(engine, connector, chain(4, name=1))
+
+
+@pytest.mark.parametrize(
+    "outage", [holder_killed, lambda cluster: paused(cluster.holder.pid)], ids=["killed", "paused"]
+)
+def test_an_outage_of_the_holder_costs_misses_without_opening_the_breaker_and_passes(start_cluster, outage):
+    cluster, engine = start_cluster("64MB", "--client_ttl=600"), Engine()
+    with engine.connect(timeout=6) as connector:
+        hits_resume(engine, connector, chain(4))
+        with outage(cluster):
+            assert [engine.load(connector, chain(4)).reason for _ in range(4)] == ["miss"] * 4
+            assert metric(connector, "breaker_open", backend="mooncake") == 0
+        assert (engine.memory == 0xEE).all()
         hits_resume(engine, connector, chain(4, name=1))
 
 
@@ -91,15 +103,37 @@ def test_a_client_that_dies_or_hangs_is_replaced(cluster, blow, monkeypatch, tmp
     assert not children(cluster=cluster)
 
 
-def test_a_client_whose_transfers_keep_failing_is_replaced(start_cluster):
+def test_a_client_whose_puts_keep_failing_is_replaced(start_cluster):
     cluster, engine = start_cluster("64MB", "--client_ttl=600"), Engine()
-    with engine.connect() as connector:
-        engine.save(connector, chain(4))
+    with engine.connect(timeout=3) as connector:
         (client,) = children(cluster=cluster)
         kill(cluster.holder)
         for _ in range(3):
-            assert engine.load(connector, chain(4)).reason == "unavailable"
+            assert engine.save(connector, chain(4)).reason in ("unavailable", "timeout")
         eventually(lambda: client not in children(cluster=cluster))
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "cause"),
+    [
+        ("MOONCAKE_METADATA_SERVER", "redis://{master}", "Unable to find metadata storage plugin redis"),
+        ("MOONCAKE_METADATA_SERVER", "zookeeper://user:secret@{master}", "Unable to find metadata storage plugin"),
+        ("MOONCAKE_MASTER", "redis://{master}", "Invalid HA backend entry"),
+        ("MOONCAKE_PROTOCOL", "ascend", "Unsupported transport ascend"),
+    ],
+)
+def test_a_setting_that_the_wheel_cannot_serve_is_named_with_the_cause(cluster, monkeypatch, variable, value, cause):
+    monkeypatch.setenv(variable, value.format(master=cluster.environment["MOONCAKE_MASTER"]))
+    with pytest.raises(kvc.ConfigError, match=f"{variable}=.*{cause}") as refusal:
+        Engine().connect()
+    assert "secret" not in str(refusal.value)
+    assert not children(cluster=cluster)
+
+
+def test_a_segment_that_cannot_be_allocated_is_named(cluster, monkeypatch):
+    monkeypatch.setenv("MOONCAKE_GLOBAL_SEGMENT_SIZE", str(1 << 48))
+    with pytest.raises(kvc.BackendUnavailable, match=r"MOONCAKE_GLOBAL_SEGMENT_SIZE=.*Failed to allocate"):
+        Engine().connect()
 
 
 def test_a_master_that_takes_connections_but_is_silent_is_named(cluster, monkeypatch):
@@ -149,6 +183,9 @@ def test_a_get_that_writes_after_it_failed_reaches_only_quarantined_staging(
 ):
     """With the long timeout it is Mooncake that gives up, after a minute, and still writes."""
     monkeypatch.setattr("kvconnector_mooncake.client._OVERDUE", 600)
+    monkeypatch.setattr("kvconnector_mooncake.backend._TO_AVOID_SILENT", 1)
+    if timeout > 60:
+        monkeypatch.setattr("kvconnector_mooncake.backend.Watch", lambda *_: None)
     for name in ("MC_TCP_STATUS_TIMEOUT_SEC", "MC_TCP_PROGRESS_TIMEOUT_SEC"):
         monkeypatch.setenv(name, "600")
     cluster, engine = start_cluster("64MB", "--client_ttl=600"), Engine(blocks=1, piece_bytes=2 << 20)
@@ -157,12 +194,12 @@ def test_a_get_that_writes_after_it_failed_reaches_only_quarantined_staging(
         engine.memory[:] = 0xEE
         with paused(cluster.holder.pid):
             loaded = connector.load(chain(1), engine.ids, timeout=timeout)
-            assert (loaded.blocks, loaded.reason) == (0, "timeout" if timeout < 60 else "unavailable")
+            assert (loaded.blocks, loaded.reason) == (0, "miss")
             staging = np.frombuffer(eventually(lambda: quarantined)[0], np.uint8)[: 8 << 20]
             staging[:] = 0
         eventually(staging.any)
         assert (engine.memory == 0xEE).all()
-        assert engine.load(connector, chain(1)).blocks == 1
+        eventually(lambda: engine.load(connector, chain(1)).blocks == 1)
 
 
 def test_a_put_that_finishes_after_its_deadline_stores_its_own_bytes(cluster, quarantined, monkeypatch):

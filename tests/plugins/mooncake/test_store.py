@@ -1,9 +1,12 @@
 """What the backend keeps in a real Mooncake Store, and how it meets the store's quirks."""
 
+import itertools
 import logging
 import socket
 import subprocess
 import sys
+
+import pytest
 
 import kvconnector as kvc
 from kvconnector_mooncake import throwaway_cluster
@@ -89,15 +92,29 @@ def test_objects_that_cross_registered_pieces_come_back(cluster, monkeypatch):
         assert (loaded.blocks, loaded.reason) == (8, "miss")
 
 
-def test_a_full_pool_evicts_because_saves_take_no_lease(start_cluster):
+def test_a_chain_that_overfills_the_pool_keeps_its_head_and_reports_only_that(start_cluster):
     start_cluster("32MB", "--default_kv_lease_ttl=600000")
-    engine = Engine(blocks=40, piece_bytes=256 << 10)
+    engine = Engine(piece_bytes=256 << 10)
     with engine.connect() as connector:
-        assert engine.save(connector, chain(40)).reason in (None, "full")
-        for name in range(1, 30):
-            eventually(lambda name=name: engine.save(connector, chain(1, name)).blocks)
-        assert engine.load(connector, chain(1, 29)).blocks == 1
-        assert connector.lookup(chain(40)) == 0
+        saved = engine.save(connector, chain(64))
+        assert (20 < saved.blocks < 32, saved.reason) == (True, "full")
+        assert engine.load(connector, chain(64)).blocks == saved.blocks
+
+
+@pytest.mark.parametrize("last_use", ["save", "lookup", "load"])
+def test_a_full_pool_evicts_tails_before_heads(start_cluster, last_use):
+    cluster, engine = start_cluster("32MB", "--default_kv_lease_ttl=1000"), Engine(piece_bytes=256 << 10)
+    with engine.connect() as connector:
+        for end in range(4, 25, 4):  # as a chunked prefill saves it
+            assert engine.save(connector, chain(end), start=end - 4).blocks == 4
+    names = stored_names(cluster)
+    with engine.connect() as connector:
+        assert last_use != "lookup" or connector.lookup(chain(24)) == 24
+        assert last_use != "load" or eventually(lambda: engine.load(connector, chain(24)).blocks == 24)
+    with engine.connect() as connector:
+        others = itertools.count(1)
+        eventually(lambda: (engine.save(connector, chain(1, next(others))), len(names & stored_names(cluster)))[1] < 19)
+        eventually(lambda: 0 < connector.lookup(chain(24)) == len(names & stored_names(cluster)), 10)
 
 
 def test_a_pool_with_no_room_is_full_and_not_down(start_cluster):
@@ -152,7 +169,7 @@ def test_a_block_whose_holder_cannot_be_reached_is_not_taken_for_damaged(start_c
     kill(cluster.holder)
     monkeypatch.setenv("MOONCAKE_GLOBAL_SEGMENT_SIZE", "64MB")
     with engine.connect() as stranger:
-        assert engine.load(stranger, chain(2)).reason == "unavailable"
+        assert engine.load(stranger, chain(2)).reason == "miss"
     assert len(stored_names(cluster)) == 2
 
 
