@@ -12,7 +12,7 @@ from kvconnector import BackendUnavailable, ConfigError
 from kvconnector.backend import Request, Status
 from kvconnector.keyvalue import KeyValueBackend
 from kvconnector.settings import Settings
-from kvconnector_mooncake import admin, child
+from kvconnector_mooncake import admin, child, readiness
 from kvconnector_mooncake.client import Client, GivenUp, Watch
 from kvconnector_mooncake.process import logger, mooncake_folder
 from kvconnector_mooncake.settings import MooncakeSettings
@@ -70,6 +70,7 @@ class MooncakeBackend(KeyValueBackend):
         super().__init__(settings)
         self._options = MooncakeSettings.read(settings)
         mooncake_folder()
+        readiness.await_pool(self._options)
         self._lock, self._closed = threading.Lock(), False
         self._holder: Client | None = None
         self._late_giver: threading.Thread | None = None

@@ -112,9 +112,13 @@ def test_a_holder_that_drops_off_the_network_costs_only_its_own_blocks(network):
 
 def test_with_two_replicas_a_killed_holder_costs_no_block_once_the_master_has_dropped_it(network):
     cluster = Deployment(network, "http", "--client_ttl=4")
-    writer, reader = cluster.engine(MOONCAKE_REPLICA_NUM="2").connect(), cluster.engine().connect()
+    (file := network.folder / "mooncake.json").write_text(
+        json.dumps({"replica_num": 2, "preferred_segment": f"{cluster.hosts[0].address}:12400", "with_soft_pin": True})
+    )
+    writer, reader = cluster.engine(MOONCAKE_CONFIG_PATH=str(file)).connect(), cluster.engine().connect()
     save_all(writer)
     assert [len(set(hosts)) for hosts in cluster.placements()] == [2] * len(NAMES)
+    assert cluster.blocks_on(cluster.hosts[0]) == len(NAMES)
     kill(cluster.holders[0])
     assert writer.save(20) == reader.load(20) == (20, None)
     eventually(lambda: load_all(reader) == {HIT: len(NAMES)})
