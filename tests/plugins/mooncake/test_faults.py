@@ -185,7 +185,7 @@ def test_a_get_that_writes_after_it_failed_reaches_only_quarantined_staging(
     monkeypatch.setattr("kvconnector_mooncake.client._OVERDUE", 600)
     monkeypatch.setattr("kvconnector_mooncake.backend._TO_AVOID_SILENT", 1)
     if timeout > 60:
-        monkeypatch.setattr("kvconnector_mooncake.backend.Watch", lambda *_: None)
+        monkeypatch.setattr("kvconnector_mooncake.client._has_answer", lambda *_: True)  # so that no holder is probed
     for name in ("MC_TCP_STATUS_TIMEOUT_SEC", "MC_TCP_PROGRESS_TIMEOUT_SEC"):
         monkeypatch.setenv(name, "600")
     cluster, engine = start_cluster("64MB", "--client_ttl=600"), Engine(blocks=1, piece_bytes=2 << 20)
