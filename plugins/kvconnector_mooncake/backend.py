@@ -64,7 +64,7 @@ class MooncakeBackend(KeyValueBackend):
     The memory that this worker gives to the pool is held by a separate process, so it survives a restart of the client.
     """
 
-    batches_in_flight = 4
+    batches_in_flight = 3
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
