@@ -22,7 +22,7 @@ _LOAD_BUFFERS, _LOAD_BATCH = 8, 32 << 20
 _SAVE_BUFFERS, _SAVE_BATCH = 4, 16 << 20
 _FIRST_PROBE, _LARGEST_PROBE = 32, 1024
 _MAX_REMEMBERED = 4096
-_MOST_CALLS = (_LOAD_BUFFERS + _SAVE_BUFFERS) // 2  # that have staging for several batches at one time
+_TRANSFER_THREADS = 64  # they start only as they are needed
 _LAST_RENEWAL = 1.0  # seconds
 _KEPT_INTACT = 4  # quarantined buffers that keep their pages, because a put that runs late would otherwise store zeros
 _MAP_NORESERVE = 0x4000  # without it, quarantined mappings count as committed memory, and can make a fork fail
@@ -59,8 +59,10 @@ class KeyValueBackend(Backend):
     when the store fails. `get` and `put` may be generators, and the statuses that they yield before raising count.
     """
 
-    batches_in_flight = 1
-    """How many `get` or `put` calls one load or save may have running, so that their round trips overlap."""
+    gets_in_flight = 1
+    """How many `get` calls one load may have running, so that their round trips overlap."""
+    puts_in_flight = 1
+    """How many `put` calls one save may have running."""
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -74,8 +76,7 @@ class KeyValueBackend(Backend):
         self.__loading = Staging(_LOAD_BUFFERS, _LOAD_BATCH, self.allocate, self.quarantine)
         self.__saving = Staging(_SAVE_BUFFERS, _SAVE_BATCH, self.allocate, self.quarantine)
         self.__undeleted: deque[str] = deque(maxlen=_MAX_REMEMBERED)  # damaged, and the store failed to delete them
-        transfers = _MOST_CALLS * self.batches_in_flight
-        self.__transfers = ThreadPool("transfer", transfers, transfers)
+        self.__transfers = ThreadPool("transfer", _TRANSFER_THREADS, _TRANSFER_THREADS)
         has_leases = type(self).renew_leases is not KeyValueBackend.renew_leases
         self.__leases = Leases(self.__renew, settings.timeout) if has_leases else None
 
@@ -139,7 +140,7 @@ class KeyValueBackend(Backend):
                 first, step = first + step, min(2 * step, _LARGEST_PROBE)
 
     def load(self, request: Request) -> None:
-        size, in_flight = request.layout.block_bytes, self.batches_in_flight
+        size, in_flight = request.layout.block_bytes, self.gets_in_flight
         with (
             self.__using(request) as used,
             self.__loading.batches(size, request.wanted, request.remaining, in_flight) as batches,
@@ -152,7 +153,7 @@ class KeyValueBackend(Backend):
     def save(self, request: Request) -> None:
         with self.__using(request) as used:
             places = self.__lacking(used) if self.can_remove else request.wanted
-            if places and self.batches_in_flight > 1:
+            if places and self.puts_in_flight > 1:
                 places = self.__save_concurrently(used, places)
             if places:
                 self.__save_in_turn(used, places)
@@ -255,7 +256,7 @@ class KeyValueBackend(Backend):
             return not refused
 
         size, put = request.layout.block_bytes, functools.partial(self.__move, self.put, request)
-        with self.__saving.batches(size, places, request.remaining, self.batches_in_flight) as batches:
+        with self.__saving.batches(size, places, request.remaining, self.puts_in_flight) as batches:
             if batches.count == 1:
                 return places
             run_concurrently(self.__transfers, batches, functools.partial(_pack, request), put, finish)

@@ -12,7 +12,7 @@ from kvconnector.keyvalue.objects import TRAILER_BYTES
 
 # Few large batches mean fewer calls to the store, but copying and transfer overlap only if there are several batches.
 _SMALL_BATCH, _FEWEST_BATCHES = 8 << 20, 3
-_SMALL_CONCURRENT_BATCH, _BATCHES_FOR_EACH_SLOT = 4 << 20, 2
+_SMALL_CONCURRENT_BATCH, _BATCHES_FOR_EACH_SLOT = 4 << 20, 4
 BATCH_OBJECTS = 256
 _ALIGNMENT = 64
 _SPARE_BYTES = BATCH_OBJECTS * 8 * _ALIGNMENT  # for trailers and padding, so that blocks of round sizes fill a batch

@@ -1,6 +1,7 @@
 """Implements a key-value backend over Mooncake's calls and result codes."""
 
 import mmap
+import os
 import secrets
 import threading
 import time
@@ -24,6 +25,8 @@ _TO_JOIN_PER_GIB = 2.0  # RDMA pins a segment as it is mounted
 _TO_CLEAR = 300.0
 _MARKER_BYTES = 4096
 _TO_FINISH_FILES = 30.0
+_MANY_CORES = 8
+_LONG_ROUND_TRIP = 0.001  # seconds
 _STALL = 1.5  # seconds without an answer to a get, after which its holders are probed
 # Seconds for which a holder that failed is not asked again. Mooncake would hold each get until its next reconnection.
 _TO_AVOID_DEAD = 2.0
@@ -64,8 +67,6 @@ class MooncakeBackend(KeyValueBackend):
     The memory that this worker gives to the pool is held by a separate process, so it survives a restart of the client.
     """
 
-    batches_in_flight = 3
-
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         self._options = MooncakeSettings.read(settings)
@@ -77,6 +78,7 @@ class MooncakeBackend(KeyValueBackend):
         self._avoided: dict[str, float] = {}  # holders that failed, and until when
         self._client = self._join(0)
         try:
+            self.gets_in_flight, self.puts_in_flight = self._choose_concurrency()
             if not self.lookup_only:
                 self._contribute()
         except BaseException:
@@ -169,6 +171,20 @@ class MooncakeBackend(KeyValueBackend):
     def _join(self, segment_bytes: int) -> Client:
         seconds = max(self.settings.timeout, _LEAST_TO_JOIN) + _TO_JOIN_PER_GIB * segment_bytes / (1 << 30)
         return Client(self._options, segment_bytes, seconds, self.count_fault)
+
+    def _choose_concurrency(self) -> tuple[int, int]:
+        """Return how many gets and puts to keep in flight. Each spins while it waits, which few cores cannot afford.
+
+        With few, a second get pays only on a slow link. A second put always does, as it asks the master three times.
+        """
+        if len(os.sched_getaffinity(0)) >= _MANY_CORES:
+            return 4, 4
+        for _ in range(5):
+            began = time.monotonic()
+            self.exists([self.name_prefix], max(self.settings.timeout, _LEAST_TO_JOIN))
+            if time.monotonic() - began < _LONG_ROUND_TRIP:
+                return 1, 2
+        return 2, 2
 
     def _contribute(self) -> None:
         if segment_bytes := self._contribution():

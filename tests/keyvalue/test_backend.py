@@ -350,7 +350,7 @@ def test_calls_wait_for_staging_rather_than_exceed_its_budget(backend, engine, m
 
 
 class Concurrent(FirstWriteWins):
-    batches_in_flight = 3
+    gets_in_flight = puts_in_flight = 3
 
 
 @pytest.mark.parametrize("backend", [Concurrent], indirect=True)

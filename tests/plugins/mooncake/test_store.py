@@ -83,6 +83,21 @@ def test_thousands_of_small_blocks_from_several_threads_do_not_wedge_the_client(
     assert engine.holds(prefix, range(1200))
 
 
+@pytest.mark.parametrize(
+    ("cores", "long_trip", "in_flight"), [(1, 600, (4, 4)), (1 << 20, 0, (2, 2)), (1 << 20, 600, (1, 2))]
+)
+def test_blocks_come_back_with_as_many_batches_in_flight_as_suit_the_host(
+    cluster, monkeypatch, cores, long_trip, in_flight
+):
+    monkeypatch.setattr("kvconnector_mooncake.backend._MANY_CORES", cores)
+    monkeypatch.setattr("kvconnector_mooncake.backend._LONG_ROUND_TRIP", long_trip)
+    engine = Engine(blocks=40, piece_bytes=256 << 10)
+    with engine.connect() as connector:
+        (backend,) = (tier._backend for tier in connector._session._tiers)
+        assert (backend.gets_in_flight, backend.puts_in_flight) == in_flight
+        assert engine.save(connector, chain(40)).blocks == engine.load(connector, chain(40)).blocks == 40
+
+
 def test_objects_that_cross_registered_pieces_come_back(cluster, monkeypatch):
     monkeypatch.setenv("MC_MAX_MR_SIZE", "1048576")
     engine = Engine(blocks=9, pieces=3, piece_bytes=700_001)
