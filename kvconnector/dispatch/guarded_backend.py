@@ -42,6 +42,7 @@ _ADVICE = {
     "unavailable": "run `kvconnector doctor` if this goes on",
     "timeout": "if this goes on, run `kvconnector doctor`, or raise KVC_TIMEOUT",
     "corrupt": "run `kvconnector verify` if this goes on, as the hardware may be failing",
+    "damaged": "if nobody changed its files, check that file system",
     "full": "give the store more room, or lower its size",
 }
 _SLOW = "if this goes on, compare its speed in `kvconnector bench` with the traffic"
@@ -261,7 +262,7 @@ class GuardedBackend:
 
     def _count(self, kind: str, message: str) -> None:
         self._metrics.faults(self.name, kind).inc()
-        self._warnings.warn(kind, f"{self.name}: {message}; {_ADVICE.get(kind, _ADVICE['unavailable'])}")
+        self._warnings.warn(kind, "; ".join(filter(None, (f"{self.name}: {message}", _ADVICE.get(kind)))))
 
     def _finish(self, name: str, work: Callable[[], bool | None], seconds: float) -> bool:
         """Give `work` up to `seconds`, and say whether it returned True."""

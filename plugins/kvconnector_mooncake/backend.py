@@ -13,10 +13,10 @@ from kvconnector import BackendUnavailable, ConfigError
 from kvconnector.backend import Request, Status
 from kvconnector.keyvalue import KeyValueBackend
 from kvconnector.settings import Settings
-from kvconnector_mooncake import admin, child, readiness
+from kvconnector_mooncake import addresses, admin, child, readiness
 from kvconnector_mooncake.client import Client, GivenUp, Watch
-from kvconnector_mooncake.process import logger, mooncake_folder
-from kvconnector_mooncake.settings import MooncakeSettings
+from kvconnector_mooncake.process import mooncake_folder
+from kvconnector_mooncake.settings import MooncakeSettings, logger
 from kvconnector_mooncake.staging import SharedStaging
 
 _DEFAULT_SEGMENT = 1 << 30
@@ -33,12 +33,8 @@ _TO_AVOID_DEAD = 2.0
 _TO_AVOID_SILENT = 10.0  # by default the master drops a holder after this long
 _ABSENT = (child.MISSING, child.NOT_READY, child.LEASE_EXPIRED, child.NO_REPLICA, child.AVOIDED)
 _NO_ROOM = (child.NO_SPACE, child.OVER_QUOTA)
-_DAMAGED = (
-    child.BAD_PARAMETER,
-    -1100,
-    -1101,
-    -1102,
-)  # the last three: its file is missing or cannot be read
+_BAD_FILE = (-1100, -1101, -1102)  # in --root_fs_dir: missing, or cannot be opened or read
+_DAMAGED = (child.BAD_PARAMETER, *_BAD_FILE)
 _UNREADABLE = {
     child.TRANSFER_FAILED: (
         "holder",
@@ -74,6 +70,7 @@ class MooncakeBackend(KeyValueBackend):
         readiness.await_pool(self._options)
         self._lock, self._closed = threading.Lock(), False
         self._holder: Client | None = None
+        self._given_bytes = 0
         self._late_giver: threading.Thread | None = None
         self._avoided: dict[str, float] = {}  # holders that failed, and until when
         self._client = self._join(0)
@@ -84,6 +81,12 @@ class MooncakeBackend(KeyValueBackend):
         except BaseException:
             self.close()
             raise
+
+    def describe(self) -> str:
+        options = self._options
+        tenant = [f"tenant {options.tenant_id!r}"] if options.tenant_id else []
+        gift = f"{self._given_bytes >> 20} MiB given to the pool"
+        return ", ".join([f"master {options.master or f'127.0.0.1:{addresses.MASTER_PORT}'}", *tenant, gift])
 
     def load(self, request: Request) -> None:
         self._contribute_late(request, 0.0)
@@ -190,7 +193,7 @@ class MooncakeBackend(KeyValueBackend):
         if segment_bytes := self._contribution():
             holder = self._join(segment_bytes)
             with self._lock:
-                self._holder, closed = holder, self._closed
+                self._holder, self._given_bytes, closed = holder, segment_bytes, self._closed
             if closed:
                 holder.close()
 

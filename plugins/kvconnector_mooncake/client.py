@@ -161,7 +161,7 @@ class Client:
         except BaseException:
             process.stop()
             raise
-        logger.info("process %d joined Mooncake with %r", process.popen.pid, setup)
+        logger.debug("process %d joined Mooncake with %r", process.popen.pid, setup)
         with self._changed:
             self._run, self._joining, self._outage = _Run(process), None, None
             self._changed.notify_all()

@@ -16,7 +16,7 @@ from kvconnector.settings import EnvSettings, Settings
 from kvconnector_mooncake import addresses, names, this_host
 from kvconnector_mooncake.resolution import Resolution
 
-logger = logging.getLogger("kvconnector.mooncake")
+logger = logging.getLogger("kvconnector")
 
 _LOCAL_BUFFER = 16 << 20
 _LARGEST_REGISTRATION = 4 << 30

@@ -161,3 +161,11 @@ def test_a_rank_offloads_to_a_folder_of_its_own(start_cluster, monkeypatch, tmp_
         assert engine.save(connector, chain(8)).blocks == 8
         eventually(lambda: any(path.is_file() and path.stat().st_size for path in tmp_path.glob("ssd/rank_1/**/*")))
         assert engine.load(connector, chain(8)).blocks == 8
+
+
+def test_the_start_up_line_names_the_master_and_the_memory_given(cluster, monkeypatch, caplog):
+    monkeypatch.setenv("MOONCAKE_GLOBAL_SEGMENT_SIZE", "32m")
+    caplog.set_level("INFO")
+    Engine().connect(backend="mooncake").close()
+    (line,) = caplog.messages
+    assert f"mooncake (master {cluster.environment['MOONCAKE_MASTER']}, 32 MiB given to the pool)" in line
