@@ -313,7 +313,9 @@ class KeyValueBackend(Backend):
                 self.delete(names, _seconds(request))
             except Exception as error:  # noqa: BLE001 - the store's client; the load itself can go on
                 self.__undeleted.extend(set(names).difference(self.__undeleted.copy()))
-                self.count_fault("delete", f"a damaged block could not be deleted: {error}")
+                self.count_fault(
+                    "delete", f"a damaged block could not be deleted: {error}; run `kvconnector verify --drop`"
+                )
 
 
 def _pack(request: Request, batch: Batch) -> None:

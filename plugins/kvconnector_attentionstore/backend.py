@@ -166,7 +166,7 @@ class AttentionStoreBackend(Backend):
                 if not request.transient:
                     self._driver.report(chain, end, on_device)
             except Exception as error:  # noqa: BLE001 - foreign code, whose failure costs only a routing hint
-                self.count_fault("index", f"an index report failed: {error}")
+                self.count_fault("index", f"an index report failed: {error}; check the router's index service")
 
 
 def _open_driver(core: Settings, own: AttentionStoreSettings) -> Driver:

@@ -180,7 +180,9 @@ class Client:
                 what = "holder of this worker's segment" if self._segment_bytes else "client"
                 words = run.process.causes.last_words
                 fate = f"aborted ({words})" if words else "hung, failed or was killed"
-                self._on_fault("restart", f"the {what} {fate}, and is being replaced")
+                self._on_fault(
+                    "restart", f"the {what} {fate}, and is being replaced: if this goes on, run `kvconnector doctor`"
+                )
             run = self._restart()
 
     def _restart(self) -> _Run | None:
