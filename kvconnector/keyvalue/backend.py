@@ -263,7 +263,10 @@ class KeyValueBackend(Backend):
         if not overtakers:
             request.report(refused, Status.FULL)
             return []
-        for some in _slices(overtakers):
+        # Another writer may have stored the refused blocks since, and have reported the later ones as stored.
+        found = {place for some in _slices(refused) for place in self.__stored(request, some)}
+        gap = min(set(refused) - found, default=max(overtakers))
+        for some in _slices([place for place in overtakers if place > gap]):
             self.delete(self.__names(request, some), _seconds(request))
         return sorted(left)
 

@@ -38,7 +38,8 @@ _DAMAGED = (child.BAD_PARAMETER, *_BAD_FILE)
 _UNREADABLE = {
     child.TRANSFER_FAILED: (
         "holder",
-        "a holder of the pool's memory cannot be reached, so its blocks miss: restart it, or check the network",
+        "a holder of the pool's memory cannot be reached, so its blocks miss: restart it, or check the network "
+        "and, if the master has a --root_fs_dir, that this machine has that folder",
     ),
     child.NO_SPACE: (
         "buffer",
@@ -141,7 +142,10 @@ class MooncakeBackend(KeyValueBackend):
         yield from server.list_sizes(prefix)
 
     def clear(self) -> bool:
-        _checked("clear", self._client.call("clear", _TO_CLEAR, prefix=self.name_prefix, patience=_TO_FINISH_FILES))
+        code = self._client.call("clear", _TO_CLEAR, prefix=self.name_prefix, patience=_TO_FINISH_FILES)
+        if code in _NO_ROOM:
+            raise OSError("the files in --root_fs_dir stay, as the pool has no room: start a holder, and clear again")
+        _checked("clear", code)
         return True
 
     def allocate(self, size: int) -> mmap.mmap:

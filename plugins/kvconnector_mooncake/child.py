@@ -122,7 +122,12 @@ class Calls:
         pattern = f"^{prefix}[0-9a-f]+$"
         if (code := self._store.remove_by_regex(pattern, True)) < 0:
             return int(code)
-        if folder := self._find_folder(prefix + os.urandom(8).hex(), patience):
+        marker, end = prefix + os.urandom(8).hex(), time.monotonic() + patience
+        content = [ctypes.addressof(self._scratch)], [_SCRATCH_BYTES]
+        if refusal := self._write([marker], {marker: content}, end)[marker]:
+            if code:  # removing objects has freed no memory, so they were in files, which cannot be found
+                return refusal
+        elif folder := self._find_folder(marker, end):
             files = {path.name: path for path in folder.glob(f"?/?/{prefix}*")}
             for name, code in zip(files, self.delete(list(files), patience) if files else (), strict=True):
                 if code not in (0, MISSING):
@@ -212,11 +217,8 @@ class Calls:
             if replica.is_disk_replica() and (path := Path(replica.get_disk_descriptor().file_path)).name == name
         }
 
-    def _find_folder(self, marker: str, patience: float) -> Path | None:
-        """Store a marker to see in which folder it gets a file, if any. By then, earlier puts have their files too."""
-        end = time.monotonic() + patience
-        if self._write([marker], {marker: ([ctypes.addressof(self._scratch)], [_SCRATCH_BYTES])}, end)[marker]:
-            return None
+    def _find_folder(self, marker: str, end: float) -> Path | None:
+        """See in which folder the new object `marker` gets a file, if any. By then, earlier puts have theirs too."""
         while time.monotonic() < end:
             time.sleep(_FILE_WAIT)
             if file := self._files([marker]).get(marker):

@@ -428,6 +428,24 @@ def test_a_batch_that_took_the_last_room_from_an_earlier_one_gives_it_back(backe
     assert set(backend.values) == set(names[:6])
 
 
+@pytest.mark.parametrize("backend", [Concurrent], indirect=True)
+def test_a_refused_batch_that_another_writer_has_stored_costs_no_later_block(backend, engine, connector):
+    names, overtaken, deleted = names_of(backend, engine, connector, 20), threading.Event(), []
+    theirs = dict(backend.values)
+    backend.values.clear()
+
+    def put(self, asked, buffers, seconds):
+        if names[0] in asked and names[0] not in self.values:
+            assert overtaken.wait(30)
+            self.values.update(theirs)
+            return [Status.FULL] * len(asked)
+        overtaken.set()
+        return FirstWriteWins.put(self, asked, buffers, seconds)
+
+    backend.put, backend.delete = put, lambda self, asked, seconds: deleted.extend(asked)
+    assert engine.save(connector, chain(20)).blocks == 20 and not deleted
+
+
 def names_of(backend, engine, connector, blocks):
     """Save a chain one block at a time, and return its names in order."""
     before = len(backend.values)

@@ -189,6 +189,7 @@ def test_with_root_fs_dir_blocks_outlive_all_holders_and_clear_removes_their_fil
     assert reader.metric("backend_faults_total", kind="buffer") == 0
     assert len(block_files(kept)) == 40
     cluster.await_segments(0)
+    assert reader.ask("connector.clear()") is False  # without room for its marker, it cannot find the files
     cluster.start_holder(network.add_host())
     cluster.await_segments(1)
     assert reader.ask("connector.clear()")
