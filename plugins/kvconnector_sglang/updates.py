@@ -68,7 +68,7 @@ class _Updates:
         self._updater: Any = None
         self.cached = {self.state()}  # the states in which KV has entered a cache since the last flush
         self.keyed_versions: set[str | None] = set()  # the versions that have been in keys
-        self.tensors: frozenset[str] = frozenset()  # the names in the checkpoint that was launched
+        self.served: Served | None = None  # for a backend that is attached again
         manager = weight_updater.SchedulerWeightUpdaterManager
         check = manager._weight_update_error
 
@@ -106,7 +106,7 @@ class _Updates:
             try:
                 files = Checkpoint.reloaded_from(get_model().model_path)
                 # SGLang keeps the tensors that the files lack, so the files alone would not describe the weights.
-                is_whole = files.tensors >= self.tensors
+                is_whole = not self.served or files.tensors >= self.served.target.tensors
                 update = replace(update, reloaded=files.content) if is_whole else replace(update, in_memory=True)
             except (OSError, ValueError) as error:
                 update = replace(update, unreadable=str(error))
@@ -168,8 +168,9 @@ class Weights:
             raise kvc.ConfigError(f"{update.unreadable}; update the weights again, from files that it can read")
         name = state.version if update.in_memory or _overrides("weight_version") else None
         _updates().keyed_versions.add(state.version)
-        served = earlier.served if earlier else Served.at_launch()
-        _updates().tensors = _updates().tensors or served.target.tensors
-        if update.reloaded:
+        # After an update from disk, the model path leads to files whose configuration SGLang has not read.
+        known = earlier.served if earlier else _updates().served if _overrides("model_path") else None
+        served = _updates().served = known or Served.at_launch()
+        if known and update.reloaded:
             served = served.reloaded(update.reloaded)
         return cls(served.identity(name), served, state)

@@ -77,7 +77,7 @@ def test_a_git_repository_installs(install, tmp_path):
     repository = tmp_path / "repository"
     for name in ("kvconnector", "plugins"):
         shutil.copytree(ROOT / name, repository / name, ignore=shutil.ignore_patterns("*.so", "__pycache__"))
-    for name in ("pyproject.toml", "README.md", "LICENSE"):
+    for name in ("pyproject.toml", "setup.py", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, repository)
     git = ["git", "-C", repository, "-c", "user.name=test", "-c", "user.email=test@localhost"]
     for arguments in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "--message", "Test"]):

@@ -24,7 +24,7 @@ def test_only_the_backends_name_changes(backend, flags, monkeypatch):
     assert finished.returncode == 0, finished.stdout + finished.stderr
     for line in (
         f"KVC_BACKEND='{backend}'",
-        f"the {backend} backend opened and warmed up",
+        f"storing KV in {backend}",
         "100 tokens make 6 blocks of 16; 4 are left over",
         "Lookup before saving: 0 blocks",
         "Lookup: 6 blocks",

@@ -206,7 +206,7 @@ def test_a_metadata_server_can_stand_in_for_the_handshake(monkeypatch, caplog):
         port = free.getsockname()[1]
     command = [sys.executable, "-m", "mooncake.http_metadata_server", "--host=127.0.0.1", f"--port={port}"]
     engine = Engine()
-    caplog.set_level(logging.INFO, "kvconnector")
+    caplog.set_level(logging.DEBUG, "kvconnector")
     with subprocess.Popen(command) as server, throwaway_cluster("16MB") as cluster:
         try:
             eventually(lambda: is_listening(port), 60)
