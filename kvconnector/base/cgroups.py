@@ -48,10 +48,11 @@ def _limit_files() -> list[Path]:
 def folders() -> list[Path]:
     """Return the folders of this process's memory cgroup and its ancestors, as far up as they are mounted."""
     found: list[Path] = []
+    mounted = mounts.listed()
     with suppress(OSError):
         for line in os.fsdecode(Path("/proc/self/cgroup").read_bytes()).splitlines():
             _, controllers, own = line.split(":", 2)
-            for mount in mounts.listed():
+            for mount in mounted:
                 is_v1 = mount.kind == "cgroup" and "memory" in mount.options and "memory" in controllers.split(",")
                 if (is_v1 or (mount.kind == "cgroup2" and not controllers)) and Path(own).is_relative_to(mount.root):
                     inside = Path(own).relative_to(mount.root)

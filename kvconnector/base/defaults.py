@@ -21,11 +21,6 @@ def default_disk_dir() -> Path:
     return next(filter(Path.is_absolute, caches)) / "kvconnector"
 
 
-def nearest_existing(path: Path) -> Path:
-    """Return the folder on whose file system `path` is, or would be made."""
-    return next(filter(os.path.isdir, (path, *path.parents)))
-
-
 def default_dram_size(folder: Path) -> int:
     """Take a quarter of the memory, and at most half of the tmpfs. Of a small one, leave what an engine needs."""
     total = shutil.disk_usage(folder).total or 1 << 60

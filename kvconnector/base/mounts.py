@@ -16,6 +16,7 @@ ON_A_NETWORK = frozenset(
 class Mount(NamedTuple):
     """The folder `root` of a file system of this `kind`, mounted at `point`."""
 
+    device: str  # as major:minor
     root: Path
     point: Path
     kind: str
@@ -28,8 +29,13 @@ def listed() -> list[Mount]:
     with suppress(OSError):
         for line in Path("/proc/self/mountinfo").read_bytes().splitlines():
             fields = [os.fsdecode(re.sub(rb"\\([0-7]{3})", _unescaped, field)) for field in line.split(b" ")]
-            found.append(Mount(Path(fields[3]), Path(fields[4]), fields[-3], fields[-1].split(",")))
+            found.append(Mount(fields[2], Path(fields[3]), Path(fields[4]), fields[-3], fields[-1].split(",")))
     return found
+
+
+def nearest_existing(path: Path) -> Path:
+    """Return the folder on whose file system `path` is, or would be made."""
+    return next(filter(os.path.isdir, (path, *path.parents)))
 
 
 def kind_of(folder: Path) -> str | None:

@@ -14,6 +14,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from kvconnector.base.mounts import nearest_existing
+
 # A folder's group proves nothing: in a setgid volume, a stranger's new folder inherits both the group and that bit. But
 # only chmod sets the setuid bit, which Linux ignores on a folder, and a chmod by a non-member clears the setgid bit.
 _MARK = stat.S_ISUID | stat.S_ISGID
@@ -26,7 +28,7 @@ class Audience:
     """Who may use a folder: the members of `group` or, if that is None, `user` alone."""
 
     group: int | None = None
-    user: int = field(default_factory=lambda: os.geteuid())
+    user: int = field(default_factory=os.geteuid)
 
     @property
     def suffix(self) -> str:
@@ -58,7 +60,7 @@ class Audience:
                     return path
         if os.path.islink(root) and not self._may_follow(root):
             root = stand_ins[0]
-        elif not _is_writable(next(filter(os.path.isdir, (root, *root.parents)))):
+        elif not is_writable(nearest_existing(root)):
             root = next((each for folder, each in zip(above, stand_ins, strict=True) if self._is_taken(folder)), root)
         return root / (names[0] if os.path.lexists(root / names[1]) else names[1])
 
@@ -129,7 +131,7 @@ class Audience:
     def _is_taken(self, folder: Path) -> bool:
         """Say whether `folder` is another user's and closed to this one, in a volume that both can write to."""
         is_foreign = os.path.isdir(folder) and folder.stat().st_uid != self.user and not os.path.ismount(folder)
-        return is_foreign and _is_writable(folder.parent) and not _is_writable(folder)
+        return is_foreign and is_writable(folder.parent) and not is_writable(folder)
 
 
 def open_private(path: Path | str, flags: int) -> int:
@@ -153,7 +155,7 @@ def publish(path: Path, content: bytes) -> None:
         os.link(draft.name, path)
 
 
-def _is_writable(folder: Path) -> bool:
+def is_writable(folder: Path) -> bool:
     return os.access(folder, os.W_OK | os.X_OK, effective_ids=True)
 
 

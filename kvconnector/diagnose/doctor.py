@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from kvconnector.backend import Inventory, registry
-from kvconnector.base import defaults
+from kvconnector.base import defaults, mounts
 from kvconnector.base.errors import BackendUnavailable, ConfigError
 from kvconnector.base.private_folder import Audience
 from kvconnector.diagnose import engines, gpus, plugin_lists, setting_origins
@@ -172,7 +172,7 @@ def _check_room(report: Report, inventory: Inventory) -> bool:
 
 
 def _is_writable(folder: Path) -> bool:
-    return os.access(defaults.nearest_existing(folder), os.W_OK | os.X_OK)
+    return os.access(mounts.nearest_existing(folder), os.W_OK | os.X_OK)
 
 
 @contextmanager
@@ -181,7 +181,7 @@ def _open_on_scratch(name: str, settings: Settings, folders: dict[str, Path]) ->
     with ExitStack() as stack:
         scratch: dict[str, Any] = {"dram_size": 0, "disk_size": 0}
         for tier, folder in folders.items():
-            place = defaults.nearest_existing(Audience(settings.group).locate(folder, tier).parent)
+            place = mounts.nearest_existing(Audience(settings.group).locate(folder, tier).parent)
             made = tempfile.TemporaryDirectory(prefix="kvconnector-doctor-", dir=place)
             scratch |= {f"{tier}_dir": Path(stack.enter_context(made)), f"{tier}_size": _SCRATCH_BYTES}
         yield stack.enter_context(open_backend(name, settings.model_copy(update=scratch)))

@@ -9,7 +9,7 @@ from kvconnector.keys.scope import Scope
 
 def id_of(scope: Scope) -> str:
     """Return the short id that the commands print for `scope`."""
-    return scope.digest[:6].hex()
+    return scope._short_id
 
 
 def model_of(scope: Scope) -> str:

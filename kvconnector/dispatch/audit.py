@@ -127,7 +127,7 @@ class Reporter:
 
     def mismatch(self, comparison: Comparison, adopted: Sequence[Scope], cannot_remove: list[str]) -> None:
         scope = comparison.job.scope
-        identities = " or ".join(dict.fromkeys(each.digest[:6].hex() for each in (scope, *adopted)))
+        identities = " or ".join(dict.fromkeys(each._short_id for each in (scope, *adopted)))
         self._warnings.warn(
             "mismatch",
             f"an audit found wrong KV in the store: {comparison.mismatched} of {comparison.compared} blocks differ "

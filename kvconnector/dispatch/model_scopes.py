@@ -47,7 +47,7 @@ class ModelScopes:
             try:
                 self._known = self._bind(self.model)
                 if self._has_missed:
-                    logger.info("the weights' digest is ready: identity %s", self._known.full[0].digest[:6].hex())
+                    logger.info("the weights' digest is ready: identity %s", self._known.full[0]._short_id)
             except (OSError, ValueError) as error:
                 self._warnings.warn("identity", f"the model cannot be identified, so every request misses: {error}")
         elif self._known is None and not self._has_missed:

@@ -61,6 +61,11 @@ class Scope:
         """Return the key under which each of `Prefix.keys` is stored in this scope. Each is derived when it is read."""
         return _StoredKeys(self._key_header, prefix_keys)
 
+    @property
+    def _short_id(self) -> str:
+        """What logs and the commands call the scope."""
+        return self.digest[:6].hex()
+
     @cached_property
     def _key_header(self) -> bytes:
         return encoding.field("scope", self.digest) + encoding.header("block", b"b", 32)

@@ -215,7 +215,7 @@ class LocalBackend(Backend):
         opening = self._disk_opening = in_background("open-disk", resolve_and_open)
         while not wait([opening], _HUNG_SECONDS).done:
             if not upgrade.is_advancing():
-                self.count_fault("timeout", f"the disk tier in {str(folder.root)!r} does not answer")
+                self.count_fault("timeout", f"{folder.label} does not answer")
                 return resolved[-1].id
         opening.result()
         return resolved[-1].id if self._disk.enabled else 0

@@ -39,7 +39,7 @@ class Wish:
         """Return what to log if this wish is for less than the `present` capacity."""
         if not (self.size and present and self.size < present):
             return None
-        variable, where = f"KVC_{folder.tier.upper()}_SIZE", f"the {folder.tier} tier in {str(folder.root)!r}"
+        variable, where = folder.size_variable, folder.label
         sizes = f"from {units.size(present)} to {units.size(self.size)}"
         if self.allows_shrinking is False:
             return f"{variable} is ignored, as {where} may not shrink {sizes}: unset it, or set KVC_ALLOW_SHRINK=on"

@@ -63,6 +63,15 @@ class Folder:
         return f"KVC_{self.tier.upper()}_DIR"
 
     @property
+    def size_variable(self) -> str:
+        return f"KVC_{self.tier.upper()}_SIZE"
+
+    @property
+    def label(self) -> str:
+        """What messages call the tier."""
+        return f"the {self.tier} tier in {str(self.root)!r}"
+
+    @property
     def id(self) -> int:
         """A positive number that is derived from the path. Take that of `resolved`, on which all processes agree."""
         return int.from_bytes(hashlib.sha256(os.fsencode(self.path)).digest()[:6], "little") + 1

@@ -20,7 +20,7 @@ def check(folder: Folder, index: IndexQueries | None, wish: Wish) -> Health:
 
     `index` is None if the tier has no store yet.
     """
-    place = defaults.nearest_existing(folder.path)
+    place = mounts.nearest_existing(folder.path)
     if not os.access(place, os.W_OK | os.X_OK):
         raise OSError(f"{str(place)!r} cannot be written to: set {folder.variable} to another path")
     if (nearest := next(filter(os.path.lexists, (folder.path, *folder.path.parents)))) != place:
@@ -46,8 +46,8 @@ def check(folder: Folder, index: IndexQueries | None, wish: Wish) -> Health:
 
 def _warnings(folder: Folder, capacity: int, room: int | None, file_system: str | None) -> Iterator[str]:
     """Yield a message, with a remedy, for each choice of the user's that will cost hits or speed."""
-    tier, variable, in_dram = folder.tier, folder.variable, folder.tier == "dram"
-    size_variable, where = f"KVC_{tier.upper()}_SIZE", f"the {tier} tier in {str(folder.root)!r}"
+    variable, in_dram = folder.variable, folder.tier == "dram"
+    size_variable, where = folder.size_variable, folder.label
     if in_dram and file_system and file_system not in mounts.IN_MEMORY | mounts.ON_A_NETWORK:
         yield f"{where} is on {file_system}, not in memory: set {variable} to a folder on a tmpfs"
     elif not in_dram and file_system in mounts.IN_MEMORY:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from kvconnector.base import cgroups, defaults, mounts, units
+from kvconnector.base.private_folder import is_writable
 from kvconnector.local.folder import Folder
 
 ENLARGE = "enlarge it (Docker: --shm-size; Kubernetes: an emptyDir with medium: Memory)"
@@ -16,12 +17,12 @@ def obstacle(folder: Folder) -> str | None:
 
     A chosen folder that this user may not write to is no such case, but a mistake in the settings.
     """
-    place = defaults.nearest_existing(folder.path)
+    place = mounts.nearest_existing(folder.path)
     if os.statvfs(place).f_flag & os.ST_RDONLY:
         cause = f"{str(folder.root)!r} is on a read-only file system"
     elif folder.is_chosen:
         return None
-    elif not os.access(place, os.W_OK | os.X_OK, effective_ids=True):
+    elif not is_writable(place):
         cause = f"user {folder.audience.user} cannot write to {str(place)!r}"
     elif place != folder.path and (kind := mounts.kind_of(place)) in mounts.ON_A_NETWORK:
         cause = f"{str(place)!r} is on {kind}, where other machines would damage its index"
@@ -32,7 +33,7 @@ def obstacle(folder: Folder) -> str | None:
 
 
 def given_up(folder: Folder, cause: object) -> str:
-    return f"there is no {folder.tier} tier, because {cause}, or turn it off with KVC_{folder.tier.upper()}_SIZE=0"
+    return f"there is no {folder.tier} tier, because {cause}, or turn it off with {folder.size_variable}=0"
 
 
 def drawbacks(folder: Folder, unchosen_capacity: int | None) -> Iterator[str]:
@@ -40,8 +41,8 @@ def drawbacks(folder: Folder, unchosen_capacity: int | None) -> Iterator[str]:
 
     `unchosen_capacity` is its capacity, unless the user has set one.
     """
-    place, in_dram = defaults.nearest_existing(folder.path), folder.tier == "dram"
-    where, size_variable = f"the {folder.tier} tier in {str(folder.root)!r}", f"KVC_{folder.tier.upper()}_SIZE"
+    place, in_dram = mounts.nearest_existing(folder.path), folder.tier == "dram"
+    where, size_variable = folder.label, folder.size_variable
     if folder.is_displaced and os.path.lexists(taken := _taken(folder)):
         remedy = "give all the same KVC_GROUP" if folder.audience.group is None else "open that folder to the group"
         yield (

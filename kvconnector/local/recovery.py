@@ -126,7 +126,7 @@ class RecoveringStore(Generic[_S]):
             if isinstance(error, TimeoutError) and not remaining() and not used_its_time:
                 return None  # the call was ended early, as a withdrawn prefetch is, so the tier is not at fault
             kind = "full" if error.errno in _NO_SPACE else "timeout" if isinstance(error, TimeoutError) else ""
-            message = f"the {self.folder.tier} tier in {str(self.folder.root)!r} failed: {error}"
+            message = f"{self.folder.label} failed: {error}"
             self.outage = None if kind else message
             self._on_fault(kind or "unavailable", message)
             return None

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 import kvconnector as kvc
-from kvconnector.base import defaults
+from kvconnector.base import defaults, mounts
 from kvconnector.base.pages import whole_pages
 from kvconnector.cli.bench.shapes import BLOCK_SIZE, SHAPES
 from kvconnector.settings import Settings
@@ -78,7 +78,7 @@ def scratch(**overrides: Any) -> Iterator[dict[str, Any]]:
     with ExitStack() as stack:
 
         def beside(folder: Path) -> str:
-            existing = defaults.nearest_existing(folder)
+            existing = mounts.nearest_existing(folder)
             return stack.enter_context(tempfile.TemporaryDirectory(prefix="kvconnector-bench-", dir=existing))
 
         dram = beside(settings.dram_dir or defaults.default_dram_dir())

@@ -15,6 +15,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from kvconnector.base import mounts
 from kvconnector.base.errors import ConfigError
 from kvconnector.base.file_lock import try_lock
 from kvconnector.base.private_folder import Audience, open_private
@@ -53,11 +54,8 @@ class WeightFile:
 
     def is_on_tmpfs(self) -> bool:
         """Say whether the file is on a tmpfs, where a write through a memory mapping changes no timestamp."""
-        device = f"{os.major(self.device)}:{os.minor(self.device)}".encode()
-        with suppress(OSError):
-            mounts = Path("/proc/self/mountinfo").read_bytes().splitlines()
-            return any(mount.split()[2] == device and b" - tmpfs " in mount for mount in mounts)
-        return False
+        device = f"{os.major(self.device)}:{os.minor(self.device)}"
+        return any((mount.device, mount.kind) == (device, "tmpfs") for mount in mounts.listed())
 
     def hub_digest(self) -> bytes | None:
         """Return the SHA-256 by which the Hub's cache names this file, unless it was modified after its download."""

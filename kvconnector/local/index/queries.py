@@ -44,7 +44,7 @@ class IndexQueries:
             if not folder.is_displaced:
                 return None
             raise ConfigError(
-                f"the {folder.tier} tier in {str(folder.root)!r} belongs to another user: run as that user or as root, "
+                f"{folder.label} belongs to another user: run as that user or as root, "
                 f"or set {folder.variable} to a folder of your own"
             ) from None
         except (NotADirectoryError, PermissionError) as error:
@@ -146,7 +146,7 @@ def _scope(number: int, description: str) -> Scope:
 
 @contextmanager
 def _with_remedy(folder: Folder, store: Path) -> Iterator[None]:
-    where = f"the {folder.tier} tier in {str(folder.root)!r}"
+    where = folder.label
     try:
         yield
     except Damaged as error:
