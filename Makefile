@@ -17,6 +17,7 @@ check: lint quick-tests
 
 test: lint
 	scripts/system-packages.sh
+	scripts/servers.sh
 	$(BIN)/pytest $(ARGS)
 
 lint: .venv/test.done
@@ -37,6 +38,7 @@ include $(wildcard tests/*/rules.mk tests/*/*/rules.mk)
 # Installs all that CI needs, and runs nothing.
 environments: $(ENVIRONMENTS:%=%/test.done)
 	scripts/system-packages.sh $(SYSTEM_PACKAGES)
+	scripts/servers.sh
 
 # Builds every environment again with the newest versions that fit, and records them.
 locks:
@@ -52,7 +54,7 @@ check-locks: environments
 	touch $@
 
 .venv/test.done: $(BUILD)
-	scripts/venv.sh --torch .venv --reinstall-package kvconnector --editable '.[bench,plot,transformers]' --group test
+	scripts/venv.sh --torch .venv --reinstall-package kvconnector --editable '.[bench,plot,s3,transformers,valkey]' --group test
 	touch $@ .venv/demo.done
 
 .venv-wheels/test.done: $(BUILD)

@@ -160,6 +160,8 @@ class Connector:
     def stored(self, prefix: Prefix, *, timeout: float | None = None) -> list[bool]:
         """Say for each block whether every shard has it. Only a group with a window is searched past a gap."""
         span = self._span(prefix, 0, None, aligned=True)
+        for job in span.jobs:
+            job.is_exact = True
         operation = self._session.operations.lookup(span, counted=False, stops_early=False)
         self._session.start("lookup", operation, timeout).result()
         found = np.all([places.as_mask(job.done(), job.length).repeat(job.ratio) for job in span.jobs], axis=0).tolist()

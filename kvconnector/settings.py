@@ -222,6 +222,9 @@ class Settings(EnvSettings):
     dram_dir: _Path | None = None
     disk_size: Size | None = None
     disk_dir: _Path | None = None
+    files_dir: _Path | None = None
+    files_size: Size | None = None
+    s3_url: str | None = None
     group: Annotated[int, BeforeValidator(_parse_group)] | None = None
     allow_shrink: Flag | None = None
     eviction: Annotated[Literal["default", "lru"], _Lower] = "default"

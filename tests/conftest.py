@@ -77,7 +77,7 @@ def pytest_unconfigure():
 def store(monkeypatch, tmp_path):
     """Gives fresh DRAM and disk folders, and sets them in the environment so that child processes use them too."""
     for name in list(os.environ):
-        if name.startswith(("KVC_", "AS_", "MOONCAKE_")) or name == "ENABLE_EP_DP_IN_FD":
+        if name.startswith(("KVC_", "AS_", "AWS_", "MOONCAKE_", "VALKEY_")) or name == "ENABLE_EP_DP_IN_FD":
             monkeypatch.delenv(name)
     folders = {"dram": Path(tempfile.mkdtemp(prefix="kvconnector-test-", dir="/dev/shm")), "disk": tmp_path / "disk"}
     monkeypatch.setenv("KVC_DRAM_DIR", str(folders["dram"]))

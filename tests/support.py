@@ -82,6 +82,13 @@ def run(code, *arguments, **options):
     return output
 
 
+def server_program(name):
+    """The path of a server that scripts/servers.sh installs."""
+    path = ROOT / ".venv-servers/bin" / name
+    assert path.exists(), f"{name} is not installed: run scripts/servers.sh"
+    return path
+
+
 def eventually(condition, seconds=120):
     """Wait for something that happens in the background and gives no signal."""
     deadline = time.monotonic() + seconds

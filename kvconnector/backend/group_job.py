@@ -48,6 +48,7 @@ class GroupJob:
     start: int = 0  # the caller skipped the places before this one
     hint: Hint | None = None
     awaited: bool = False  # another instance is waiting for this save
+    is_exact: bool = False  # a lookup may not take a block to be stored because those around it are
     tiers: dict[str, Places] = field(default_factory=dict)
     failures: dict[Reason, Places] = field(default_factory=dict)  # in the order of occurrence, without misses
 

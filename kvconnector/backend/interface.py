@@ -32,8 +32,16 @@ class Backend(ABC):
     Otherwise the core keeps a catalog of the scopes in the store, as a few small blocks.
     """
 
+    write_behind = False
+    """Whether a save may end once an earlier backend in KVC_BACKEND has its blocks.
+
+    The core then copies them here from that backend, in the background. Set this for a store that is slow or far away.
+    """
+
     lookup_only = False
     """Set by the core before `__init__` when `connect` got layouts alone. Warm-up still saves and loads a block."""
+
+    _looks_up_shards_at_once = False  # after the first shard's answer, since a round trip takes long
 
     def __init__(self, settings: Settings) -> None:
         """Open the store. Raise `ConfigError` for a wrong setting, and `BackendUnavailable` if it cannot be reached."""

@@ -71,6 +71,7 @@ class Request:
         self._job, self._gate, self._mover, self._tier = job, gate, mover, tier
         self._verb = verb
         self._verified: Places = 0
+        self._follows = False  # a lookup for blocks that another shard was just found to have
         self._rest_in = ""
         self._rest: Callable[[], None] | None = None
 

@@ -41,16 +41,26 @@ class Unasked:
     """
 
     def __init__(self, jobs: Sequence[GroupJob], stops_early: bool) -> None:
-        self._places, self._stops_early = {job: job.pending() for job in jobs}, stops_early
+        ordered = sorted(jobs, key=lambda job: job.window_blocks is not None) if stops_early else jobs
+        self._places, self._stops_early = {job: job.pending() for job in ordered}, stops_early
         self._end = sys.maxsize
 
     def take(self) -> Iterator[tuple[GroupJob, Places]]:
         """Yield each job with the places to ask for. Its results must be recorded before the next is taken."""
-        for job, unasked in self._places.items():
-            if due := self._end and unasked & places.between(0, min(self._end // job.ratio, job.length)):
-                self._places[job] ^= due
+        for job in self._places:
+            if due := self._take(job):
                 yield job, due
                 self._end = min(self._end, self._gap(job))
+
+    def take_rest(self, asked: GroupJob) -> list[tuple[GroupJob, Places]]:
+        """Return at once all that `take` would yield after `asked`, whose results have been recorded."""
+        self._end = min(self._end, self._gap(asked))
+        return [(job, due) for job in self._places if (due := self._take(job))]
+
+    def _take(self, job: GroupJob) -> Places:
+        due = self._end and self._places[job] & places.between(0, min(self._end // job.ratio, job.length))
+        self._places[job] ^= due
+        return due
 
     def any_left(self) -> bool:
         """Say whether later results have moved the first gap, so that there is more to `take`."""

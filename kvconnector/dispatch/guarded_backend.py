@@ -21,6 +21,7 @@ from kvconnector.backend.registry import backend_class
 from kvconnector.backend.request import Request, Verb
 from kvconnector.backend.result import Reason
 from kvconnector.base.errors import BackendUnavailable, ConfigError
+from kvconnector.base.parallel import for_each
 from kvconnector.base.threads import ThreadPool, in_background
 from kvconnector.dispatch import cuts, warmup
 from kvconnector.dispatch.breaker import Breaker
@@ -46,6 +47,7 @@ _ADVICE = {
     "full": "give the store more room, or lower its size",
 }
 _SLOW = "if this goes on, compare its speed in `kvconnector bench` with the traffic"
+_SHARDS_AT_ONCE = 16
 _TO_CLEAR = 300.0
 _LEAST_TO_SET_UP = 5.0  # warming up gets this long, however short KVC_TIMEOUT is
 
@@ -84,6 +86,7 @@ class GuardedBackend:
         self._breakers: dict[str, Breaker] = {}
         self._breaker = self._breaker_of(MAIN)
         self._warnings = Warnings()
+        self._shards = ThreadPool("shards", 4 * _SHARDS_AT_ONCE, 4 * _SHARDS_AT_ONCE)
         self._chores = ThreadPool("setup", 4, 64)  # its thread is there for `close`, even at exit, when none can start
 
     def open(self) -> None:
@@ -177,6 +180,7 @@ class GuardedBackend:
                 self._finish("drain", partial(_drain, backend, Gate(began + 0.6 * seconds)), 0.7 * seconds)
             self._finish("close", backend.close, began + seconds - time.monotonic())
         self._chores.close()
+        self._shards.close()
 
     def _admitted(self, verb: Verb, part: str, jobs: Sequence[GroupJob], gate: Gate) -> Generator[str, None, bool]:
         """Go to `part` and return True, unless its breaker is open, or opens while the step is queued."""
@@ -196,10 +200,16 @@ class GuardedBackend:
         unasked = cuts.Unasked(step.jobs, step.stops_early)
         left: list[Request] = []  # those that continue in another part
 
+        def send(work: tuple[GroupJob, Places], follows: bool = False) -> None:
+            if (request := self._send(self.unguarded(), verb, work[0], gate, transient, work[1], follows))._rest:
+                left.append(request)
+
         def send_all() -> None:
-            for job, among in unasked.take():
-                if (request := self._send(self.unguarded(), verb, job, gate, transient, among))._rest:
-                    left.append(request)
+            for work in unasked.take():
+                send(work)
+                if verb == "lookup" and self.backend_class._looks_up_shards_at_once:
+                    for_each(self._shards, unasked.take_rest(work[0]), partial(send, follows=True), _SHARDS_AT_ONCE)
+                    return
 
         while self._guarded(send_all, step.jobs, gate, verb) and left:
             for request in left:
@@ -213,11 +223,21 @@ class GuardedBackend:
         if count_corrupt(step.jobs) > corrupt_before:
             self._count("corrupt", "a stored block was damaged, and will be recomputed")
 
-    def _send(self, backend: Backend, verb: Verb, job: GroupJob, gate: Gate, transient: bool, among: Places) -> Request:
+    def _send(
+        self,
+        backend: Backend,
+        verb: Verb,
+        job: GroupJob,
+        gate: Gate,
+        transient: bool,
+        among: Places,
+        follows: bool,
+    ) -> Request:
         """Call the backend for one job, and try again after a transient error."""
         pauses = iter(_RETRY_PAUSES)
         while True:
             request = Request(verb, job, gate, self._mover, self.name, transient, among)
+            request._follows = follows
             try:
                 if request.wanted:
                     gate.check()
@@ -302,7 +322,7 @@ class GuardedBackend:
         gate = Gate(time.monotonic() + limit)
 
         def ask(verb: Verb, job: GroupJob) -> None:
-            self._send(backend, verb, job, gate, True, job.wanted)._finish_here()
+            self._send(backend, verb, job, gate, True, job.wanted, False)._finish_here()
 
         try:
             run = partial(warmup.run, ask, self._settings.namespace, backend.can_remove)

@@ -1,5 +1,6 @@
-"""Offers a simpler base class for a backend whose store keeps plain values under names."""
+"""Offers simpler base classes for a backend whose store keeps plain values under names."""
 
 from kvconnector.keyvalue.backend import KeyValueBackend
+from kvconnector.keyvalue.packed.backend import PackedBackend
 
-__all__ = ["KeyValueBackend"]
+__all__ = ["KeyValueBackend", "PackedBackend"]

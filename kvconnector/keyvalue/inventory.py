@@ -4,23 +4,20 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import wait
 from contextlib import closing
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
-from kvconnector.backend import BlockCount, Inventory, Scope, Status, own_blocks, printable
-from kvconnector.base.errors import BackendUnavailable
+from kvconnector.backend import BlockCount, Inventory, Scope, Status, own_blocks
 from kvconnector.base.lazy import cached_property
-from kvconnector.base.threads import ThreadPool
 from kvconnector.keys.layout import MAX_BLOCK_BYTES
 from kvconnector.keyvalue import objects
+from kvconnector.keyvalue.caller import Caller
 from kvconnector.keyvalue.staging import Staging
 from kvconnector.settings import Settings
 
 if TYPE_CHECKING:
     from kvconnector.keyvalue.backend import KeyValueBackend
 
-_T = TypeVar("_T")
 _PAGE_NAMES = 1024
 _BATCH_BYTES = 32 << 20
 _OWN_SIZES = {size + objects.TRAILER_BYTES for size in (own_blocks.CLAIM_BYTES, own_blocks.CATALOG_BYTES)}
@@ -37,13 +34,13 @@ class KeyValueInventory(Inventory):
         self._settings, self._open_backend, self._can_list = settings, open_backend, can_list
 
     def usage(self) -> Iterator[BlockCount]:
-        with closing(_Caller(self._settings.timeout)) as caller:
+        with closing(Caller(self._settings.timeout)) as caller:
             for page in self._pages(caller):
                 sizes = [size for size in page.values() if size not in _OWN_SIZES]
                 yield BlockCount(None, len(sizes), sum(sizes))
 
     def verify(self, drop: bool) -> Iterator[BlockCount]:
-        with closing(_Caller(self._settings.timeout)) as caller:
+        with closing(Caller(self._settings.timeout)) as caller:
             for page in self._pages(caller):
                 for size, alike in itertools.groupby(sorted(page, key=page.__getitem__), page.__getitem__):
                     yield self._verify_alike(caller, list(alike), size, drop)
@@ -51,7 +48,7 @@ class KeyValueInventory(Inventory):
     def verify_keys(self, scope: Scope, keys: Sequence[bytes]) -> list[Status]:
         is_ours = scope.namespace == self._settings.namespace
         prefix = self._backend.name_prefix if is_ours else objects.name_prefix(scope.namespace)
-        with closing(_Caller(self._settings.timeout)) as caller:
+        with closing(Caller(self._settings.timeout)) as caller:
             return self._check(caller, [prefix + key.hex() for key in keys], scope.layout.block_bytes, Status.CORRUPT)
 
     @cached_property
@@ -62,7 +59,7 @@ class KeyValueInventory(Inventory):
     def _staging(self) -> Staging:
         return Staging(2, _BATCH_BYTES, self._backend.allocate, self._backend.quarantine)
 
-    def _pages(self, caller: _Caller) -> Iterator[dict[str, int]]:
+    def _pages(self, caller: Caller) -> Iterator[dict[str, int]]:
         """Yield the sizes of the namespace's objects by name, a bounded number at a time."""
         if not self._can_list:
             raise NotImplementedError("it cannot list its blocks, so they cannot be counted or verified")
@@ -71,7 +68,7 @@ class KeyValueInventory(Inventory):
         while page := caller.call(lambda: dict(itertools.islice(listing, _PAGE_NAMES))):
             yield {name: size for name, size in page.items() if objects.is_block_name(name, backend.name_prefix)}
 
-    def _verify_alike(self, caller: _Caller, names: list[str], size: int, drop: bool) -> BlockCount:
+    def _verify_alike(self, caller: Caller, names: list[str], size: int, drop: bool) -> BlockCount:
         """Check objects of one size. One that was evicted or rewritten after it was listed is left out."""
         if 0 < (block_bytes := size - objects.TRAILER_BYTES) <= MAX_BLOCK_BYTES:
             statuses = self._check(caller, names, block_bytes, other_size=Status.MISS)
@@ -85,7 +82,7 @@ class KeyValueInventory(Inventory):
         blocks = len(bad) + (0 if size in _OWN_SIZES else statuses.count(Status.OK))
         return BlockCount(None, blocks, blocks * size, len(bad))
 
-    def _check(self, caller: _Caller, names: Sequence[str], block_bytes: int, other_size: Status) -> list[Status]:
+    def _check(self, caller: Caller, names: Sequence[str], block_bytes: int, other_size: Status) -> list[Status]:
         """Read each object, and return OK, MISS or CORRUPT for it. One that has another size gets `other_size`."""
         backend = self._backend
         statuses: list[Status] = []
@@ -101,22 +98,3 @@ def _verdict(name: str, value: memoryview, status: Status, other_size: Status) -
     if status is Status.CORRUPT:
         return other_size
     return Status.CORRUPT if status is Status.OK and not objects.is_intact(name, value) else status
-
-
-class _Caller:
-    """Calls the store on one other thread, so that a store which hangs cannot hang the command."""
-
-    def __init__(self, seconds: float) -> None:
-        self.seconds = seconds
-        self._pool = ThreadPool("inventory", 1, 1)
-
-    def call(self, function: Callable[[], _T]) -> _T:
-        """Return the result of `function`. Raises `BackendUnavailable` if it fails or is late."""
-        if not wait([calling := self._pool.call(function)], self.seconds).done:
-            raise BackendUnavailable(f"it gave no answer in {self.seconds:g} s, which KVC_TIMEOUT allows")
-        if (error := calling.exception()) and not isinstance(error, NotImplementedError):
-            raise BackendUnavailable(printable(error) or type(error).__name__) from error
-        return calling.result()
-
-    def close(self) -> None:
-        self._pool.close()

@@ -1,0 +1,135 @@
+"""Reads and writes the packs of one scope."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from kvconnector.backend import checksum
+from kvconnector.keyvalue.packed import packs
+from kvconnector.keyvalue.packed.buffers import Buffers, address_of
+from kvconnector.keyvalue.packed.packs import Header, Reader
+
+if TYPE_CHECKING:
+    from kvconnector.keyvalue.packed.backend import PackedBackend
+
+Gather = Callable[[Sequence[int], Sequence[int]], Sequence[int]]
+
+
+class Draft:
+    """A pack that is being put together in `buffer`. Its blocks must be added in the order of `keys`."""
+
+    def __init__(self, keys: Sequence[bytes], block_bytes: int, buffer: memoryview) -> None:
+        self.keys, self._block_bytes, self._buffer = keys, block_bytes, buffer
+        self.checksums: list[int | None] = [None] * len(keys)
+        self._end = packs.header_bytes(len(keys))
+        self._reserved: list[tuple[int, int, int]] = []
+
+    def copy(self, entry: int, reader: Reader, number: int, expected: int | None) -> None:
+        """Take the stored block `number` of another pack for `entry`, unless it is damaged."""
+        block = self._buffer[self._end : self._end + self._block_bytes]
+        if reader.read(number, block) and checksum(self.keys[entry], block) == expected:
+            self.checksums[entry], self._end = expected, self._end + self._block_bytes
+
+    def reserve(self, entry: int, place: int) -> None:
+        """Keep room at `entry` for the engine's block at `place`."""
+        self._reserved.append((entry, place, self._end))
+        self._end += self._block_bytes
+
+    def finish(self, gather: Gather | None, described: bytes) -> memoryview:
+        """Fill the reserved room with `gather`, and return the whole pack."""
+        if self._reserved and gather:
+            entries, places, offsets = zip(*self._reserved, strict=True)
+            base = address_of(self._buffer)
+            for entry, each in zip(entries, gather(list(places), [base + at for at in offsets]), strict=True):
+                self.checksums[entry] = each
+        header = Header(self.keys, self.checksums, len(described))
+        self._buffer[: header.size] = header.to_bytes()
+        self._buffer[self._end : self._end + len(described)] = described
+        return self._buffer[: self._end + len(described)]
+
+
+@dataclass(frozen=True)
+class Folder:
+    """The packs under `name`, each called by the key of its first entry. `seconds` gives each request's timeout.
+
+    A pack's keys never change once it is written, except that `merge` adds some. So two writers that replace a pack at
+    once can lose only each other's filled holes, and never the way to the packs after it.
+    """
+
+    store: PackedBackend
+    name: str
+    block_bytes: int
+    described: bytes
+    buffers: Buffers
+    seconds: Callable[[], float]
+
+    @contextmanager
+    def open(self, key: bytes, blocks: int | None = None) -> Iterator[Reader]:
+        """Read a pack's header and up to `blocks` blocks. Raises `FileNotFoundError` or `Damaged`."""
+        most = packs.section_blocks(self.block_bytes)
+        size = packs.header_bytes(most) + (most if blocks is None else blocks) * self.block_bytes
+        with self.store.open_object(self.name + key.hex(), 0, size, self.seconds()) as stream:
+            yield Reader(stream, key, self.block_bytes)
+
+    def delete(self, key: bytes) -> None:
+        self.store.delete([self.name + key.hex()], self.seconds())
+
+    def create(self, keys: Sequence[bytes], places: Mapping[int, int], gather: Gather, *, replace: bool) -> Header:
+        """Write a pack with the engine's block at `places[entry]` for some of its entries, and holes for the others."""
+        with self._draft(keys, len(places)) as draft:
+            for entry, place in places.items():
+                draft.reserve(entry, place)
+            return self._write(draft, gather, replace)
+
+    def rewrite(
+        self,
+        key: bytes,
+        *,
+        drop: Collection[bytes] = (),
+        add: Mapping[bytes, int] | None = None,
+        gather: Gather | None = None,
+    ) -> Header:
+        """Replace a pack by one without its damaged blocks and those of `drop`, and return the new header.
+
+        `add` gives the places in the engine of blocks with which to fill holes. Raises what `open` does.
+        """
+        with self.open(key) as reader, self._draft(reader.header.keys, len(reader.header.keys)) as draft:
+            old, added = reader.header, False
+            numbers = {entry: number for number, entry in enumerate(old.stored)}
+            for entry, each in enumerate(old.keys):
+                if entry in numbers and each not in drop:
+                    draft.copy(entry, reader, numbers[entry], old.checksums[entry])
+                if add and each in add and draft.checksums[entry] is None:
+                    draft.reserve(entry, add[each])
+                    added = True
+            return self._write(draft, gather, True) if added or draft.checksums != old.checksums else old
+
+    def merge(self, headers: Sequence[Header]) -> Header | None:
+        """Replace the first of some consecutive packs by one with the blocks of all, unless any has changed.
+
+        The others stay until the store evicts them, as a reader may be on its way from the old first pack to them.
+        """
+        keys, first = [key for header in headers for key in header.keys], 0
+        with self._draft(keys, len(keys)) as draft:
+            for header in headers:
+                with self.open(header.keys[0]) as reader:
+                    if reader.header.keys != header.keys:
+                        return None
+                    for number, entry in enumerate(reader.header.stored):
+                        draft.copy(first + entry, reader, number, reader.header.checksums[entry])
+                first += len(header.keys)
+            return self._write(draft, None, True)
+
+    @contextmanager
+    def _draft(self, keys: Sequence[bytes], blocks: int) -> Iterator[Draft]:
+        size = packs.header_bytes(len(keys)) + blocks * self.block_bytes + len(self.described)
+        with self.buffers.lend(size, self.seconds()) as buffer:
+            yield Draft(keys, self.block_bytes, buffer)
+
+    def _write(self, draft: Draft, gather: Gather | None, replace: bool) -> Header:
+        data = draft.finish(gather, self.described)
+        self.store.write_object(self.name + draft.keys[0].hex(), data, self.seconds(), replace=replace)
+        return Header(draft.keys, draft.checksums, len(self.described))
