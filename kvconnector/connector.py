@@ -21,8 +21,8 @@ from kvconnector.diagnose import near_miss
 from kvconnector.diagnose.start_up import StartUpLine
 from kvconnector.dispatch import cuts
 from kvconnector.dispatch.model_scopes import ModelScopes
-from kvconnector.dispatch.operations import Span
 from kvconnector.dispatch.runner import Call, Session
+from kvconnector.dispatch.span import Span
 from kvconnector.keys.identity import ModelIdentity
 from kvconnector.keys.layout import Layout
 from kvconnector.keys.prefix import Prefix

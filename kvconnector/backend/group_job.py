@@ -49,6 +49,7 @@ class GroupJob:
     hint: Hint | None = None
     awaited: bool = False  # another instance is waiting for this save
     is_exact: bool = False  # a lookup may not take a block to be stored because those around it are
+    is_copy: bool = False  # part of a copy between tiers, which uses none of the engine's memory
     tiers: dict[str, Places] = field(default_factory=dict)
     failures: dict[Reason, Places] = field(default_factory=dict)  # in the order of occurrence, without misses
 
@@ -108,8 +109,12 @@ class GroupJob:
     def only(self, wanted: Places) -> GroupJob:
         """Return a job for the `wanted` places of the same chain, with no results recorded yet."""
         other = GroupJob(self.scope, self.prefix, self.length, wanted, self.cache, self.table, self.ready, self.start)
-        other.awaited, other.keys = self.awaited, self.keys
+        other.awaited, other.is_copy, other.keys = self.awaited, self.is_copy, self.keys
         return other
+
+    def as_copy(self, wanted: Places, is_exact: bool = True) -> GroupJob:
+        """Return a job for a copy between tiers of the same chain's `wanted` places. It has no memory yet."""
+        return GroupJob(self.scope, self.prefix, self.length, wanted, start=self.start, is_exact=is_exact, is_copy=True)
 
 
 def give_up(jobs: Sequence[GroupJob], reason: Reason) -> None:

@@ -35,6 +35,10 @@ class Sampled:
     pairs: tuple[Pair, ...]
     scopes: tuple[Scope, ...]
 
+    def of_job(self, number: int) -> "Sampled":
+        """Return the same for a call that has only the job `number`."""
+        return replace(self, scopes=self.scopes[number : number + 1])
+
     def view(self, number: int, job: GroupJob) -> GroupJob:
         """Return the call's job `number` with the sampled digests' keys. The two jobs share their results."""
         return replace(job, scope=self.scopes[number], prefix=job.prefix._sampled or job.prefix)

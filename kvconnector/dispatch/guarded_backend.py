@@ -64,6 +64,13 @@ class Step:
     fill_seconds: float = 0  # for a save that is part of a load, and so has its own threads and this time limit
     extra_work: Callable[[Gate], None] | None = None  # runs in the backend's place, on the same threads and deadline
 
+    @property
+    def kind(self) -> str:
+        """Which of its tier's thread pools the step runs on."""
+        if self.verb == "prefetch":
+            return "fetch" if self.extra_work else "prefetch"
+        return "fill" if self.fill_seconds else "copy" if self.jobs and self.jobs[0].is_copy else self.verb
+
     def has_work(self) -> bool:
         return self.extra_work is not None or any(map(GroupJob.pending, self.jobs))
 
@@ -86,6 +93,7 @@ class GuardedBackend:
         self._breakers: dict[str, Breaker] = {}
         self._breaker = self._breaker_of(MAIN)
         self._warnings = Warnings()
+        self._copier = Mover()
         self._shards = ThreadPool("shards", 4 * _SHARDS_AT_ONCE, 4 * _SHARDS_AT_ONCE)
         self._chores = ThreadPool("setup", 4, 64)  # its thread is there for `close`, even at exit, when none can start
 
@@ -181,6 +189,7 @@ class GuardedBackend:
             self._finish("close", backend.close, began + seconds - time.monotonic())
         self._chores.close()
         self._shards.close()
+        self._copier.close()
 
     def _admitted(self, verb: Verb, part: str, jobs: Sequence[GroupJob], gate: Gate) -> Generator[str, None, bool]:
         """Go to `part` and return True, unless its breaker is open, or opens while the step is queued."""
@@ -234,9 +243,10 @@ class GuardedBackend:
         follows: bool,
     ) -> Request:
         """Call the backend for one job, and try again after a transient error."""
-        pauses = iter(_RETRY_PAUSES)
+        pauses, mover = iter(_RETRY_PAUSES), self._copier if job.is_copy else self._mover
+        transient |= job.is_copy and verb == "load"  # reading a block to copy it is no use of it
         while True:
-            request = Request(verb, job, gate, self._mover, self.name, transient, among)
+            request = Request(verb, job, gate, mover, self.name, transient, among)
             request._follows = follows
             try:
                 if request.wanted:

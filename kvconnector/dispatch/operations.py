@@ -1,64 +1,57 @@
 """Defines what a lookup, a load, a save and a prefetch each do across the tiers."""
 
 import functools
-import itertools
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 
 from kvconnector.backend import places
-from kvconnector.backend.group_job import GroupJob, count_pending, count_unanswered
-from kvconnector.backend.request import Verb
+from kvconnector.backend.group_job import GroupJob
+from kvconnector.backend.places import Places
 from kvconnector.backend.result import Reason, Transfer
 from kvconnector.dispatch import cuts
-from kvconnector.dispatch.adoption import Adoptions, Sampled
+from kvconnector.dispatch.adoption import Sampled
 from kvconnector.dispatch.audit import Comparison, Reporter
-from kvconnector.dispatch.catalog import CatalogWriter
+from kvconnector.dispatch.feed import Feed
+from kvconnector.dispatch.fetch import Fetcher
 from kvconnector.dispatch.guarded_backend import GuardedBackend, Operation, Step
+from kvconnector.dispatch.span import Span
+from kvconnector.dispatch.tiers import Tiers
 from kvconnector.memory.mover import Mover
 from kvconnector.telemetry.metrics import Metrics
 
 _FILL_SHARE = 0.02  # of KVC_TIMEOUT: the least time that a load allows for filling a faster tier
 
 
-@dataclass
-class Span:
-    """Blocks `start` to `end` of a prefix, and their jobs. Every cache group allows a cut after each `step` blocks."""
-
-    jobs: Sequence[GroupJob]
-    start: int
-    end: int
-    step: int
-    sampled: Sampled | None = None
-    is_identified: bool = True  # False while the model's digest is being computed, when no backend may be asked
-
-    def restorable(self, jobs: Sequence[GroupJob]) -> int:
-        return cuts.restorable(jobs, self.start, self.end, self.step)
-
-
 @dataclass(frozen=True)
 class Operations:
-    """The operations of one connector. `tiers` are its backends, fastest first.
+    """The operations of one connector. Every tier but the first has one of `feeds`.
 
     Each operation is a generator that yields the steps for the runner to take, and returns the call's result.
     """
 
-    tiers: Sequence[GuardedBackend]
+    _steps: Tiers
+    feeds: Mapping[GuardedBackend, Feed]
+    fetcher: Fetcher | None
     metrics: Metrics
     mover: Mover
-    catalogs: Mapping[GuardedBackend, CatalogWriter]
     timeout: float
-    _adoptions: Adoptions = field(default_factory=Adoptions)
     _reporter: Reporter = field(default_factory=Reporter)
+
+    @property
+    def tiers(self) -> Sequence[GuardedBackend]:
+        """The backends, fastest first."""
+        return self._steps.backends
 
     def adopt(self, sampled: Sampled) -> Operation[None]:
         for tier in self.tiers:
-            yield from self._adoptions.allows(tier, sampled, tier is not self.tiers[-1])
+            yield from self._steps.adoptions.allows(tier, sampled, tier is not self.tiers[-1])
 
     def lookup(self, span: Span, counted: bool = True, stops_early: bool = True) -> Operation[int]:
         began = time.monotonic()
         for tier in self._tiers(span):
-            yield from self._read(tier, "lookup", span.jobs, span.sampled, stops_early)
+            yield from self._steps.read(tier, "lookup", span.jobs, span.sampled, stops_early)
         cut = span.restorable(span.jobs)
         if counted:
             block_size = span.jobs[0].prefix.block_size
@@ -76,16 +69,18 @@ class Operations:
     def load(self, span: Span) -> Operation[Transfer]:
         began, jobs, goal = time.monotonic(), span.jobs, span.end
         reason: Reason = "miss"
+        if self.fetcher:
+            self.fetcher.note_load(span)
         if any(job.window_blocks for job in jobs):
             # Which blocks of a window group are needed depends on the cut, so that has to be found first.
             for tier in self._tiers(span):
-                yield from self._read(tier, "lookup", jobs, span.sampled, stops_early=True)
+                yield from self._steps.read(tier, "lookup", jobs, span.sampled, stops_early=True)
             goal = span.restorable(jobs)
             reason = cuts.first_failure(jobs, goal, reason)
             jobs = [job.only(cuts.needed_at(job, goal)) for job in jobs]
         fills: list[Step] = []
         for tier in self._tiers(span):
-            yield from self._read(tier, "load", jobs, span.sampled)
+            yield from self._steps.read(tier, "load", jobs, span.sampled)
             # Only blocks that this tier answered for are copied into it. If it just timed out, it would do so again.
             if tier is not self.tiers[-1]:
                 fills.append(Step(tier, "save", [job.only(job.lacking()) for job in jobs]))
@@ -97,7 +92,9 @@ class Operations:
         for fill in fills:
             for lacking, job in zip(fill.jobs, jobs, strict=True):
                 lacking.wanted &= cuts.needed_at(job, cut)
-            yield from self._run_step(replace(fill, fill_seconds=seconds))
+            yield from self._steps.take(replace(fill, fill_seconds=seconds))
+        if jobs[0].prefix._is_hashed and cut > span.start:
+            self._check_later_tiers(span, jobs, cut)
         reused = loaded.head(max(0, jobs[0].prefix.reusable(cut) - span.start))
         for counter, transfer in ((self.metrics.loaded, loaded), (self.metrics.reused, reused)):
             for name, blocks in transfer.by_tier.items():
@@ -109,14 +106,10 @@ class Operations:
         began, tiers = time.monotonic(), self._tiers(span)
         if audit_seconds and tiers:
             yield from self._audit(span, began + audit_seconds)
-        for tier in tiers:
-            # Every tier is given all the blocks. A fault in one does not count where another has stored the block.
-            outcomes = [job.only(job.wanted) for job in span.jobs]
-            yield from self._run_step(Step(tier, "save", outcomes, has_fallback=tier is not tiers[-1]))
-            for job, outcome in zip(span.jobs, outcomes, strict=True):
-                job.tiers.update(outcome.tiers)
-                for fault, failed in outcome.failures.items():
-                    job.fail(failed, fault)
+        for tier in tiers[:1]:
+            yield from self._save_to(tier, span, [job.wanted for job in span.jobs])
+        for tier in tiers[1:]:
+            yield from self._save_to_later(tier, span)
         cut = cuts.stored(span.jobs, span.start, span.end, span.step)
         reason = cuts.first_failure(span.jobs, cut, "unavailable") if cut < span.end else None
         saved = cuts.transfer(span.jobs, span.start, cut, reason)
@@ -126,42 +119,49 @@ class Operations:
         return saved
 
     def prefetch(self, span: Span) -> Operation[None]:
-        for tier in self._tiers(span):
-            yield Step(tier, "prefetch", span.jobs)
+        with self.fetcher.step(span) if self.fetcher and span.is_identified else nullcontext() as fetch:
+            for tier in self._tiers(span):
+                yield Step(tier, "prefetch", span.jobs)
+            if fetch:
+                yield fetch
 
     def _tiers(self, span: Span) -> Sequence[GuardedBackend]:
         return self.tiers if span.is_identified else ()
 
-    def _read(
-        self,
-        tier: GuardedBackend,
-        verb: Verb,
-        jobs: Sequence[GroupJob],
-        sampled: Sampled | None,
-        stops_early: bool = False,
-    ) -> Operation[None]:
-        """Look up or load from one backend, including the blocks that this model has adopted there."""
-        is_last, failed = tier is self.tiers[-1], count_unanswered(jobs) if sampled else 0
-        yield from self._run_step(step := Step(tier, verb, jobs, not is_last, stops_early and is_last))
-        if not (sampled and step.has_work()) or count_unanswered(jobs) > failed:
-            return
-        if (yield from self._adoptions.allows(tier, sampled, step.has_fallback)):
-            # The chain's later blocks may be stored under the full digest again, and so on.
-            views = [sampled.view(number, job) for number, job in enumerate(jobs)]
-            for each in itertools.cycle((replace(step, jobs=views), step)):
-                pending = count_pending(jobs)
-                yield from self._run_step(each)
-                if count_pending(jobs) == pending:
-                    return
+    def _save_to(self, tier: GuardedBackend, span: Span, wanted: Sequence[Places]) -> Operation[list[Places]]:
+        """Save each job's `wanted` places in one tier, and return those that it stored."""
+        # A fault in one tier does not count where another has stored the block.
+        outcomes = [job.only(some) for job, some in zip(span.jobs, wanted, strict=True)]
+        yield from self._steps.take(Step(tier, "save", outcomes, has_fallback=tier is not self.tiers[-1]))
+        for job, outcome in zip(span.jobs, outcomes, strict=True):
+            job.tiers.update(outcome.tiers)
+            for fault, failed in outcome.failures.items():
+                job.fail(failed, fault)
+        return [outcome.done() for outcome in outcomes]
 
-    def _run_step(self, step: Step) -> Operation[None]:
-        """Take `step`, and add to the tier's catalog each scope for which it loaded or saved a block."""
-        catalog = None if step.verb == "lookup" else self.catalogs.get(step.tier)
-        due = [(job, job.done()) for job in step.jobs if catalog.is_due(job.scope)] if catalog else ()
-        yield step
-        for job, done_before in due:
-            if catalog and job.done() != done_before:
-                catalog.add(job.scope)
+    def _save_to_later(self, tier: GuardedBackend, span: Span) -> Operation[None]:
+        """Save to a tier after the first, or leave to its feed what the earlier tiers have and nobody waits for."""
+        feed, is_awaited = self.feeds[tier], span.jobs[0].awaited
+        sampled = [span.sampled and span.sampled.of_job(number) for number in range(len(span.jobs))]
+        later = [job.done() if tier.backend_class.write_behind else 0 for job in span.jobs]
+        unchecked = [job.start for job in span.jobs]
+        with feed.giving_way() if is_awaited else nullcontext():
+            for number, job in enumerate(span.jobs if is_awaited else ()):
+                if (yield from feed.restore_head(job, sampled[number])):
+                    unchecked[number] = 0
+            now = [job.wanted & ~(0 if is_awaited else rest) for job, rest in zip(span.jobs, later, strict=True)]
+            stored = yield from self._save_to(tier, span, now)
+        for number, job in enumerate(span.jobs):
+            unsent = later[number] & ~stored[number]
+            # Some stores refuse the blocks of a chain whose head they lack, so the check covers those too.
+            feed.add(job, unsent, sampled[number], unchecked[number] and (job.start if unsent else job.length))
+
+    def _check_later_tiers(self, span: Span, jobs: Sequence[GroupJob], cut: int) -> None:
+        """Have the feeds check a loaded chain of hashes. A later save would not name these blocks, but needs them."""
+        for tier, feed in self.feeds.items():
+            for number, job in enumerate(jobs):
+                if job.done() != job.tiers.get(tier.name):
+                    feed.add(job, 0, span.sampled and span.sampled.of_job(number), cut // job.ratio)
 
     def _audit(self, span: Span, until: float) -> Operation[None]:
         """Compare the stored blocks with the engine's and, if any differs, remove them all for the save to replace."""
@@ -171,13 +171,13 @@ class Operations:
                 self._reporter.cannot_compare(job)
                 continue
             comparisons.append(comparison)
-            sampled = span.sampled and replace(span.sampled, scopes=span.sampled.scopes[number:])
+            sampled = span.sampled and span.sampled.of_job(number)
             for chosen in comparison.rounds:
                 if time.monotonic() > until:
                     break
                 stored = comparison.scratch_job(chosen)
                 for tier in self.tiers:
-                    yield from self._read(tier, "load", [stored], sampled)
+                    yield from self._steps.read(tier, "load", [stored], sampled)
                 if stored.done():
                     compare = functools.partial(comparison.compare, stored, self.mover)
                     yield Step(self.tiers[0], "save", (), extra_work=compare)
@@ -192,7 +192,7 @@ class Operations:
         for tier in (tier for tier in self.tiers if tier.can_remove):
             # This includes a window group's holes, as any block stored there belongs to the same wrong chain.
             jobs = [job.only(places.between(job.start, job.length)) for job in span.jobs]
-            if span.sampled and (yield from self._adoptions.allows(tier, span.sampled, False)):
+            if span.sampled and (yield from self._steps.adoptions.allows(tier, span.sampled, False)):
                 jobs += [span.sampled.view(number, job.only(job.wanted)) for number, job in enumerate(jobs)]
             yield Step(tier, "save", (), extra_work=functools.partial(tier.call, "remove", jobs))
 

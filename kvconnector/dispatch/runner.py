@@ -12,12 +12,17 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, Generic, TypeVar
 
+from kvconnector.backend import Backend
 from kvconnector.backend.group_job import count_pending, give_up
 from kvconnector.backend.request import Verb
 from kvconnector.base.threads import Alarm, Task, ThreadPool
 from kvconnector.dispatch.catalog import CatalogWriter
+from kvconnector.dispatch.copies import Route
+from kvconnector.dispatch.feed import Feed
+from kvconnector.dispatch.fetch import Fetcher
 from kvconnector.dispatch.guarded_backend import MAIN, GuardedBackend, Operation, Step, open_tiers
 from kvconnector.dispatch.operations import Operations
+from kvconnector.dispatch.tiers import Tiers
 from kvconnector.memory import engine_lock
 from kvconnector.memory.gate import Gate
 from kvconnector.memory.mover import Mover
@@ -34,6 +39,8 @@ _AMPLE = 1.0  # seconds in which a working backend makes some progress
 # Threads and queue length. Each part of each tier has a pool for each kind of call, so that one that hangs blocks no
 # other, and no load waits behind a save.
 _POOLS = {"lookup": (4, 4096), "load": (4, 4096), "save": (2, 256), "fill": (4, 256), "prefetch": (1, 1024)}
+_POOLS |= {"copy": (16, 1024), "fetch": (4, 1024)}
+_STEPS_OF_A_COPY = 4
 
 
 def _checked(timeout: float | None) -> float | None:
@@ -58,7 +65,15 @@ class Session:
         self.catalogs = {
             tier: CatalogWriter(tier, settings.timeout) for tier in self._tiers if not tier.backend_class.lists_scopes
         }
-        self.operations = Operations(self._tiers, self.metrics, self.mover, self.catalogs, settings.timeout)
+        tiers = Tiers(self._tiers, self.catalogs)
+        self.feeds = {
+            tier: Feed(Route(tiers, self._tiers[:number], tier), self._start_copy, self.metrics, settings.timeout)
+            for number, tier in enumerate(self._tiers)
+            if number
+        }
+        fetches = self.feeds and self._tiers[0].backend_class.prefetch is not Backend.prefetch
+        self._fetcher = Fetcher(tiers, self._start_copy, settings) if fetches else None
+        self.operations = Operations(tiers, self.feeds, self._fetcher, self.metrics, self.mover, settings.timeout)
         if settings.metrics_address:
             exporter.serve(self.metrics.registry, settings.metrics_address)
         atexit.register(self.close)
@@ -75,11 +90,13 @@ class Session:
             return Call(self, operation, seconds, timeout)
 
     def pool(self, step: Step, part: str) -> ThreadPool:
-        key = step.tier, part, (kind := "fill" if step.fill_seconds else step.verb)
+        key = step.tier, part, (kind := step.kind)
         return self._pools.get(key) or self._pools.setdefault(key, ThreadPool(kind, *_POOLS[kind]))
 
     def clear(self) -> bool:
         self._check_usable()
+        for feed in self.feeds.values():
+            feed.forget()
         for catalog in self.catalogs.values():
             catalog.settle()  # or an entry could arrive after the store has been cleared
         cleared = [tier.clear() for tier in self._tiers]
@@ -98,9 +115,16 @@ class Session:
             self._closed = True
         atexit.unregister(self.close)
         for call in sorted(self.live.copy(), key=lambda call: not call.is_hint):
-            call.end_by(0 if call.is_hint else began + 0.5 * seconds)
+            if not call.is_copy:
+                call.end_by(0 if call.is_hint else began + 0.5 * seconds)
+        for feed in self.feeds.values():
+            feed.close(began + 0.7 * seconds - time.monotonic())
+        for call in self.live.copy():
+            call.end_by(0)
+        if self._fetcher:
+            self._fetcher.close()
         for catalog in self.catalogs.values():
-            catalog.close(began + 0.6 * seconds - time.monotonic())
+            catalog.close(min(0.6 * seconds, began + 0.75 * seconds - time.monotonic()))
         # The fastest tier comes last and gets the time that the others leave, as it has the most to write back.
         for number, tier in reversed(list(enumerate(self._tiers, 1))):
             tier.close((began + seconds - time.monotonic()) / number)
@@ -109,6 +133,10 @@ class Session:
         self.alarm.close()
         self.mover.close()
         exporter.retire(self.metrics.registry)
+
+    def _start_copy(self, operation: Operation[_T], seconds: float) -> Call[_T]:
+        """Start background work between the tiers, which goes on while the session closes."""
+        return Call(self, operation, _STEPS_OF_A_COPY * seconds, seconds, is_copy=True)
 
     def _check_usable(self) -> None:
         if os.getpid() != self._pid:
@@ -123,7 +151,10 @@ class Call(Generic[_T]):
     The future gets the result only after the gate of the last step has been shut.
     """
 
-    def __init__(self, session: Session, operation: Operation[_T], seconds: float, timeout: float | None) -> None:
+    def __init__(
+        self, session: Session, operation: Operation[_T], seconds: float, timeout: float | None, is_copy: bool = False
+    ) -> None:
+        self.is_copy = is_copy
         self.future: futures.Future[_T] = futures.Future()
         self._session, self._operation, self._timeout = session, operation, timeout
         self._deadline = time.monotonic() + seconds

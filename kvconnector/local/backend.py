@@ -238,9 +238,10 @@ class LocalBackend(Backend):
             if not len(lost):
                 self.count_fault("corrupt", "a block in DRAM was damaged, and was read from the disk instead")
             self._writeback.commit_deferred(within(BRIEF_SECONDS, clock_of(load.request)))
-        self._prefetcher.note_load(load.access)
-        if load.located and not load.request.transient:
-            self._writeback.note_access(load.access)
+        if not load.request.transient:
+            self._prefetcher.note_load(load.access)
+            if load.located:
+                self._writeback.note_access(load.access)
 
     def _write_dram(self, request: Request, access: Access, places: Int64s) -> int:
         """Store as many leading `places` in DRAM as possible, and return how many.

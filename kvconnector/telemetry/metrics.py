@@ -37,6 +37,15 @@ class Metrics:
         self.breaker = Gauge(
             "kvconnector_breaker_open", "1 while a backend is being left alone", ["backend"], registry=self.registry
         )
+        self.backlog = Gauge(
+            "kvconnector_backlog_bytes",
+            "Blocks yet to be copied to a backend",
+            ["backend"],
+            registry=self.registry,
+        )
+        self.backlog_dropped = labelled(
+            "backlog_dropped_bytes", "Blocks that were never copied to a backend", "backend"
+        )
         self.gpu_path = Gauge(
             "kvconnector_gpu_path", "1 for the copy path that a GPU uses", ["device", "path"], registry=self.registry
         )

@@ -236,8 +236,14 @@ class KVConnectorStorage(HiCacheStorage):
             raise ValueError(f"SGLang has not registered a host pool named {name!r}")
         pool, began, count = self._pools[name], time.perf_counter(), 0
         if connector := self._connector(name, moves_pages=True):
-            move = connector.load if verb == "load" else connector.save
-            count = move(self._prefix(keys, extra_info), pool.pages(slots, len(keys))).blocks
+            earlier, pages = getattr(extra_info, "prefix_keys", None), pool.pages(slots, len(keys))
+            if verb == "save" and earlier and "," in connector.settings.backend:
+                # Given the whole chain, the core gives a later tier the earlier pages that it lacks.
+                table = [None] * len(earlier) + pages
+                count = connector.save(self._prefix([*earlier, *keys]), table, len(earlier)).blocks
+            else:
+                move = connector.load if verb == "load" else connector.save
+                count = move(self._prefix(keys, extra_info), pages).blocks
             count = count if self._is_in_place(name) else 0
         if count and name == _KV:
             size = count * pool.cache.layout.block_bytes

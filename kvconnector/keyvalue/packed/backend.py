@@ -10,10 +10,10 @@ from contextlib import contextmanager, suppress
 from typing import TypeVar
 
 from kvconnector.backend import Backend, Health, Inventory, Request, Scope, Status
+from kvconnector.base.buffers import Buffers
 from kvconnector.base.parallel import for_each
 from kvconnector.base.threads import ThreadPool
 from kvconnector.keyvalue.packed import loading, packs, saving, search
-from kvconnector.keyvalue.packed.buffers import Buffers
 from kvconnector.keyvalue.packed.chain import Chain, Section
 from kvconnector.keyvalue.packed.folder import Folder
 from kvconnector.keyvalue.packed.inventory import PackInventory

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from kvconnector.backend import checksum
+from kvconnector.base.buffers import Buffers, address_of
 from kvconnector.keyvalue.packed import packs
-from kvconnector.keyvalue.packed.buffers import Buffers, address_of
 from kvconnector.keyvalue.packed.packs import Header, Reader
 
 if TYPE_CHECKING:

@@ -8,13 +8,13 @@ from contextlib import closing, suppress
 from typing import TYPE_CHECKING, TypeVar, cast
 
 from kvconnector.backend import BlockCount, Health, Inventory, Scope, Status, checksum
+from kvconnector.base.buffers import Buffers
 from kvconnector.base.lazy import cached_property
 from kvconnector.base.parallel import for_each
 from kvconnector.base.threads import ThreadPool
 from kvconnector.keys.layout import MAX_BLOCK_BYTES
 from kvconnector.keyvalue.caller import Caller
 from kvconnector.keyvalue.packed import loading, packs
-from kvconnector.keyvalue.packed.buffers import Buffers
 from kvconnector.keyvalue.packed.chain import Chain, Pack, Section
 from kvconnector.keyvalue.packed.folder import Folder
 from kvconnector.keyvalue.packed.packs import Damaged, Reader

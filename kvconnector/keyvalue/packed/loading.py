@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from kvconnector.backend import Request, Status, printable
-from kvconnector.keyvalue.packed.buffers import Buffers, address_of
+from kvconnector.base.buffers import Buffers, address_of
 from kvconnector.keyvalue.packed.chain import Chain, Pack, Section
 from kvconnector.keyvalue.packed.folder import Folder
 from kvconnector.keyvalue.packed.packs import Damaged, Reader

@@ -26,10 +26,12 @@ _FROM_CORE = {
     "saves_dropped": ("Saves given up because the store was not keeping up", ()),
     "audit_blocks": ("Stored blocks that were compared with freshly computed ones", ()),
     "audit_mismatches": ("Audited blocks that differed by more than the tolerance", ()),
+    "backlog_dropped_bytes": ("Blocks that were never copied to a later backend", ("backend",)),
     "backend_faults": ("Errors, timeouts and corrupt reads", ("backend", "kind")),
 }
-# Each rank reports its own, since ranks on different nodes can have the same device.
+# Each rank reports its own.
 _GAUGES = {
+    "backlog_bytes": ("Blocks that a rank has yet to copy to a later backend", ("backend",)),
     "gpu_path": ("1 for the path on which a rank copies to and from its GPU", ("device", "path")),
     "gpu_registered_bytes": ("Bytes of the store's DRAM that a rank's GPU can copy directly", ("device",)),
 }

@@ -67,6 +67,8 @@ class Jobs:
         """Plan a load of the request's blocks, from the end of its hit in vLLM's own cache up to token `end`."""
         job = self._job(tracked, tracked.local, end, self.tables.held(tracked, tracked.local, end))
         job = replace(job, is_in_dram=tracked.offered_by_tier.keys() == {"dram"})
+        if tracked.prefetch and tracked.offered_by_tier.keys() - _TIERS["local"]:
+            tracked.prefetch.withdraw()  # or it would go on reading from the shared tier what the workers now read
         self._open[job.number] = _Open(job, tracked, True, tracked.prefetch)
         tracked.prefetch = None
         self._loads.append(job)

@@ -226,3 +226,13 @@ def test_a_metadata_server_can_stand_in_for_the_handshake(monkeypatch, caplog):
 def is_listening(port):
     with socket.socket() as link:
         return link.connect_ex(("127.0.0.1", port)) == 0
+
+
+def test_pool_gets_the_head_that_only_local_had(cluster):
+    engine = Engine()
+    with engine.connect(backend="local") as alone:
+        engine.save(alone, chain(5))
+    with engine.connect(backend="local,mooncake") as connector:
+        assert engine.save(connector, chain(9), 5).by_tier == {"dram": 4, "mooncake": 4}
+    with engine.connect() as elsewhere:
+        assert engine.load(elsewhere, chain(9)).by_tier == {"mooncake": 9}

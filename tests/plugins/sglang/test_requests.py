@@ -79,3 +79,17 @@ def test_longrope_is_refused_where_a_long_request_would_change_the_kv_of_its_bat
     else:
         with server as rank:
             assert rank.backup(tokens(2)) == 2
+
+
+def test_shared_tier_gets_the_pages_before_those_that_sglang_backs_up(model, monkeypatch, tmp_path):
+    monkeypatch.setenv("KVC_FILES_DIR", str(tmp_path / "shared"))
+    with serving(model) as rank:
+        assert rank.backup(tokens(4)) == 4
+    monkeypatch.setenv("KVC_BACKEND", "local,files")
+    with serving(model) as rank:
+        keys = rank.keys(tokens(7))
+        rank.controller.write_storage(rank.compute("kv", keys[4:]), tokens(7)[4 * PAGE :], keys[4:], keys[:4])
+        assert rank.controller.ack_backup_queue.get(timeout=120).completed_tokens == 3 * PAGE
+    monkeypatch.setenv("KVC_BACKEND", "files")
+    with serving(model) as rank:
+        assert rank.prefetch(tokens(7)) == 7

@@ -1,4 +1,4 @@
-"""Lends the memory in which packs are put together and through which they are read."""
+"""Lends staging memory within a budget."""
 
 import ctypes
 import mmap
@@ -12,7 +12,7 @@ def address_of(buffer: memoryview) -> int:
 
 
 class Buffers:
-    """Lends up to `budget` bytes at a time, or one larger buffer, and keeps as much for the next borrowers."""
+    """Lends up to `budget` bytes at a time, or one larger buffer, and keeps returned ones within that budget."""
 
     def __init__(self, budget: int) -> None:
         self._budget, self._lent = budget, 0
@@ -29,13 +29,13 @@ class Buffers:
             self._lent += size
             fitting = [at for at, (memory, _) in enumerate(self._idle) if len(memory) == mapped]
             kept = self._idle.pop(fitting[-1]) if fitting else None
+            while self._idle and self._lent + sum(touched for _, touched in self._idle) > self._budget:
+                del self._idle[0]
         try:
             memory, touched = kept or (mmap.mmap(-1, mapped, flags=mmap.MAP_PRIVATE), 0)
             yield memoryview(memory)[:size]
             with self._changed:
                 self._idle.append((memory, max(size, touched)))
-                while len(self._idle) > 1 and sum(touched for _, touched in self._idle) > self._budget:
-                    del self._idle[0]
         finally:
             with self._changed:
                 self._lent -= size
