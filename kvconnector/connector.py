@@ -196,10 +196,11 @@ class Connector:
     ) -> Transfer:
         """Store the blocks of `prefix` from `start` on, reading them from `block_ids`.
 
-        Returns how many consecutive blocks every other client can now read. Pass `audit` for blocks that the engine has
-        computed although they were stored. They are compared with the stored ones first, and replace them if any
-        differs by more than rounding explains. Pass `awaited` if a decode instance is waiting for the blocks, so that
-        the store keeps them until they are loaded. With KVC_ROLE=prefill every save is awaited.
+        Returns how many consecutive blocks every other client of some tier can now read. A slow shared tier behind that
+        one gets them in the background. Pass `audit` for blocks that the engine has computed although they were stored.
+        They are compared with the stored ones first, and replace them if any differs by more than rounding explains.
+        Pass `awaited` if a decode instance is waiting for the blocks, so that every tier gets them before this returns,
+        and keeps them until they are loaded. With KVC_ROLE=prefill every save is awaited.
         """
         return self._save(prefix, block_ids, start, timeout, audit, awaited).result()
 
@@ -257,7 +258,7 @@ class Connector:
         return self._session.clear()
 
     def close(self, *, timeout: float | None = None) -> None:
-        """Finish the calls in flight, write blocks back to disk, and close the backends.
+        """Finish the calls in flight, write blocks to the disk and the shared tiers, and close the backends.
 
         Takes at most `timeout` seconds, by default KVC_TIMEOUT or 2 s, whichever is longer. Calls that are still
         running halfway end with the reason `timeout`. Blocks that there is no time to write back stay in DRAM, and the

@@ -407,3 +407,21 @@ def test_shutdown_does_not_wait_out_the_timeout_of_a_stalled_store(start, faults
 def test_engine_that_only_consumes_saves_nothing(start):
     consumer = start(transfer={"kv_connector": "kvconnector", "kv_role": "kv_consumer"})
     assert [consumer.run(TEXT), start().run(TEXT), consumer.run(TEXT)] == [0, 0, 192]
+
+
+def test_queued_hit_in_a_shared_tier_is_loaded_from_dram(start, monkeypatch, tmp_path):
+    monkeypatch.setenv("KVC_FILES_DIR", str(tmp_path / "shared"))
+    monkeypatch.setenv("KVC_BACKEND", "files")
+    start().run(TEXT)
+    monkeypatch.setenv("KVC_BACKEND", "local,files")
+    rig = start()
+    side, most = rig.connector._scheduler, rig.scheduler.max_num_active_reqs
+    rig.scheduler.max_num_active_reqs = 0
+    tracked = side._tracked[rig.add(TEXT)]
+    rig.until(lambda: tracked.prefetch)
+    rig.until(lambda: side.store.connector.locate_async(tracked.prefix()).result().by_tier.keys() == {"dram"})
+    assert tracked.lookup.by_tier(0, 192) == {"files": 192}
+    monkeypatch.setattr("kvconnector_vllm.scheduler.lookup._FRESH_SECONDS", 0)
+    rig.scheduler.max_num_active_reqs = most
+    rig.until(lambda: tracked.offered)
+    assert tracked.offered_by_tier == {"dram": 192}
