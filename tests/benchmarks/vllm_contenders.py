@@ -19,6 +19,7 @@ from pathlib import Path
 
 from kvconnector_mooncake import throwaway_cluster
 from tests.benchmarks.vllm_engine import SECONDS_TO_START, Failed, first_error
+from tests.plugins.valkey import server as valkey
 
 HOST = "127.0.0.1"
 LIMIT = "limit"
@@ -45,6 +46,7 @@ class Contender:
     start: Callable
     ours: bool = False
     left: int = 1
+    shared: str | None = None  # the shared store that every hit is read from
 
 
 def _transfer(connector, extra=None, **more):
@@ -96,7 +98,35 @@ def _mooncake_store(folder, size, embedded=False):
 
 
 @contextmanager
-def _lmcache(folder, size, mode="engine_driven"):
+def _files(folder, size):
+    variables = {"KVC_BACKEND": "files", "KVC_FILES_DIR": str(folder / "files"), "KVC_FILES_SIZE": str(size)}
+    yield Setup(_transfer("kvconnector"), variables)
+
+
+@contextmanager
+def _valkey(folder, size):
+    with valkey.running(folder) as server:
+        yield Setup(_transfer("kvconnector"), server.environment | {"KVC_BACKEND": "valkey"})
+
+
+@contextmanager
+def _lmcache_on_files(folder, size, kind):
+    with _lmcache(folder, size, adapter={"type": kind, "base_path": str(folder / "files")}) as setup:
+        yield setup
+
+
+@contextmanager
+def _lmcache_on_valkey(folder, size):
+    """Its `resp` adapter is the one that is written in C++."""
+    with valkey.running(folder) as server:
+        adapter = {"type": "resp", "host": HOST, "port": server.port}
+        with _lmcache(folder, size, adapter=adapter) as setup:
+            yield setup
+
+
+@contextmanager
+def _lmcache(folder, size, mode="engine_driven", adapter=None):
+    """With an `adapter`, its memory is only a buffer for that store."""
     with socket.create_server((HOST, 0)) as first, socket.create_server((HOST, 0)) as second:
         port, http_port = first.getsockname()[1], second.getsockname()[1]
     command = [Path(sys.executable).with_name("lmcache"), "server", "--disable-observability"]
@@ -105,6 +135,7 @@ def _lmcache(folder, size, mode="engine_driven"):
     # It evicts once a second and drops what does not fit till then, so it is told to leave room for a whole turn.
     command += ["--eviction-policy=LRU", "--eviction-trigger-watermark=0.7", "--eviction-ratio=0.3"]
     command += [f"--supported-transfer-mode={mode}", f"--shm-name={folder.name}"]
+    command += ["--l2-adapter", json.dumps(adapter), "--l2-store-policy=skip_l1"] if adapter else []
     extra = {"host": f"tcp://{HOST}", "port": port, "mp_transfer_mode": mode, "eager_prefetch": True}
     extra["heartbeat_interval"] = 30  # also how long a reply may take, and the engine may be paused meanwhile
     log = folder / "server.log"
@@ -150,4 +181,9 @@ CONTENDERS = {
     "lmcache-driven": Contender("LMCacheMPConnector, server copies", partial(_lmcache, mode="lmcache_driven")),
     # With one token after the last full block, it looks under another key than it saved, and never hits.
     "example": Contender("ExampleConnector", _example, left=2),
+    "files": Contender("kvconnector, files", _files, ours=True, shared="files"),
+    "lmcache-fs": Contender("LMCache, fs", partial(_lmcache_on_files, kind="fs"), shared="files"),
+    "lmcache-fs-native": Contender("LMCache, fs_native", partial(_lmcache_on_files, kind="fs_native"), shared="files"),
+    "valkey": Contender("kvconnector, valkey", _valkey, ours=True, shared="valkey"),
+    "lmcache-resp": Contender("LMCache, resp", _lmcache_on_valkey, shared="valkey"),
 }

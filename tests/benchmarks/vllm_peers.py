@@ -7,6 +7,7 @@ warm: the first token of a prompt with one token left to compute. The limit hits
       is emptied for the others. Each hit's length, token and log-probability are checked.
 miss: prefill throughput on new prompts, until the last save has ended, with a tiny model that makes much KV from
       little compute. Some of the prompts are then sent again, to see that they were saved.
+shared: the warm first token when every hit is read from a folder on a tmpfs, or from a Valkey server.
 """
 
 import argparse
@@ -29,14 +30,14 @@ from tests.benchmarks.vllm_figures import WARM_MODEL, Miss, Warm, measure
 
 CLONE_NEWNET = 0x40000000
 PACKAGES = ["kvconnector", "vllm", "lmcache", "mooncake-transfer-engine-non-cuda", "torch"]
-TABLES = {"warm": vllm_report.print_warm, "miss": vllm_report.print_miss}
+TABLES = {"warm": vllm_report.print_warm, "miss": vllm_report.print_miss, "shared": vllm_report.print_shared}
 
 
 def parse():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add, names = parser.add_argument, list(CONTENDERS)
     add("--only", nargs="+", choices=names, default=names, metavar="NAME", help=f"of {', '.join(names[1:])}")
-    add("--figure", choices=list(TABLES), help="both by default")
+    add("--figure", choices=list(TABLES), help="all by default")
     add("--rounds", type=int, default=7, help="after one that is not counted")
     add("--tokens", type=int, default=1024, help=f"cached in the warm prompt: a multiple of {CHUNK}")
     add("--prompts", type=int, default=24, help="in each round of misses")
@@ -48,7 +49,7 @@ def parse():
         parser.error("--rounds and --prompts must be at least 1")
     if options.tokens % CHUNK or not 0 < options.tokens < 8192:
         parser.error(f"--tokens must be a multiple of {CHUNK}, and under the model's 8192")
-    if options.chart and (options.figure == "miss" or options.chart.suffix != ".svg"):
+    if options.chart and (options.figure not in (None, "warm") or options.chart.suffix != ".svg"):
         parser.error("--chart takes the name of an .svg file, and needs the warm figure")
     for path in filter(None, (options.json, options.chart)):
         if not path.parent.is_dir():
@@ -77,17 +78,21 @@ def run(options):
     from huggingface_hub import snapshot_download
 
     names = [name for name in CONTENDERS if name == LIMIT or name in options.only]
+    entrants = {key: [name for name in names if not CONTENDERS[name].shared] for key in ("warm", "miss")}
+    entrants["shared"] = [name for name in names if name == LIMIT or CONTENDERS[name].shared]
+    chosen = [key for key in TABLES if options.figure in (None, key) and (options.figure or entrants[key][1:])]
     figures = {}
     with tempfile.TemporaryDirectory(prefix="kvc-bench-") as folder:
-        if options.figure != "miss":
-            model = snapshot_download(WARM_MODEL, allow_patterns=["config.json", "model.safetensors"])
-            figures["warm"] = Warm(model, options.tokens, names)
-        if options.figure != "warm":
-            figures["miss"] = Miss(folder, options.prompts)
+        for key in chosen:
+            if key == "miss":
+                figures[key] = Miss(folder, options.prompts)
+            else:
+                model = snapshot_download(WARM_MODEL, allow_patterns=["config.json", "model.safetensors"])
+                figures[key] = Warm(model, options.tokens, entrants[key])
         isolate()
         results = {"machine": machine()}
         for key, figure in figures.items():
-            results[key] = measure(figure, names, options.rounds)
+            results[key] = measure(figure, entrants[key], options.rounds)
             if options.json:
                 options.json.write_text(json.dumps(results, indent=1) + "\n")
     return results

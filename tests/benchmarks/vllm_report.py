@@ -1,5 +1,6 @@
 """The results as tables, and the warm first token as a chart."""
 
+import itertools
 import statistics
 
 from tests.benchmarks.vllm_contenders import CONTENDERS, LIMIT
@@ -15,6 +16,17 @@ def print_warm(figure):
     for name, result in figure["contenders"].items():
         if (left := CONTENDERS[name].left) > 1:
             print(f"{result['label']} cannot hit with one token left. It has {left}, and so has its limit.")
+
+
+def print_shared(figure):
+    print("\nOn a shared store")
+    print_warm(figure)
+    ran = {name: _column(result, "ms") for name, result in figure["contenders"].items() if "rounds" in result}
+    for ours, theirs in itertools.permutations(ran, 2):
+        one, other = CONTENDERS[ours], CONTENDERS[theirs]
+        if one.ours and one.shared == other.shared:
+            ratios = [mine / peer for mine, peer in zip(ran[ours], ran[theirs], strict=True)]
+            print(f"{one.label} over {other.label}: {_spread(ratios, 2)}")
 
 
 def print_miss(figure):

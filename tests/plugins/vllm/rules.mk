@@ -5,13 +5,14 @@ ENVIRONMENTS += .venv-vllm .venv-vllm-cpu
 VLLM_TESTS := tests/plugins/vllm
 VLLM_BUILD := $(BUILD) $(wildcard $(VLLM_TESTS)/requirements/*.txt)
 VLLM_INSTALL := --overrides $(VLLM_TESTS)/requirements/overrides.txt --reinstall-package kvconnector \
-	--editable '.[mooncake-cpu]' hypothesis pytest pytest-timeout
+	--editable '.[mooncake-cpu,s3,valkey]' hypothesis pytest pytest-timeout
 VLLM_PYTEST := -m pytest -o addopts=--import-mode=importlib -m 'not slow' -o timeout=1200 $(ARGS)
 
 test-vllm: test-vllm-engine test-vllm-interface
 
 test-vllm-engine: .venv-vllm-cpu/test.done
 	scripts/system-packages.sh
+	scripts/servers.sh
 	.venv-vllm-cpu/bin/python $(VLLM_PYTEST) $(VLLM_TESTS)/engine
 
 test-vllm-interface: .venv-vllm/test.done

@@ -14,7 +14,7 @@ from unittest import mock
 import pytest
 
 from tests.plugins.vllm import models
-from tests.support import raise_time_floors
+from tests.support import metric, raise_time_floors
 
 PATIENCE = 600
 OURS = {"kv_connector": "kvconnector", "kv_role": "kv_both"}
@@ -190,6 +190,12 @@ class _Inside:
         samples = (sample for family in REGISTRY.collect() for sample in family.samples)
         named = (sample for sample in samples if sample.name == f"vllm:kvconnector_{name}")
         return sum(sample.value for sample in named if labels.items() <= sample.labels.items())
+
+    def saved_tokens(self, tier):
+        """The worker's own count, which goes on while the engine takes no step."""
+        from vllm.distributed.kv_transfer import get_kv_transfer_group
+
+        return metric(get_kv_transfer_group()._worker._store, "tokens_saved_total", tier=tier)
 
     def close(self):
         self._engine.engine_core.shutdown()

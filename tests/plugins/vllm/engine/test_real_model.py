@@ -14,6 +14,9 @@ import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.plugins.files import server as files
+from tests.plugins.s3 import server as s3
+from tests.plugins.valkey import server as valkey
 from tests.plugins.vllm.engine.process import OURS, PATIENCE, Engine, assert_same, cached
 from tests.support import ROOT, eventually
 
@@ -39,6 +42,28 @@ def test_second_process_hits_and_gives_the_same_answer(expected, backend, reques
             assert engine.metric("tokens_loaded_total", tier=backend) == hit
         assert cached(answers) == [hit]
         assert_same(answers, expected)
+
+
+@pytest.mark.parametrize("shared", ["files", "s3", "valkey"])
+def test_engine_with_its_own_local_folders_answers_from_what_another_computed(
+    expected, shared, store, monkeypatch, tmp_path
+):
+    def on_machine(name):
+        for tier in store:
+            monkeypatch.setenv(f"KVC_{tier.upper()}_DIR", str(store[tier] / name))
+        return Engine(MODEL)
+
+    with {"files": files, "s3": s3, "valkey": valkey}[shared].running(tmp_path) as running:
+        for name, value in (running.environment | {"KVC_BACKEND": f"local,{shared}"}).items():
+            monkeypatch.setenv(name, value)
+        with on_machine("first") as first:
+            assert cached(first.generate([TEXT])) == [0]
+            eventually(lambda: first.saved_tokens(shared) >= 256)
+            with on_machine("second") as second:
+                answers = second.generate([TEXT])
+                assert second.metric("tokens_loaded_total", tier=shared) == 256
+    assert cached(answers) == [256]
+    assert_same(answers, expected)
 
 
 @contextmanager
