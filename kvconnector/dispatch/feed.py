@@ -48,7 +48,7 @@ class Feed:
         self._lock = threading.Lock()
         self._has_work, self._progressed = threading.Condition(self._lock), threading.Condition(self._lock)
         self._workers = self._busy = self._awaited = 0
-        self._wakes_at = math.inf
+        self._wakes_at, self._paused_until = math.inf, 0.0
         self._slice_bytes = SLICE_BYTES
         self._is_closing = self._is_closed = False
         self._dropped = metrics.backlog_dropped(route.target.name)
@@ -74,7 +74,10 @@ class Feed:
         lacking = yield from self._route.lacking(job, job.start, sampled)
         while lacking:
             wanted = first_slice(job, lacking)
-            buffer = memoryview(mmap.mmap(-1, size_of(job, wanted), flags=mmap.MAP_PRIVATE))
+            try:  # not from `_buffers`, for which an operation may not wait
+                buffer = memoryview(mmap.mmap(-1, size_of(job, wanted), flags=mmap.MAP_PRIVATE))
+            except OSError:
+                return False
             _, written = yield from self._route.copy(job, wanted, sampled, buffer)
             lacking = lacking & ~wanted if written.done() == wanted else None
         return lacking is not None
@@ -138,10 +141,16 @@ class Feed:
         with self._lock:
             while not self._is_closed:
                 now, wait = time.monotonic(), self._timeout if self._awaited else 0
-                free = [(each.due + wait * (not each.is_urgent), each) for each in self._backlog if not each.is_taken]
+                free = [
+                    (max(each.due + wait * (not each.is_urgent), self._paused_until), each)
+                    for each in self._backlog
+                    if not each.is_taken
+                ]
                 if ready := [entry for due, entry in free if due <= now]:
                     entry = next((entry for entry in ready if entry.is_urgent), ready[0])
                     entry.is_taken, self._busy, self._wakes_at = True, self._busy + 1, math.inf
+                    if not self._route.target.is_up("save"):  # one entry is enough to find out whether it is back
+                        self._paused_until = now + _RETRY_PAUSE
                     if len(free) > 1:
                         self._wake(0)
                     return entry

@@ -261,3 +261,22 @@ def test_feeding_does_not_wait_for_the_engines_lock(far, engine, tmp_path, monke
         monkeypatch.setattr(engine_lock, "held", None)
         settle(connector)
         assert (waiting(connector), dropped(connector)) == (0, 0)
+
+
+def test_only_one_request_is_tried_in_each_pause_while_the_tier_is_down(far, engine, monkeypatch):
+    def refuse(verb, name):
+        raise ConnectionRefusedError
+
+    monkeypatch.setattr(feed, "_RETRY_PAUSE", 1000)
+    with engine.connect() as connector:
+        far.before = refuse
+        for name in range(3):
+            engine.save(connector, chain(2, name))
+        eventually(lambda: metric(connector, "breaker_open", backend="packs"))
+        (feeding,) = connector._session.feeds.values()
+        for name in range(3, 30):
+            engine.save(connector, chain(2, name))
+        eventually(lambda: sum(entry.failures for entry in list(feeding._backlog)) == 4)
+        with pytest.raises(AssertionError):
+            eventually(lambda: sum(entry.failures for entry in list(feeding._backlog)) > 4, 0.2)
+        assert waiting(connector) == 60

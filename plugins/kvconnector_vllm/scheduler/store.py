@@ -126,4 +126,7 @@ class Store:
     def _check_hosts(self) -> None:
         hosts = {shard.host for shard in self._shards.values()}
         if self.settings.backend == "local" and hosts - {socket.gethostname()}:
-            refuse("the local backend alone with workers on other nodes", "add a shared tier, as in KVC_BACKEND=local,mooncake")
+            refuse(
+                "the local backend alone with workers on other nodes",
+                "add a shared tier, as in KVC_BACKEND=local,mooncake",
+            )
