@@ -2,6 +2,7 @@ import itertools
 
 import pytest
 
+from kvconnector.diagnose import near_miss
 from kvconnector.settings import Settings
 from kvconnector_s3 import S3Backend
 from tests.cli.conftest import cli
@@ -24,6 +25,7 @@ def server(store, minio, monkeypatch):
     minio.use_bucket(next(_buckets))
     for name, value in {**minio.environment, "KVC_BACKEND": "s3"}.items():
         monkeypatch.setenv(name, value)
+    monkeypatch.setattr(near_miss, "_LONGEST_WAIT", 120)  # or its requests could come after `connect`, and be counted
     minio.proxy.reset()
     yield minio
     minio.proxy.reset()

@@ -58,7 +58,7 @@ HANG = "hang"  # until the client gives up; the store never sees the request
 class Proxy:
     """Set `delay` (seconds), `busy_share` (of requests, which get a 503) or `fault` at any time.
 
-    `fault(request)` returns `Refuse`, `Cut`, `CutUpload`, `HANG` or None, and may change the request's headers.
+    `fault(request)` returns `Refuse`, `Cut`, `CutUpload`, `HANG`, or something false for no fault.
     Bodies go from socket to socket within the kernel, so a benchmark can run through the proxy.
     """
 
@@ -113,7 +113,7 @@ class Proxy:
 
     def _exchange(self, client, store, pipe):
         """Handle one request, and say whether the connection goes on."""
-        line, headers = _parse(_through(client, b"\r\n\r\n"))
+        line, headers = _parse(head := _through(client, b"\r\n\r\n"))
         method, target, _ = line.split()
         path, _, query = target.partition("?")
         request, size = Request(method, unquote(path), query, headers), int(headers.get("content-length", 0))
@@ -132,7 +132,7 @@ class Proxy:
             head = b"HTTP/1.1 %d Refused\r\nContent-Length: %d\r\n\r\n" % (fault.status, len(body))
             client.sendall(head if method == "HEAD" else head + body)
             return True
-        store.sendall("\r\n".join([line, *map(": ".join, headers.items()), "", ""]).encode("latin-1"))
+        store.sendall(head)
         if isinstance(fault, CutUpload):
             _splice(client, store, pipe, min(size, fault.after))
             fault.reached.set()
