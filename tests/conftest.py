@@ -24,6 +24,7 @@ NOT_QUICK = [
     "local/test_full.py",
     "memory/test_sanitizers.py",
     "plugins/mooncake",
+    "plugins/s3",
     "pods",
     "soak",
     # These need the network, a model or git's history.
