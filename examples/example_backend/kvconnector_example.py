@@ -1,4 +1,4 @@
-"""An example backend that keeps blocks in the Valkey or Redis server at VALKEY_URL."""
+"""An example backend over one Valkey or Redis server at VALKEY_URL. For real use there is the `valkey` backend."""
 
 from collections.abc import Iterator, Sequence
 
@@ -12,14 +12,14 @@ from kvconnector.keyvalue import KeyValueBackend
 from kvconnector.settings import EnvSettings, Settings
 
 
-class ValkeySettings(EnvSettings):
+class ExampleSettings(EnvSettings):
     valkey_url: RedisDsn = RedisDsn("redis://127.0.0.1:6379")
 
 
-class ValkeyBackend(KeyValueBackend):
+class ExampleBackend(KeyValueBackend):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
-        url = str(ValkeySettings.load(settings.env_file).valkey_url)
+        url = str(ExampleSettings.load(settings.env_file).valkey_url)
         # The core enforces the deadline. These limits only free a thread that it has given up on.
         limits = {"socket_timeout": settings.timeout, "socket_connect_timeout": settings.timeout}
         self.client = redis.Redis.from_url(url, retry=Retry(NoBackoff(), 1), **limits)

@@ -1,4 +1,4 @@
-"""examples/valkey_backend, installed as the separate package it is, against a real server."""
+"""examples/example_backend, installed as the separate package it is, against a real server."""
 
 import os
 import shutil
@@ -23,7 +23,7 @@ __all__ = ["cli"]
 @pytest.fixture(scope="module")
 def installed(tmp_path_factory):
     folder = tmp_path_factory.mktemp("valkey")
-    source = shutil.copytree(ROOT / "examples/valkey_backend", folder / "source")  # building litters its folder
+    source = shutil.copytree(ROOT / "examples/example_backend", folder / "source")  # building litters its folder
     options = ["--quiet", "--offline", "--no-deps", "--no-build-isolation", "--python", sys.executable]
     subprocess.run(
         [sys.executable, "-m", "uv", "pip", "install", *options, "--target", folder / "site", source], check=True
@@ -55,8 +55,8 @@ def server(installed, monkeypatch, tmp_path):
 
 
 @pytest.mark.usefixtures("server")
-class TestValkey(BackendConformance):
-    backend = "valkey"
+class TestExample(BackendConformance):
+    backend = "example"
 
     @pytest.fixture
     def damage(self, server):
@@ -77,24 +77,24 @@ class TestValkey(BackendConformance):
 
 
 def test_the_backend_is_found_only_through_its_entry_point():
-    with pytest.raises(kvc.ConfigError, match="'valkey', which is not installed"):
-        Engine().connect(backend="valkey")
+    with pytest.raises(kvc.ConfigError, match="'example', which is not installed"):
+        Engine().connect(backend="example")
 
 
 def test_a_server_without_room_is_full(server):
     engine = Engine()
-    with engine.connect(backend="valkey", timeout=60) as connector:
+    with engine.connect(backend="example", timeout=60) as connector:
         assert not server.client.keys(), "warm-up left something behind"
         server.client.config_set("maxmemory", 1)
         assert engine.save(connector, chain(3)).reason == "full"
 
 
 def test_commands_count_and_verify_more_blocks_than_one_scan_gives(cli, server, monkeypatch):
-    monkeypatch.setenv("KVC_BACKEND", "valkey")
+    monkeypatch.setenv("KVC_BACKEND", "example")
     put(chain(2500), engine=Engine(2500, 1, 100))
     put(chain(3), namespace="other")
     report = cli("stats", "--json").json
-    assert [(row["tier"], row["blocks"], row["bytes"]) for row in report["tiers"]] == [("valkey", 2500, 2500 * 116)]
+    assert [(row["tier"], row["blocks"], row["bytes"]) for row in report["tiers"]] == [("example", 2500, 2500 * 116)]
     assert [row["model"] for row in report["identities"]] == ["llama"]
     victim = next(name for name in server.client.scan_iter() if server.client.strlen(name) == 116)
     server.client.setrange(victim, 0, b"damage")
@@ -106,5 +106,5 @@ def test_an_absent_server_is_named_without_its_password(server):
     server.kill()
     server.wait()
     with pytest.raises(kvc.BackendUnavailable, match=r"127\.0\.0\.1") as caught:
-        Engine().connect(backend="valkey")
+        Engine().connect(backend="example")
     assert "hunter2" not in str(caught.value)
