@@ -1,19 +1,34 @@
 """Finds backends by entry point, importing only the chosen ones."""
 
-from importlib.metadata import entry_points
+from importlib.metadata import EntryPoint, entry_points
 
 from kvconnector.backend import Backend
 from kvconnector.base.errors import ConfigError
 
 GROUP = "kvconnector.backends"
 
+# Other packages could use these names before kvconnector did, and an upgrade must not take their backends away.
+_YIELDING = {"files", "redis", "s3", "valkey"}
+
+
+def installed_backends() -> list[EntryPoint]:
+    """Return the backends' entry points by name, without those of kvconnector's that another package replaces."""
+    entries = sorted(entry_points(group=GROUP), key=lambda entry: entry.name)
+    replaced = _YIELDING.intersection(entry.name.lower() for entry in entries if not is_built_in(entry))
+    return [entry for entry in entries if not (entry.name in replaced and is_built_in(entry))]
+
+
+def is_built_in(entry: EntryPoint) -> bool:
+    """Say whether an entry point is one of kvconnector's own."""
+    return entry.dist is not None and entry.dist.name == "kvconnector"
+
 
 def backend_class(name: str) -> type[Backend]:
     """Import and return the backend whose lower-case name is `name`. Raises `ConfigError` if that is impossible."""
-    installed = entry_points(group=GROUP)
+    installed = installed_backends()
     matches = {entry.value: entry for entry in installed if entry.name.lower() == name}
     if not matches:
-        known = ", ".join(sorted(installed.names)) or "none (is kvconnector itself installed?)"
+        known = ", ".join(dict.fromkeys(entry.name for entry in installed)) or "none (is kvconnector itself installed?)"
         raise ConfigError(f"KVC_BACKEND names {name!r}, which is not installed; the installed backends are: {known}")
     if len(matches) > 1:
         raise ConfigError(f"KVC_BACKEND names {name!r}, which {' and '.join(matches)} both claim: uninstall one")
