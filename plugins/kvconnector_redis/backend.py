@@ -42,7 +42,7 @@ class ValkeyBackend(KeyValueBackend):
             self._servers = Servers(url, not self.lookup_only, _after(max(settings.timeout, _LEAST_TO_CONNECT)))
         except (ConnectionError, TimeoutError) as error:
             hint = f"check VALKEY_URL, which says to connect {'with' if url.uses_tls else 'without'} TLS"
-            raise type(error)(f"{error}; {hint}") from None
+            raise type(error)(f"{str(error).rstrip('.')}; {hint}") from None
         self._objects = Objects(self._servers)
         self._renewals = Renewals(self._objects.touch, settings.timeout)
 

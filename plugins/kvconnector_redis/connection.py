@@ -10,6 +10,7 @@ import ssl
 import struct
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -70,12 +71,22 @@ def place_of(address: Address) -> dict[str, Any]:
     return {"host": address.host, "port": address.port, "socket_keepalive": True}
 
 
+def _log_in_over_tls(client: Any) -> None:
+    """In TLS 1.3 a server refuses a client's certificate after the handshake. Only a read gets its reason."""
+    with suppress(OSError):
+        client._sock.sendall(_pack(("PING",)))
+    client._sock.recv(_SMALL)
+    client.on_connect()
+
+
 class Connection:
     """One thread's connection to one server. It raises `OSError` or `redis.RedisError`, and must then be closed."""
 
     def __init__(self, url: Url, address: Address, deadline: float) -> None:
         seconds = time_left(deadline)
         options = {**url.options, "protocol": 2, "socket_timeout": seconds, "socket_connect_timeout": seconds}
+        if url.uses_tls:
+            options["redis_connect_func"] = _log_in_over_tls
         self._client = client_class(url, address)(**place_of(address), **options)
         self._client.connect()
         self._socket: socket.socket = self._client._sock
@@ -144,10 +155,10 @@ class Connection:
 
     def _read_replies(self, count: int) -> list[Any]:
         replies: list[Any] = []
-        while len(replies) < count:
-            self._parser.feed(self._receive())
-            while (reply := self._parser.gets()) is not False:
-                replies.append(reply)
+        for _ in range(count):  # and no more: the parser may also have those of the next round
+            while (reply := self._parser.gets()) is False:
+                self._parser.feed(self._receive())
+            replies.append(reply)
         return replies
 
     def _read_value(self, buffer: memoryview) -> int | hiredis.ReplyError | None:
