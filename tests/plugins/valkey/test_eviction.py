@@ -4,7 +4,7 @@ import pytest
 
 from kvconnector_redis import renewal
 from tests.cli import put
-from tests.plugins.valkey.support import MIB, calls, large, names_of
+from tests.plugins.valkey.support import MIB, calls, large
 from tests.support import Engine, chain, eventually
 
 
@@ -67,9 +67,10 @@ def test_counting_and_verifying_blocks_is_no_use_of_them(server, cli):
     assert server.client.object("idletime", name) >= 1000
 
 
-def test_a_long_load_does_not_make_the_server_evict_for_its_replies(server):
+def test_a_long_load_does_not_pile_up_replies_in_the_server(server):
     with (engine := Engine(200, 1, 640 << 10)).connect() as connector:
         engine.save(connector, chain(200))
-        server.limit(16 * MIB, "allkeys-lru")
+        server.client.config_set("min-string-size-avoid-copy-reply", 0)  # so that it copies them, as Redis does
+        server.client.config_set("client-output-buffer-limit", f"normal {6 * MIB} 0 0")
         assert engine.load(connector, chain(200)).blocks == 200
-    assert server.client.exists(*names_of(chain(200), engine)) == 200
+    assert server.client.info()["client_output_buffer_limit_disconnections"] == 0
