@@ -25,6 +25,7 @@ NOT_QUICK = [
     "memory/test_sanitizers.py",
     "plugins/mooncake",
     "plugins/s3",
+    "plugins/valkey",
     "pods",
     "soak",
     # These need the network, a model or git's history.

@@ -31,6 +31,7 @@ WITH_SETTINGS = (
     "kvconnector_attentionstore.settings",
     "kvconnector_fastdeploy.launch",
     "kvconnector_mooncake.settings",
+    "kvconnector_redis.settings",
 )
 OPERATORS = ("__add__", "__enter__")
 # Their constructors are private.

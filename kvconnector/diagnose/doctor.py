@@ -54,7 +54,7 @@ class Report:
 
 def check_installation() -> tuple[Report, Settings | None, list[str]]:
     """Check the plugins and the settings. Returns the report, the settings if valid, and the backends worth trying."""
-    installed = sorted(metadata.entry_points(group=registry.GROUP), key=lambda entry: entry.name)
+    installed = registry.installed_backends()
     backends = [{"name": entry.name, "version": entry.dist.version if entry.dist else None} for entry in installed]
     with _without_log():
         report = Report(metadata.version("kvconnector"), kernel.best().name, backends, list(engines.plugins()))

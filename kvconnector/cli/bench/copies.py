@@ -4,7 +4,7 @@ import itertools
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack
-from importlib.metadata import entry_points
+from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 
 import torch
@@ -12,6 +12,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 
 import kvconnector as kvc
+from kvconnector.backend import registry
 from kvconnector.cli.bench import busy_thread
 from kvconnector.cli.bench.rig import MODEL, Rig, prefix, require_complete, scratch
 from kvconnector.cli.bench.timing import Contender, Figure, speed, time_interleaved
@@ -51,7 +52,7 @@ def measure(rig: Rig, rounds: int, threads: int) -> Iterator[Figure]:
             limits = dict.fromkeys(contenders, "memmove")
             contenders["memmove"] = Contender(rig.memmove)
         raw = {}
-        for entry in entry_points(group="kvconnector.benchmarks", name=backend) if not on_gpu else ():
+        for entry in _raw_clients(backend) if not on_gpu else ():
             raw = stack.enter_context(entry.load()(list(map(tuple, rig.cache._regions.tolist())), rig.ids))
         seconds = time_interleaved(contenders | {name: Contender(run) for name, run in raw.items()}, rounds)
         beside = [
@@ -64,6 +65,13 @@ def measure(rig: Rig, rounds: int, threads: int) -> Iterator[Figure]:
     for name, limit in [*limits.items(), *((load, name) for name in raw)]:
         yield speed(rig.name, name, seconds[name], limit, seconds[limit], rig.size)
     yield from beside
+
+
+def _raw_clients(backend: str) -> list[EntryPoint]:
+    """Return a backend's baselines. Those of a built-in backend do not fit another package's that has its name."""
+    is_ours = any(entry.name == backend and registry.is_built_in(entry) for entry in registry.installed_backends())
+    entries = entry_points(group="kvconnector.benchmarks", name=backend)
+    return [entry for entry in entries if is_ours or not registry.is_built_in(entry)]
 
 
 def _wait_for_registration(connector: kvc.Connector, save: Contender, load: Contender) -> None:
