@@ -47,6 +47,8 @@ class FilesBackend(PackedBackend):
         self._quota = Quota(self._ledger, settings, opening.result())
         self._scanner = Scanner(self._store, self._ledger, self._count_failed_scan)
         self._writer = Writer(self._store, self._ledger, self._quota, self._scanner, self._count_full_volume)
+        # Reading is mostly copying, and more threads than cores push each other's buffers out of the CPU's cache.
+        self.gets_in_flight = max(2, min(self.gets_in_flight, len(os.sched_getaffinity(0))))
         self.puts_in_flight = max(1, min(self.puts_in_flight, self._limit // _LIMIT_FOR_EACH_PUT))
 
     def describe(self) -> str:
@@ -116,8 +118,9 @@ class FilesBackend(PackedBackend):
     def drain(self, seconds: float) -> bool:
         deadline = time.monotonic() + seconds
         super().drain(seconds)
-        with suppress(OSError, ConfigError), self._entered() as root:  # or the next scan finds that room
-            self._quota.return_credit(root, deadline)
+        if self._quota.has_credit:
+            with suppress(OSError, ConfigError), self._entered() as root:  # or the next scan finds that room
+                self._quota.return_credit(root, deadline)
         self._scanner.finish(min(deadline - time.monotonic(), _TO_FINISH_SCAN))
         return False
 

@@ -14,6 +14,7 @@ from kvconnector_files.store import DRAFTS, Store, draft_name, names_in, opened
 
 _NAME = re.compile(r"[0-9a-f]{24}-([0-9]{1,20})-([0-9]{1,5})")
 _LONGEST_IDLE = 30  # seconds
+_TRIES_TO_DISCARD = 3  # a draft that stays keeps its room until it counts as abandoned
 _TRIES_TO_PUBLISH = 16  # an empty folder may be deleted between being made and being filled
 
 
@@ -22,6 +23,7 @@ class Draft:
 
     def __init__(self, store: Store, root: int, size: int, seconds: float) -> None:
         self._store, self._root = store, root
+        self.may_be_published = False  # a link or a rename can take effect and still report an error
         self._path = draft_name(size, min(math.ceil(seconds), _LONGEST_IDLE))
         try:
             descriptor = store.create_file(root, self._path)
@@ -44,9 +46,14 @@ class Draft:
     def publish(self, name: str, replace: bool) -> int:
         """Make this the pack `name`, and return the room of the pack that it replaced."""
         path = packs.path_of(name)
+        self.may_be_published = True
         for _ in range(_TRIES_TO_PUBLISH):
-            with ignoring(errno.ENOENT, errno.ESTALE):
-                return self._move(name, replace)
+            try:
+                with ignoring(errno.ENOENT, errno.ESTALE):
+                    return self._move(name, replace)
+            except FileExistsError:
+                self.may_be_published = os.stat(self._path, dir_fd=self._root).st_nlink > 1
+                raise
             os.stat(self._path, dir_fd=self._root)  # raises if it was taken for abandoned
             self._make_folders(path.rpartition("/")[0])
         raise FileNotFoundError(errno.ENOENT, "its folder keeps being deleted", path)
@@ -55,22 +62,24 @@ class Draft:
         """Delete the draft, and say whether this call did so."""
         with suppress(OSError):
             self._file.close()
-        with suppress(OSError):
-            os.unlink(self._path, dir_fd=self._root)
-            return True
+        for _ in range(_TRIES_TO_DISCARD):
+            with suppress(OSError):
+                os.unlink(self._path, dir_fd=self._root)
+                return True
         return False
 
     def _move(self, name: str, replace: bool) -> int:
-        root, path = self._root, packs.path_of(name)
-        if not replace:
-            with ignoring(*UNSUPPORTED):
-                os.link(self._path, path, src_dir_fd=root, dst_dir_fd=root)
-                self.discard()
-                return 0
-        # Without hard links, two writers of one name can both get here. The later pack stays, and either is sound.
-        if (old := packs.status(root, name)) and not replace:
-            raise FileExistsError(errno.EEXIST, "another writer came first", path)
-        os.rename(self._path, path, src_dir_fd=root, dst_dir_fd=root)
+        folder, _, key = packs.path_of(name).rpartition("/")
+        with packs.descended(self._root, folder) as parent:  # a pack behind a link could never be evicted
+            if not replace:
+                with ignoring(*UNSUPPORTED):
+                    os.link(self._path, key, src_dir_fd=self._root, dst_dir_fd=parent)
+                    self.discard()
+                    return 0
+            # Without hard links, two writers of one name can both get here. The later pack stays, and either is sound.
+            if (old := packs.status(self._root, name)) and not replace:
+                raise FileExistsError(errno.EEXIST, "another writer came first", name)
+            os.rename(self._path, key, src_dir_fd=self._root, dst_dir_fd=parent)
         return packs.room_for(old.st_size) if old and stat.S_ISREG(old.st_mode) else 0
 
     def _make_folders(self, path: str) -> None:

@@ -23,8 +23,8 @@ class Entry(NamedTuple):
 
 
 def write(store: Store, root: int, scan: int, entries: Iterable[Entry]) -> None:
-    with open(store.create_file(root, file_of(scan)), "w", encoding="ascii") as file:
-        file.writelines(f"{used_at} {name}\n" for used_at, name in entries)
+    with open(store.create_file(root, file_of(scan)), "wb") as file:
+        file.writelines(f"{used_at} {name}\n".encode() for used_at, name in entries)
 
 
 def read(root: int, scan: int, cursor: int) -> list[tuple[Entry, int]]:

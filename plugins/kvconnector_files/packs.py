@@ -39,7 +39,7 @@ def status(root: int, name: str) -> os.stat_result | None:
 
 def folders_in(root: int, folder: str) -> list[str]:
     """Return the paths of the store's own folders in `folder`. Each ends in a slash, as `folder` does unless empty."""
-    with ignoring(*GONE), _descended(root, folder) as parent:
+    with ignoring(*GONE), descended(root, folder) as parent:
         pattern = _FOLDERS[folder.count("/")]
         return [f"{folder}{name}/" for name in names_in(parent, ".") if re.fullmatch(pattern, name)]
     return []
@@ -47,7 +47,7 @@ def folders_in(root: int, folder: str) -> list[str]:
 
 def packs_in(root: int, folder: str) -> Iterator[tuple[str, os.stat_result]]:
     """Yield the name and status of each pack in one of the deepest folders."""
-    with ignoring(*GONE), _descended(root, folder) as parent:
+    with ignoring(*GONE), descended(root, folder) as parent:
         for key in names_in(parent, "."):
             if _KEY.fullmatch(key) and key[:2] == folder[-3:-1]:
                 with ignoring(*GONE):
@@ -58,7 +58,7 @@ def packs_in(root: int, folder: str) -> Iterator[tuple[str, os.stat_result]]:
 def delete(root: int, name: str, unless_changed_from: int | None = None) -> int:
     """Delete a pack and return the room that it took, or 0 if it is gone or has another modification time."""
     folder, _, key = path_of(name).rpartition("/")
-    with ignoring(*GONE), _descended(root, folder) as parent:
+    with ignoring(*GONE), descended(root, folder) as parent:
         seen = os.stat(key, dir_fd=parent, follow_symlinks=False)
         if stat.S_ISREG(seen.st_mode) and unless_changed_from in (None, seen.st_mtime_ns):
             os.unlink(key, dir_fd=parent)
@@ -71,12 +71,12 @@ def delete_if_empty(root: int, folder: str) -> None:
     with suppress(OSError):
         while folder:
             folder, _, last = folder.rstrip("/").rpartition("/")
-            with _descended(root, folder) as parent:
+            with descended(root, folder) as parent:
                 os.rmdir(last, dir_fd=parent)
 
 
 @contextmanager
-def _descended(root: int, folder: str) -> Iterator[int]:
+def descended(root: int, folder: str) -> Iterator[int]:
     """Open `folder` one level at a time, so that no link on the way is followed."""
     with ExitStack() as stack:
         for name in filter(None, folder.split("/")):

@@ -100,6 +100,10 @@ class Quota:
         if size or cursor:
             self._ledger.update(root, change, deadline)
 
+    @property
+    def has_credit(self) -> bool:
+        return self._credit > 0
+
     def return_credit(self, root: int, deadline: float) -> None:
         with held(self._lock, deadline):
             credit, self._credit = self._credit, 0

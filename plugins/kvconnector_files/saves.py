@@ -13,15 +13,16 @@ class Save:
 
     keys: Sequence[bytes] = ()
     transient: bool = False
-    began: int | None = None
+    began: int = 0
     now: int = 0
+    has_written: bool = False
 
     def saw(self, now: int) -> None:
         self.began, self.now = self.began or now, now
 
     def overlaps(self, used_at: int) -> bool:
-        """Say whether a pack was used since this save began. It may be another rank's part of the same prompt."""
-        return self.began is not None and self.began <= used_at <= self.now + _FAR_AHEAD
+        """Say whether a pack was used while this save wrote others. It may be another rank's head of this prompt."""
+        return self.has_written and self.began <= used_at <= self.now + _FAR_AHEAD
 
 
 class Saves:

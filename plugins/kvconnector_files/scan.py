@@ -17,6 +17,7 @@ from kvconnector_files.store import Store
 HEARTBEAT = 0.5  # seconds
 
 _FEWEST_LISTED, _PACKS_FOR_EACH_LISTED = 4096, 4
+_ROOM_FOR_EACH_LISTED = 1024  # bytes, which is several times what a line takes
 _PACK_DEPTH = 3
 _TO_UPDATE = 30.0  # seconds
 
@@ -97,17 +98,16 @@ class Scan:
             self._beat_at = time.monotonic()
 
     def _finish(self, oldest: list[Entry]) -> None:
-        """Publish the list. If the volume has no room even for that, delete ever more of its packs until it has."""
-        batch = 1
-        while True:
-            try:
-                self._publish(oldest)
-                return
-            except OSError as error:
-                if error.errno not in NO_ROOM or not oldest:
-                    raise
-            self._pack_bytes -= sum(packs.delete(self._root, name, used_at) for used_at, name in oldest[:batch])
-            oldest, batch = oldest[batch:], 2 * batch
+        """Publish the list. If the volume has no room even for that, delete its first packs and try once more."""
+        with ignoring(*NO_ROOM):
+            self._publish(oldest)
+            return
+        freed = 0
+        for used_at, name in oldest:
+            if (freed := freed + packs.delete(self._root, name, used_at)) > _ROOM_FOR_EACH_LISTED * len(oldest):
+                break
+        self._pack_bytes -= freed
+        self._publish(oldest)
 
     def _publish(self, oldest: list[Entry]) -> None:
         scan = 1 + secrets.randbits(48)

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from kvconnector_files import drafts
 from kvconnector_files.background import in_background
-from kvconnector_files.errors import translated
+from kvconnector_files.errors import NO_ROOM, translated
 from kvconnector_files.ledger import Ledger, State
 from kvconnector_files.scan import HEARTBEAT, Scan
 from kvconnector_files.store import Store
@@ -75,6 +75,6 @@ class Scanner:
             with translated(self._store.volume), self._store.entered() as root:
                 Scan(self._store, self._ledger, root, self._closed).run(seen)
         except OSError as error:
-            if not self._closed.is_set():
+            if not (self._closed.is_set() or error.errno in NO_ROOM):
                 self._on_failure(error)
             raise

@@ -36,8 +36,16 @@ def opened(parent: int | None, path: str | Path, flags: int = os.O_PATH) -> Iter
 
 def names_in(parent: int, path: str) -> list[str]:
     """Return the names in a folder, and none if it is gone."""
-    with ignoring(*GONE), opened(parent, path, os.O_RDONLY) as folder:
-        return os.listdir(folder)
+    # A stale handle may mean that the folder was replaced. Opening it again tells.
+    for codes in ((errno.ESTALE,), ()):
+        with ignoring(*codes), ExitStack() as stack:
+            try:
+                folder = stack.enter_context(opened(parent, path, os.O_RDONLY))
+            except OSError as error:
+                if error.errno not in GONE:
+                    raise
+                break
+            return os.listdir(folder)
     return []
 
 

@@ -18,6 +18,7 @@ from kvconnector_files.store import Store
 _SHARE_EVICTED_FROM_FULL_VOLUME = 32  # one in so many bytes, so that the next packs need not fail first too
 # With snapshots, or a neighbour that takes all room, evicting frees nothing. That must not empty the store at once.
 _FRUITLESS_EVICTIONS, _PAUSE_AFTER_THEM = 3, 5.0
+_MOST_SCANS = 3  # a scan may have begun too early to see a pack, or its packs may be used before they can be evicted
 
 
 class _Eviction(enum.Enum):
@@ -39,8 +40,8 @@ class Writer:
         size, deadline = packs.room_for(len(data)), time.monotonic() + seconds
         if not replace and packs.status(root, name):
             raise FileExistsError(errno.EEXIST, "it is stored already", name)
-        halfway, has_scanned, is_last_try = deadline - seconds / 2, False, False
-        fruitless, outcome = 0, None
+        halfway, is_last_try = deadline - seconds / 2, False
+        scans, fruitless, outcome = 0, 0, None
         while True:
             try:
                 if self._try(root, name, data, save, deadline, replace):
@@ -60,13 +61,21 @@ class Writer:
             if is_last_try or time.monotonic() > halfway or (save.transient and state.scan):
                 raise OSError(errno.ENOSPC, "the store is full")
             outcome = self._evict(root, state, amount, save, halfway, deadline)
-            if outcome is _Eviction.LIST_ENDED and not has_scanned:
-                self._scanner.await_next(root, state.scan, halfway)
-                has_scanned = True
+            if outcome is _Eviction.LIST_ENDED and scans < _MOST_SCANS:
+                scans += 1
+                self._await_scan(root, state, halfway)
             elif outcome is _Eviction.WENT_ON:
-                has_scanned = False
+                scans = 0
             else:
                 is_last_try = True  # another writer may have made room meanwhile
+
+    def _await_scan(self, root: int, state: State, deadline: float) -> None:
+        try:
+            self._scanner.await_next(root, state.scan, deadline)
+        except OSError as error:
+            if error.errno in NO_ROOM:
+                self._paused_until = time.monotonic() + _PAUSE_AFTER_THEM
+            raise
 
     def _try(self, root: int, name: str, data: memoryview, save: Save, deadline: float, replace: bool) -> bool:
         """Write the pack if the ledger has room for it, and say whether it had."""
@@ -84,10 +93,11 @@ class Writer:
             draft.fill(data)
             replaced = draft.publish(name, replace)
         except BaseException:
-            if draft.discard() and epoch is not None:
+            if draft.discard() and epoch is not None and not draft.may_be_published:
                 with suppress(OSError):  # the next scan finds the room
                     quota.refund(root, size, epoch, deadline)
             raise
+        save.has_written = True
         if replaced:
             with suppress(OSError):
                 quota.refund(root, replaced, epoch, deadline)

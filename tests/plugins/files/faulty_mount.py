@@ -142,8 +142,9 @@ def main(data, point, cache_seconds):
     os.umask(0)
     threading.Thread(target=listen, daemon=True).start()
     caching = dict.fromkeys(("attr_timeout", "entry_timeout", "negative_timeout"), cache_seconds)
+    options = {"foreground": True, "hard_remove": True, "allow_other": True, "max_idle_threads": 64, **caching}
     # With the kernel's cache, a failed read would be tried again, and ESTALE would not always reach the reader.
-    mfusepy.FUSE(volume, point, foreground=True, hard_remove=True, direct_io=True, allow_other=True, **caching)
+    mfusepy.FUSE(volume, point, direct_io=True, **options)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Gives a shared folder for the `files` backend: a plain one, or a FUSE mount of it with faults."""
 
+import glob
 import json
 import os
 import signal
@@ -18,7 +19,7 @@ class Folder:
         self.environment = {"KVC_FILES_DIR": str(path), "KVC_FILES_SIZE": str(size)}
 
     def packs(self):
-        return sorted(self.data.glob("files-*/kvp*/*/*/*"))
+        return sorted(self.data / path for path in glob.glob("files-*/kvp*/*/*/*", root_dir=self.data))
 
     def drafts(self):
         return sorted(self.data.glob("files-*/drafts/*"))
