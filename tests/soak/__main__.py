@@ -11,12 +11,13 @@ from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
-from tests.soak import audit, campaign
+from tests.soak import audit, campaign, shared, sizes
 from tests.soak.ledger import TIERS
 from tests.testing.entry_points import register
 
 # A private tmpfs hides the machine's own here. The path is the same in every run, because the index holds its digest.
 _FOLDER = Path("/dev/shm")
+_SETTINGS = ("KVC_", "MOONCAKE_", "SGL", "AWS_", "VALKEY_")
 
 
 def _arguments():
@@ -28,7 +29,7 @@ def _arguments():
     kinds = sorted({kind for stage in stages for kind in stage.weights})
     parser.add_argument("--fault", action="append", choices=kinds, help="inject only this fault; may be repeated")
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies the loads and faults to reach")
-    parser.add_argument("--short", action="store_true", help="the form that CI runs, which replays from its seed")
+    parser.add_argument("--short", action="store_true", help="the form that CI runs, most of which replays by seed")
     parser.add_argument("--log", type=Path, help="write the short form's requests, turns, results and faults here")
     parser.add_argument("--until", default="", metavar="PATTERN", help="go on past findings that do not match this")
     parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)
@@ -48,10 +49,10 @@ def _stages(given):
 
 
 def _enter_namespaces():
-    """Mounts and Mooncake's ports stay inside, and every process there ends with the first."""
+    """Mounts and the servers' ports stay inside, and every process there ends with the first."""
     namespaces = ["--mount", "--net", "--pid", "--mount-proc", "--kill-child"]
     unshare = ["setpriv", "--pdeathsig=KILL", "unshare", *namespaces, *(["--map-root-user"] if os.geteuid() else [])]
-    variables = {name: value for name, value in os.environ.items() if not name.startswith(("KVC_", "MOONCAKE_", "SGL"))}
+    variables = {name: value for name, value in os.environ.items() if not name.startswith(_SETTINGS)}
     variables |= {"OMP_NUM_THREADS": "1", "MALLOC_ARENA_MAX": "2"}  # each new thread's arena would look like growth
     variables |= {"PYTHONHASHSEED": "0", "TMPDIR": str(_FOLDER)}
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
@@ -67,12 +68,14 @@ def _prepare():
     (_FOLDER / "site").mkdir()
     register(_FOLDER / "site", {"objects": "tests.soak.objects:ObjectFiles"})
     sys.path.append(str(_FOLDER / "site"))
+    sizes.shorten_sections()
 
 
 def _show(name, outcome):
     counts = outcome.counts
     tiers = ", ".join(f"{tier} {counts[tier]:,}" for tier in TIERS if counts[tier])
-    fullest = ", ".join(f"{tier} {outcome.fullest[tier] / cap:.1%}" for tier, cap in audit.CAPS.items())
+    caps = audit.CAPS | {"files": shared.FILES_SIZE}
+    fullest = ", ".join(f"{tier} {taken / caps[tier]:.1%}" for tier, taken in outcome.fullest.items())
     print(f"{name}: {outcome.seconds:.0f} s, {counts['calls']:,} calls, {counts['saved']:,} blocks saved")
     print(f"  {sum(counts[tier] for tier in TIERS):,} blocks loaded and compared: {tiers}")
     print(
@@ -111,7 +114,8 @@ def main():
             log.writelines(f"{stage.name} {line}\n" for line in outcome.log)
             if outcome.findings:
                 again = [*sys.argv[1:-1], *([] if "--seed" in " ".join(sys.argv) else [f"--seed={given.seed}"])]
-                print(f"To {'replay' if given.short else 'try'} it: python -m tests.soak {shlex.join(again)}")
+                replays = given.short and stage.mode is not campaign.Mode.BRIEF
+                print(f"To {'replay' if replays else 'try'} it: python -m tests.soak {shlex.join(again)}")
                 return 1
             loads, faults = loads + sum(outcome.counts[tier] for tier in TIERS), faults + outcome.faults.total()
     print(f"seed {given.seed}: {loads:,} block loads, {faults:,} faults, nothing found")

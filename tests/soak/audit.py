@@ -68,6 +68,21 @@ def _serves(tier, settings, prefix):
         return engine.load(connector, prefix).by_tier == {tier: len(prefix.keys)}
 
 
+def write_behind(settings, tier):
+    """Yield a finding unless a chain that is saved behind `local` reaches the shared `tier`."""
+    deadline, name, engine = time.monotonic() + HUNG, 100_000, Engine()
+    while time.monotonic() < deadline:
+        prefix = chain(16, name := name + 1)
+        with suppress(kvc.BackendUnavailable):
+            with engine.connect(**settings | {"backend": f"local,{tier}"}) as connector:
+                connector.clear()  # so that `local` has room, and leaves nothing to be written at once
+                engine.save(connector, prefix)
+            with engine.connect(**settings | {"backend": tier}) as connector:
+                if engine.load(connector, prefix).blocks == len(prefix.keys):
+                    return
+    yield f"no recovery: nothing is written behind to the {tier} tier after the last fault"
+
+
 def leftovers(mounts, settings):
     """Yield what killed and paused processes left behind in files that nobody harmed."""
     dram, disk = mounts["dram"] / "store", mounts["disk"] / "store"

@@ -1,7 +1,10 @@
 """One thread of a worker: it serves requests as an engine would, and compares every loaded byte with the right one."""
 
+import itertools
+import random
 import time
 from collections import deque
+from functools import partial
 
 import numpy as np
 
@@ -68,11 +71,25 @@ class Caller:
         if end == count or not turn.save:
             return [loaded.reason]
         memory[:, ids[:count]] = right
-        saved = self._move(turn, turn.save, connector.save, connector.save_async, prefix, ids, 0 if start else end)
+        saved = self._save(connector, turn, prefix, ids, 0 if start else end)
         self._log(f"save: {saved}")
         memory[:, ids[:count]] = _POISON
-        self._row["saved"] += saved.blocks
         return [loaded.reason, saved.reason]
+
+    def _save(self, connector, turn, prefix, ids, start):
+        """Return the last save's result. Small steps, as in decoding, make packs to merge and backlog entries to join."""
+        awaited, steps = False, ()
+        if self._worker.conditions.writes_behind:
+            pick = random.Random(turn.table)
+            awaited = pick.random() < 0.2
+            steps = range(start + 2, len(prefix.keys), 2)[:5] if pick.random() < 0.2 else ()
+        calls = [partial(call, awaited=awaited) for call in (connector.save, connector.save_async)]
+        for first, end in itertools.pairwise((start, *steps, len(prefix.keys))):
+            saved = self._move(turn, turn.save, *calls, prefix.head(end), ids, first)
+            self._row["saved"] += saved.blocks
+            if saved.reason:
+                break
+        return saved
 
     def _check_poison(self, memory):
         if memory.min() != _POISON or memory.max() != _POISON:

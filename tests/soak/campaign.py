@@ -5,28 +5,29 @@ import hashlib
 import math
 import random
 import re
-import subprocess
 import time
 from collections import Counter
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass, field
 
 from kvconnector_mooncake import throwaway_cluster
-from tests.soak import audit
+from tests.soak import audit, shared
 from tests.soak.crew import SURVIVORS, Crew
-from tests.soak.faults import Faults
+from tests.soak.faults import Faults, tmpfs
 from tests.soak.ledger import ORDERS, TIERS, Ledger
 from tests.soak.lockstep import LockstepCrew, Stuck
-from tests.soak.worker import Conditions
+from tests.soak.worker import HUNG, Conditions
 
 _TICK = 0.03
-_FATAL = ("crash", "too slow")  # no stage can go on after these
+_WALK_TICKS = 5  # between two walks of a shared folder, which take a while
+_FATAL = ("crash", "too slow", "no hits")  # no stage can go on after these
 # The master gives up on a dead holder, and on a lease, sooner than by default, so that more faults fit in.
 _MASTER_FLAGS = ("--client_ttl=2", "--default_kv_lease_ttl=1000")
 
 
 class Mode(enum.Enum):
     FREE = "the processes run freely, and faults come at times of the real clock"
+    BRIEF = "as FREE, with a log, and too short to judge growth"
     LOCKSTEP = "one thread runs at a time, on a simulated clock, and everything replays from the seed"
     ROUNDS = "each round has a request for each caller and at most one fault, and those replay from the seed"
 
@@ -45,6 +46,7 @@ class Stage:
     pause: float = 3.0  # the longest pause or outage. This outlasts every deadline, and a writer's patience for a lock
     slack: float = 1.0  # seconds by which a call may outlast its deadline
     harms_files: bool = False
+    store: type[shared.SharedFaults] | None = None  # a shared tier. Only its blocks count toward `loads`
 
 
 _PROCESSES = {"kill_worker": 8, "pause_worker": 6, "fork": 2, "clear": 1, "reconnect": 1, "clear_command": 1}
@@ -59,10 +61,33 @@ _MIXED = ("local,objects", "objects") * 2
 _FILES = _PROCESSES | _LOCAL | _DATA | _INDEX
 _MOONCAKE = _PROCESSES | {"kill_worker": 4, "pause_worker": 4} | _SERVERS
 _KEY_VALUE = {"kill_worker": 2, "pause_worker": 1, "stall_thread": 4, "fork": 1, "reconnect": 1} | _OBJECTS
+_STORED = {f"{harm}_stored": 3 for harm in ("flip", "cut", "delete", "swap")}
+_WORKERS = _PROCESSES | {"kill_worker": 4, "pause_worker": 4, "verify_command": 1, "flip_arena": 2, "fill_tmpfs": 1}
+_SHARED = _WORKERS | _STORED | {"kill_server": 1, "pause_server": 2, "fill_store": 2}
+_FOLDER = _SHARED | {"slow_store": 2, "stale_handles": 2, "io_errors": 2}
+_BUCKET = _SHARED | {"slow_store": 2, "refuse_requests": 2, "cut_bodies": 3}
+_VALKEY = _SHARED | {"drop_connections": 2}
+
+
+def _long(name, store, weights, loads):
+    return Stage(name, Mode.FREE, _sharing(store), weights, loads, 130, 0.4, store=store)
+
+
+def _short(name, store, weights):
+    return Stage(name, Mode.BRIEF, _sharing(store), weights, 3_000, 0, 0.1, pause=0.6, slack=60.0, store=store)
+
+
+def _sharing(store):
+    return (f"local,{store.tier}", store.tier) * 2
+
+
 LONG = (
     Stage("processes", Mode.FREE, _FOUR, _PROCESSES | _LOCAL, 450_000, 350, 0.2),
     Stage("files", Mode.FREE, _FOUR, _FILES, 450_000, 600, 0.15, harms_files=True),
     Stage("mooncake", Mode.FREE, _REMOTE, _MOONCAKE, 100_000, 50, 1.5),
+    _long("shared_files", shared.Folder, _FOLDER, 20_000),
+    _long("s3", shared.Bucket, _BUCKET, 20_000),
+    _long("valkey", shared.ValkeyCluster, _VALKEY | {"kill_node": 1, "pause_node": 2}, 50_000),
 )
 SHORT = (
     Stage("processes", Mode.LOCKSTEP, _FOUR, _PROCESSES | _LOCAL | _STALLS, 10_000, 22, 0.06, slack=0.5),
@@ -70,6 +95,9 @@ SHORT = (
     Stage("objects", Mode.LOCKSTEP, _MIXED, _KEY_VALUE, 5_000, 10, 0.05, slack=0.5),
     # A loaded machine can hold any thread up for seconds, so here only a hang counts as late.
     Stage("mooncake", Mode.ROUNDS, _REMOTE, _MOONCAKE, 0, 0, 0, pause=0.6, slack=60.0),
+    _short("shared_files", shared.Folder, _FOLDER),
+    _short("s3", shared.Bucket, _BUCKET),
+    _short("valkey", shared.Valkey, _VALKEY),
 )
 
 
@@ -100,22 +128,21 @@ def run(stage, rules, folder):
     began, outcome = time.monotonic(), Outcome()
     ledger = Ledger(folder, len(stage.backends), logged=stage.mode is not Mode.FREE)
     with ExitStack() as stack:
-        mounts = {tier: stack.enter_context(_tmpfs(folder / tier)) for tier in audit.CAPS}
-        remote = any("mooncake" in backend for backend in stage.backends)
-        cluster = stack.enter_context(throwaway_cluster("64MB", master_flags=_MASTER_FLAGS)) if remote else None
-        variables = cluster.environment if cluster else {}
+        mounts = {tier: stack.enter_context(tmpfs(folder / tier)) for tier in audit.CAPS}
+        server = stack.enter_context(_server(stage, folder / "server"))
+        variables = server.environment if server else {}
         (folder / "env").write_text("".join(f"{name}={value}\n" for name, value in variables.items()))
-        shared = {"env_file": folder / "env"}
+        common = {"env_file": folder / "env"}
         for tier, cap in audit.CAPS.items():
-            shared |= {f"{tier}_dir": mounts[tier] / "store", f"{tier}_size": cap}
+            common |= {f"{tier}_dir": mounts[tier] / "store", f"{tier}_size": cap}
         settings = [
-            shared | {"backend": backend, "namespace": "ab"[number == 3]}
+            common | {"backend": backend, "namespace": "ab"[number == 3]}
             for number, backend in enumerate(stage.backends)
         ]
         crew = _crew(stage, rules, ledger, settings)
         stack.callback(crew.close)
         try:
-            _Run(stage, rules, crew, mounts, cluster, outcome).to_the_end(settings[0])
+            _Run(stage, rules, crew, mounts, server, outcome).to_the_end(settings[0])
         except Stuck as stuck:
             ledger.write("findings", f"hang: {stuck}")
     outcome.counts = {name: int(crew.rows[name].sum()) for name in (*TIERS, "calls", "saved", "refused")}
@@ -125,28 +152,38 @@ def run(stage, rules, folder):
     return outcome
 
 
+def _server(stage, folder):
+    if any("mooncake" in backend for backend in stage.backends):
+        return throwaway_cluster("64MB", master_flags=_MASTER_FLAGS)
+    return stage.store.running(folder) if stage.store else nullcontext()
+
+
 def _crew(stage, rules, ledger, settings):
     lockstep = stage.mode is Mode.LOCKSTEP
     conditions = Conditions(
         seed=f"{rules.seed} {stage.name}",
         hurry=0.08 if lockstep else 0.005,  # in lockstep a call also waits for the turns of all the others
-        may_find_damage=stage.harms_files or stage.mode is Mode.ROUNDS,
+        may_find_damage=stage.harms_files or stage.mode is Mode.ROUNDS or bool(stage.store),
         # Against damage, and against a remote store that reuses its memory, the checksum is the only defence.
         colliding=not stage.harms_files and set(stage.backends) == {"local"},
         logs_results=lockstep,
+        writes_behind=bool(stage.store),
     )
     if lockstep:
         return LockstepCrew(ledger, settings, conditions)
-    return Crew(ledger, settings, conditions, **({"watched": SURVIVORS} if stage.mode is Mode.FREE else {"allowed": 0}))
+    options = {Mode.FREE: {"watched": SURVIVORS}, Mode.BRIEF: {}, Mode.ROUNDS: {"allowed": 0}}
+    return Crew(ledger, settings, conditions, **options[stage.mode])
 
 
 class _Run:
     """Injects one stage's faults, and watches from outside what the workers cannot see."""
 
-    def __init__(self, stage, rules, crew, mounts, cluster, outcome):
+    def __init__(self, stage, rules, crew, mounts, server, outcome):
         self._stage, self._rules, self._crew, self._mounts, self._outcome = stage, rules, crew, mounts, outcome
         self._ledger, self._chooser = crew.ledger, random.Random(crew.conditions.seed)
-        self._faults = Faults(self._chooser, crew, mounts, cluster, stage.pause)
+        self._faults = (stage.store or Faults)(self._chooser, crew, mounts, server, stage.pause)
+        self._server, self._watches = server, 0
+        self._hits = dict.fromkeys(stage.backends if stage.store else (), (0, crew.now()))  # how many, and since when
         self._untried = self._chooser.sample(list(stage.weights), len(stage.weights))
         self._end = crew.now() + rules.limit
         self._samples = {number: [] for number in SURVIVORS if stage.mode is Mode.FREE}
@@ -161,10 +198,15 @@ class _Run:
             self._watch()
         if stage.mode is Mode.LOCKSTEP:
             self._outcome.log = [*ledger.read("log"), *_contents(self._mounts)]
+        elif stage.mode is Mode.BRIEF:
+            self._outcome.log = ledger.read("log")
         if self._is_over():
             return
         findings = [*([] if stage.harms_files else audit.leftovers(self._mounts, settings)), *audit.recovery(settings)]
-        if not self._crew.conditions.may_find_damage and len(self._outcome.stores) > len(self._mounts):
+        if stage.store:
+            findings += audit.write_behind(settings, stage.store.tier)
+        is_intact = stage.store or not self._crew.conditions.may_find_damage  # flipped blocks are no reason either
+        if is_intact and len(self._outcome.stores) > len(self._mounts):
             findings.append("lost store: one was replaced, though no file was harmed")
         for finding in findings:
             ledger.write("findings", finding)
@@ -173,9 +215,10 @@ class _Run:
         stage, crew, chooser, done, next_fault = self._stage, self._crew, self._chooser, self._outcome.faults, 0
         while not self._is_over():
             lacking = [kind for kind in stage.weights if not done[kind]]
-            if crew.loads >= stage.loads and done.total() >= stage.faults and not lacking:
+            loads = self._count_hits() if stage.store else crew.loads
+            if loads >= max(stage.loads, bool(stage.store)) and done.total() >= stage.faults and not lacking:
                 return
-            if crew.now() >= next_fault and crew.loads:
+            if crew.now() >= next_fault and loads:
                 drawn = chooser.choices(list(stage.weights), list(stage.weights.values()))
                 kind = self._untried.pop() if self._untried else chooser.choice(lacking + drawn)
                 if self._inject(kind):
@@ -185,6 +228,18 @@ class _Run:
                     with suppress(OSError, TypeError):  # `look` reports a death
                         taken.append(audit.census(crew.processes[number].pid))
             self._tick()
+
+    def _count_hits(self):
+        """Return the blocks that the shared tier has served, or 0 until it has served some behind `local` and alone."""
+        tier, now = self._stage.store.tier, self._crew.now()
+        for backend, (before, since) in self._hits.items():
+            count = self._crew.rows[tier][[each == backend for each in self._stage.backends]].sum()
+            if count > before:
+                self._hits[backend] = count, now
+            elif now - since > HUNG:
+                self._ledger.write("findings", f"no hits: {tier} served no block to a worker on {backend} in {HUNG} s")
+        counts = [count for count, _ in self._hits.values()]
+        return sum(counts) if all(counts) else 0
 
     def _play_rounds(self):
         """Play a round for each fault. A round ends only when all in it is over, so no draw depends on timing."""
@@ -243,11 +298,17 @@ class _Run:
             self._ledger.write("findings", f"late: a call outlasted its deadline by {latest:.2f} s")
         outcome.latest = max(outcome.latest, latest)
         for tier, cap in audit.CAPS.items():
-            if (taken := audit.taken(self._mounts[tier], tier)) > max(outcome.fullest[tier], cap):
-                self._ledger.write("findings", f"over the cap: the {tier} tier took {taken:,} of {cap:,} bytes")
-            outcome.fullest[tier] = max(outcome.fullest[tier], taken)
+            self._check_cap(tier, audit.taken(self._mounts[tier], tier), cap)
             with suppress(FileNotFoundError):
                 outcome.stores.update(self._mounts[tier].glob("store/*/v*-*"))
+        self._watches += 1
+        if self._stage.store is shared.Folder and not self._watches % _WALK_TICKS:
+            self._check_cap("files", self._server.stored_bytes(), shared.FILES_SIZE)
+
+    def _check_cap(self, tier, taken, cap):
+        if taken > max(self._outcome.fullest[tier], cap):
+            self._ledger.write("findings", f"over the cap: the {tier} tier took {taken:,} of {cap:,} bytes")
+        self._outcome.fullest[tier] = max(self._outcome.fullest[tier], taken)
 
 
 def _contents(mounts):
@@ -255,13 +316,3 @@ def _contents(mounts):
     for mount in mounts.values():
         for path in sorted([*mount.glob("store/*/v*-*/arena"), *mount.glob("store/*/v*-*/segment-*")]):
             yield f"{path.relative_to(mount)}: {hashlib.sha256(path.read_bytes()).hexdigest()}"
-
-
-@contextmanager
-def _tmpfs(folder):
-    folder.mkdir()
-    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=40m", "tmpfs", folder], check=True)
-    try:
-        yield folder
-    finally:
-        subprocess.run(["umount", "--lazy", folder], check=True)

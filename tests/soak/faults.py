@@ -5,8 +5,9 @@ import itertools
 import os
 import shutil
 import signal
+import subprocess
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import kvconnector as kvc
@@ -22,9 +23,9 @@ _INDEX = ("index.db", "index.db-wal", "index.db-shm")
 
 
 class Faults:
-    def __init__(self, random, crew, mounts, cluster, longest):
+    def __init__(self, random, crew, mounts, server, longest):
         self._longest = longest
-        self._random, self._crew, self._mounts, self._cluster = random, crew, mounts, cluster
+        self._random, self._crew, self._mounts, self._server = random, crew, mounts, server
         self._endings, self._order, self._busy = [], itertools.count(), set()
         self.target = ""  # of the last fault, for the log
 
@@ -136,21 +137,21 @@ class Faults:
         return self._harm_objects(lambda path, other: path.write_bytes(other))
 
     def kill_master(self):
-        return self._for_a_while("master", self._cluster.master.kill, lambda: _insist(self._cluster.restart_master))
+        return self._for_a_while("master", self._server.master.kill, lambda: _insist(self._server.restart_master))
 
     def kill_holder(self):
         # A new holder needs a master to join, so the master stays up until it has.
         if {"master", "holder"} & self._busy:
             return False
-        self._cluster.holder.kill()
-        _insist(self._cluster.restart_holder)
+        self._server.holder.kill()
+        _insist(self._server.restart_holder)
         return True
 
     def pause_master(self):
-        return self._pause("master", self._cluster.master.pid)
+        return self._pause("master", self._server.master.pid)
 
     def pause_holder(self):
-        return self._pause("holder", self._cluster.holder.pid)
+        return self._pause("holder", self._server.holder.pid)
 
     def kill_client(self):
         if pid := self._client():
@@ -229,6 +230,17 @@ class Faults:
         if size := path.stat().st_size:
             os.truncate(path, self._random.choice((0, self._random.randrange(size))))
         return bool(size)
+
+
+@contextmanager
+def tmpfs(folder):
+    """Mount a file system that is small enough to fill."""
+    folder.mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=40m", "tmpfs", folder], check=True)
+    try:
+        yield folder
+    finally:
+        subprocess.run(["umount", "--lazy", folder], check=True)
 
 
 def _is_client(pid):

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 CALLERS = 2  # threads in each worker
-TIERS = ("dram", "disk", "mooncake", "objects")
+TIERS = ("dram", "disk", "mooncake", "objects", "files", "s3", "valkey")
 ORDERS = ("fork", "clear", "reconnect")
 # Each cell has one writer. `due` is when the call in flight should end, on a clock that stands while paused.
 # A caller serves requests until it has `served` as many as its worker is `allowed`.

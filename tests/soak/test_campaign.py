@@ -7,7 +7,7 @@ import pytest
 
 from tests.soak import audit, planted
 from tests.soak.bugs import BUGS, StaleBug
-from tests.soak.campaign import SHORT
+from tests.soak.campaign import SHORT, Mode
 from tests.soak.ledger import due_in, private_rows
 from tests.support import ROOT
 
@@ -39,7 +39,10 @@ def test_no_fault_breaks_a_promise(log):
 
 
 def test_the_same_seed_gives_the_same_requests_faults_and_results(log, tmp_path):
-    for line, again in zip(log, campaign(tmp_path), strict=True):  # a diff of the whole logs would take minutes
+    names = [stage.name for stage in SHORT if stage.mode is not Mode.BRIEF]
+    first = [line for line in log if line.split()[0] in names]
+    second = campaign(tmp_path, *(f"--stage={name}" for name in names))
+    for line, again in zip(first, second, strict=True):  # a diff of the whole logs would take minutes
         assert line == again
 
 

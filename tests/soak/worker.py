@@ -20,6 +20,7 @@ import numpy as np
 import kvconnector as kvc
 from kvconnector.local import staging
 from kvconnector.telemetry import logs
+from tests.soak import sizes
 from tests.soak.caller import Caller
 from tests.soak.ledger import CALLERS, Ledger, private_rows
 from tests.soak.workload import TIMEOUT
@@ -37,6 +38,7 @@ class Conditions:
     may_find_damage: bool  # otherwise a block that is called damaged is a finding
     colliding: bool  # all blocks of one size pass each other's checksums
     logs_results: bool
+    writes_behind: bool = False  # the stage has a shared tier: some saves are then awaited, and some go in steps
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,10 @@ class Worker:
         callers = [Caller(self, f"worker {self.number} caller {number}", rows, number) for number in range(CALLERS)]
         if self.watched:
             _fill_staging()
+        if self.conditions.writes_behind:
+            sizes.shorten_slices()
+        if "s3" in self.settings["backend"]:  # obstore's first request starts an event loop, which the process keeps
+            self._connect(rows).close()
         before = _held()
         while self._serve(orders, callers, rows) == "reconnect":
             rows[-1]["reconnect"] += 1

@@ -1,0 +1,24 @@
+"""Scales the product's units of work down to the campaign's blocks, or each chain would be one pack and one slice."""
+
+from kvconnector.dispatch import copies, feed
+from kvconnector.keyvalue.packed import packs
+
+_SECTION_BYTES = 100_000  # 32 of the usual blocks, so a chain has up to five sections, and branches within the third
+_SLICE_BYTES = 300_000
+
+
+def shorten_sections():
+    """All the processes that use one store must agree on this."""
+    _set(packs, "_SECTION_BYTES", _SECTION_BYTES)
+
+
+def shorten_slices():
+    _set(feed, "SLICE_BYTES", _SLICE_BYTES)
+    _set(feed, "_LEAST_SLICE", _SLICE_BYTES // 4)
+    assert copies.first_slice.__defaults__ == (copies.SLICE_BYTES,)
+    copies.first_slice.__defaults__ = (_SLICE_BYTES,)
+
+
+def _set(module, name, value):
+    assert hasattr(module, name)
+    setattr(module, name, value)
