@@ -33,10 +33,11 @@ def _sizes(mount, pattern):
     return sizes
 
 
-def census(pid):
+def census(pid, pooled):
     status = Path(f"/proc/{pid}/status").read_text()
     memory, threads = (int(re.search(rf"{name}:\s*(\d+)", status)[1]) for name in ("RssAnon", "Threads"))
-    return {"MiB": memory / 1024, "descriptors": len(os.listdir(f"/proc/{pid}/fd")), "threads": threads}
+    descriptors = len(os.listdir(f"/proc/{pid}/fd"))
+    return {"MiB": memory / 1024, "descriptors": descriptors, "threads": threads - pooled}
 
 
 def growth(samples):
@@ -86,6 +87,7 @@ def write_behind(settings, tier):
 def leftovers(mounts, settings):
     """Yield what killed and paused processes left behind in files that nobody harmed."""
     dram, disk = mounts["dram"] / "store", mounts["disk"] / "store"
+    time.sleep(settings.get("prefetch_timeout", 0))  # an awaited save's hold is meant to outlive its process that long
     Engine().connect(**settings | {"backend": "local", "timeout": HUNG}).close()  # any writer clears up after the dead
     for folder in (dram, disk):
         if (verdict := query(folder, "PRAGMA integrity_check")) != [("ok",)]:

@@ -158,6 +158,34 @@ BUGS = (
         {"self.alarm.close()": "pass"},
     ),
     Bug(
+        "A copy sends blocks that its source did not give",
+        "valkey",
+        "wrong bytes",
+        {"written = read.only(_usable(read))": "written = read.only(wanted)"},
+    ),
+    Bug(
+        "A copy sends its buffer in the wrong order",
+        "valkey",
+        "wrong bytes",
+        {"written = read.only(_usable(read))": "read.table = read.table[::-1].copy()\nwritten = read.only(_usable(read))"},
+    ),
+    Bug(
+        "A pack's keys are not compared",
+        "s3",
+        "false alarm",
+        {"map(bytes.__eq__, header.keys,": "map(lambda *_: True, header.keys,"},
+    ),
+    Bug(
+        "A pack's repair takes new checksums",
+        "s3",
+        "wrong bytes",
+        {
+            "block) and checksum(self.keys[entry], block) == expected:": (
+                "block) and (expected := checksum(self.keys[entry], block)):"
+            )
+        },
+    ),
+    Bug(
         "An object's trailer is not checked",
         "test_objects.py",
         "wrong result",

@@ -17,6 +17,7 @@ from tests.soak.faults import Faults, tmpfs
 from tests.soak.ledger import ORDERS, TIERS, Ledger
 from tests.soak.lockstep import LockstepCrew, Stuck
 from tests.soak.worker import HUNG, Conditions
+from tests.soak.workload import TIMEOUT
 
 _TICK = 0.03
 _WALK_TICKS = 5  # between two walks of a shared folder, which take a while
@@ -62,6 +63,7 @@ _FILES = _PROCESSES | _LOCAL | _DATA | _INDEX
 _MOONCAKE = _PROCESSES | {"kill_worker": 4, "pause_worker": 4} | _SERVERS
 _KEY_VALUE = {"kill_worker": 2, "pause_worker": 1, "stall_thread": 4, "fork": 1, "reconnect": 1} | _OBJECTS
 _STORED = {f"{harm}_stored": 3 for harm in ("flip", "cut", "delete", "swap")}
+_HARMS = {*_STORED, "flip_arena"}
 _WORKERS = _PROCESSES | {"kill_worker": 4, "pause_worker": 4, "verify_command": 1, "flip_arena": 2, "fill_tmpfs": 1}
 _SHARED = _WORKERS | _STORED | {"kill_server": 1, "pause_server": 2, "fill_store": 2}
 _FOLDER = _SHARED | {"slow_store": 2, "stale_handles": 2, "io_errors": 2}
@@ -74,7 +76,7 @@ def _long(name, store, weights, loads):
 
 
 def _short(name, store, weights):
-    return Stage(name, Mode.BRIEF, _sharing(store), weights, 3_000, 0, 0.1, pause=0.6, slack=60.0, store=store)
+    return Stage(name, Mode.BRIEF, _sharing(store), weights, 3_000, 0, 0.08, pause=0.4, slack=60.0, store=store)
 
 
 def _sharing(store):
@@ -132,7 +134,7 @@ def run(stage, rules, folder):
         server = stack.enter_context(_server(stage, folder / "server"))
         variables = server.environment if server else {}
         (folder / "env").write_text("".join(f"{name}={value}\n" for name, value in variables.items()))
-        common = {"env_file": folder / "env"}
+        common = {"env_file": folder / "env"} | ({"prefetch_timeout": TIMEOUT} if stage.store else {})
         for tier, cap in audit.CAPS.items():
             common |= {f"{tier}_dir": mounts[tier] / "store", f"{tier}_size": cap}
         settings = [
@@ -163,7 +165,7 @@ def _crew(stage, rules, ledger, settings):
     conditions = Conditions(
         seed=f"{rules.seed} {stage.name}",
         hurry=0.08 if lockstep else 0.005,  # in lockstep a call also waits for the turns of all the others
-        may_find_damage=stage.harms_files or stage.mode is Mode.ROUNDS or bool(stage.store),
+        may_find_damage=stage.harms_files or stage.mode is Mode.ROUNDS,
         # Against damage, and against a remote store that reuses its memory, the checksum is the only defence.
         colliding=not stage.harms_files and set(stage.backends) == {"local"},
         logs_results=lockstep,
@@ -205,8 +207,7 @@ class _Run:
         findings = [*([] if stage.harms_files else audit.leftovers(self._mounts, settings)), *audit.recovery(settings)]
         if stage.store:
             findings += audit.write_behind(settings, stage.store.tier)
-        is_intact = stage.store or not self._crew.conditions.may_find_damage  # flipped blocks are no reason either
-        if is_intact and len(self._outcome.stores) > len(self._mounts):
+        if not self._crew.conditions.may_find_damage and len(self._outcome.stores) > len(self._mounts):
             findings.append("lost store: one was replaced, though no file was harmed")
         for finding in findings:
             ledger.write("findings", finding)
@@ -219,15 +220,29 @@ class _Run:
             if loads >= max(stage.loads, bool(stage.store)) and done.total() >= stage.faults and not lacking:
                 return
             if crew.now() >= next_fault and loads:
-                drawn = chooser.choices(list(stage.weights), list(stage.weights.values()))
-                kind = self._untried.pop() if self._untried else chooser.choice(lacking + drawn)
-                if self._inject(kind):
+                if self._inject(kind := self._draw_for_store(lacking) if stage.store else self._draw(lacking)):
                     self._ledger.log(f"{crew.now():.6f} fault: {kind} {self._faults.target}")
                     next_fault = crew.now() + chooser.uniform(0, 2 * stage.pace)
                 for number, taken in self._samples.items():
                     with suppress(OSError, TypeError):  # `look` reports a death
-                        taken.append(audit.census(crew.processes[number].pid))
+                        taken.append(audit.census(crew.processes[number].pid, crew.rows[number][-1]["pooled"]))
             self._tick()
+
+    def _draw(self, lacking):
+        drawn = self._chooser.choices(list(self._stage.weights), list(self._stage.weights.values()))
+        return self._untried.pop() if self._untried else self._chooser.choice(lacking + drawn)
+
+    def _draw_for_store(self, lacking):
+        """Do no damage in the first third, nor until every other fault has come, so that none may be found so long."""
+        stage, done = self._stage, self._outcome.faults.total()
+        harmless = [kind for kind in stage.weights if kind not in _HARMS]
+        is_early = bool(harmless) and (done < stage.faults / 3 or not _HARMS.issuperset(lacking))
+        kinds = harmless if is_early else list(stage.weights)
+        if not (first := [kind for kind in kinds if kind in lacking]):
+            first = self._chooser.choices(kinds, [stage.weights[kind] for kind in kinds])
+        if (kind := self._chooser.choice(first)) in _HARMS:
+            self._ledger.write("harms", kind)
+        return kind
 
     def _count_hits(self):
         """Return the blocks that the shared tier has served, or 0 until it has served some behind `local` and alone."""

@@ -20,7 +20,7 @@ def run(ledger, settings, arguments, may_find_damage):
         with redirect_stdout(io.StringIO()):
             cli.main()
     except SystemExit as end:
-        if end.code == 2 or ("bad block" in str(end.code) and not may_find_damage):
+        if end.code == 2 or ("bad block" in str(end.code) and not (may_find_damage or ledger.is_harmed)):
             ledger.write("findings", f"false alarm: {arguments[0]} ended with {end.code}")
         elif end.code and "bad block" not in end.code and "no space" not in end.code:
             ledger.write("notes", f"{arguments[0]} gave up: {end.code}")

@@ -13,7 +13,8 @@ TIERS = ("dram", "disk", "mooncake", "objects", "files", "s3", "valkey")
 ORDERS = ("fork", "clear", "reconnect")
 # Each cell has one writer. `due` is when the call in flight should end, on a clock that stands while paused.
 # A caller serves requests until it has `served` as many as its worker is `allowed`.
-_CELLS = ("calls", "saved", "refused", "due", "latest", "paused", "served", "allowed")
+# `pooled` is the number of threads that a worker's pools have, besides one each.
+_CELLS = ("calls", "saved", "refused", "due", "latest", "paused", "served", "allowed", "pooled")
 _ROW = np.dtype([(name, "f8") for name in (*TIERS, *ORDERS, *_CELLS)])
 
 
@@ -40,6 +41,11 @@ class Ledger:
         """Append to the record of the run, which a replay must match."""
         if self.logged:
             self.write("log", text)
+
+    @property
+    def is_harmed(self):
+        """Whether a stage that begins without damage has come to the faults that do some."""
+        return (self.folder / "harms").exists()
 
     def read(self, page):
         path = self.folder / page

@@ -11,6 +11,7 @@ import sys
 import threading
 import time
 import traceback
+import weakref
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from dataclasses import dataclass
 import numpy as np
 
 import kvconnector as kvc
+from kvconnector.base.threads import ThreadPool
 from kvconnector.local import staging
 from kvconnector.telemetry import logs
 from tests.soak import sizes
@@ -58,8 +60,11 @@ class Worker:
             _fill_staging()
         if self.conditions.writes_behind:
             sizes.shorten_slices()
-        if "s3" in self.settings["backend"]:  # obstore's first request starts an event loop, which the process keeps
-            self._connect(rows).close()
+        if self.conditions.writes_behind and self.watched:
+            _count_pooled_threads(rows[-1])
+        if "s3" in self.settings["backend"]:
+            os.environ["AWS_POOL_IDLE_TIMEOUT"] = "1s"  # by default a spare connection outlasts the stage
+            self._connect(rows).close()  # obstore's first request starts an event loop, which the process keeps
         before = _held()
         while self._serve(orders, callers, rows) == "reconnect":
             rows[-1]["reconnect"] += 1
@@ -144,8 +149,9 @@ class _Surprises(logging.Handler):
     def emit(self, record):
         if re.search(r"failed: (?!Timeout)\w+Error: ", text := record.getMessage()):
             self._ledger.write("notes", text)
-        elif re.match("local: .*block.* damaged", text) and not self._worker.conditions.may_find_damage:
-            self._worker.complain(f"false alarm: {text}")
+        elif re.match("(local|files|s3|valkey): .*block.* damaged", text):
+            if not (self._worker.conditions.may_find_damage or self._ledger.is_harmed):
+                self._worker.complain(f"false alarm: {text}")
         elif "starts again empty" in text:
             self._ledger.write("restarts", re.sub("'/.*?'", "...", text.partition("empty: ")[2]))
 
@@ -155,6 +161,24 @@ def _fill_staging():
     for _ in range(staging._KEPT):
         staging._spare.append(memory := staging.map_private(staging.BATCH_BYTES))
         np.frombuffer(memory, np.uint8)[:] = 0
+
+
+def _count_pooled_threads(row):
+    """A shared tier's pools fill toward their bounds by dozens of threads in an outage, so each is to count as one."""
+    pools, create = [], ThreadPool.__init__
+
+    def create_counted(pool, *arguments):
+        create(pool, *arguments)
+        pools.append(weakref.ref(pool))
+
+    def count():
+        while True:
+            counts = [len(pool._idle) + len(pool._running) for each in pools.copy() if (pool := each())]
+            row["pooled"] = sum(count - 1 for count in counts if count)
+            time.sleep(0.05)
+
+    ThreadPool.__init__ = create_counted
+    threading.Thread(target=count, name="counter", daemon=True).start()
 
 
 def _held():
