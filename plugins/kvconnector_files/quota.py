@@ -25,7 +25,8 @@ class Quota:
 
     def __init__(self, ledger: Ledger, settings: Settings, volume: os.statvfs_result) -> None:
         self._ledger, self._wish, self._may_shrink = ledger, settings.files_size, settings.allow_shrink is not False
-        self._default = min(volume.f_blocks * volume.f_frsize // 2, _LARGEST_DEFAULT) or _LARGEST_DEFAULT
+        room = ledger.last.used + volume.f_bavail * volume.f_frsize
+        self._default = min(room // 2, _LARGEST_DEFAULT) if volume.f_blocks else _LARGEST_DEFAULT
         self._has_set_limit = False
         self._lock = threading.Lock()
         self._credit = self._epoch = 0

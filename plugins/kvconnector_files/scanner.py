@@ -29,16 +29,18 @@ class Scanner:
         self._running: Future[None] | None = None
         self._heartbeat, self._heartbeat_since = (0, 0), 0.0
         self._looked_at_drafts = -math.inf
+        self._outdated_scan: int | None = None
 
     def start_if_due(self, root: int, limit: int, now: int) -> None:
         """Start a scan well before the eviction list runs out, or if a writer has died. `now` is the file system's."""
         state = self._ledger.last
-        is_due = state.added - state.added_at_scan > limit // _SCANS_IN_LIMIT
-        if not is_due and time.monotonic() - self._looked_at_drafts > _BETWEEN_LOOKS_AT_DRAFTS:
+        if time.monotonic() - self._looked_at_drafts > _BETWEEN_LOOKS_AT_DRAFTS:
             self._looked_at_drafts = time.monotonic()
             with suppress(OSError):
-                is_due = bool(drafts.inspect(root, now)[1])
-        if is_due:
+                for name in drafts.inspect(root, now)[1]:
+                    self._outdated_scan = state.scan  # only a new one can tell how much room the draft held
+                    drafts.delete(root, name)
+        if state.scan == self._outdated_scan or state.added - state.added_at_scan > limit // _SCANS_IN_LIMIT:
             self._start(state)
 
     def await_next(self, root: int, last: int, deadline: float) -> None:

@@ -3,7 +3,6 @@
 import errno
 import itertools
 import os
-import shutil
 import subprocess
 import time
 from contextlib import ExitStack
@@ -158,7 +157,7 @@ def test_limit_is_shared_and_can_be_lowered(folder, monkeypatch, caplog):
             assert [connector.save(chain(2, name), engine.ids).blocks for name in names] == [2] * len(names)
             return backend_of(connector).health().capacity_bytes
 
-    assert save([0]) == min(shutil.disk_usage(folder.data).total // 2, 1 << 40)
+    save([0])
     assert save(range(1, 12), files_size="32m") == 32 * MIB
     assert save([12]) == save([13], files_size="8m", allow_shrink=False) == 32 * MIB
     assert len(folder.packs()) == 14 and not caplog.messages
@@ -230,7 +229,7 @@ def test_files_of_others_are_neither_counted_nor_deleted_and_no_link_is_followed
     with engine.connect(files_size="8m") as connector:
         for name in range(12):
             connector.save(chain(1, name), engine.ids)
-        settle(connector)
+            settle(connector)
         # An admin moves a folder away, with packs that are listed for eviction, and leaves a link.
         bucket = min(folder.packs(), key=lambda path: path.stat().st_mtime_ns).parent
         bucket.rename(base / "elsewhere")
@@ -246,7 +245,7 @@ def test_files_of_others_are_neither_counted_nor_deleted_and_no_link_is_followed
         others += [link, *(base / "elsewhere").iterdir()]
         for name in range(12, 30):
             assert connector.save(chain(1, name), engine.ids).reason is None
-        settle(connector)
+            settle(connector)  # a scan beside saves may leave the count too high until the next
         assert connector.clear()
         assert counted_bytes(connector) == 0
     assert [path for path in others if not path.exists()] == []
@@ -282,6 +281,18 @@ def test_volume_that_fills_before_the_limit_evicts_and_warns_once(small_volume, 
     (warning,) = caplog.messages
     assert "is full below KVC_FILES_SIZE" in warning
     assert "lower KVC_FILES_SIZE" in cli("doctor").out
+
+
+def test_default_limit_is_half_of_the_room_that_others_leave(small_volume, monkeypatch, caplog):
+    monkeypatch.delenv("KVC_FILES_SIZE")
+    (small_volume.data / "other").write_bytes(bytes(4 * MIB))
+    for first in (0, 8):
+        with (engine := large_engine(1)).connect() as connector:
+            for name in range(first, first + 8):
+                assert connector.save(chain(1, name), engine.ids).blocks == 1
+                settle(connector)
+            assert backend_of(connector).health().capacity_bytes == pytest.approx(4 * MIB, rel=0.01)
+    assert caplog.messages == []
 
 
 def test_quota_that_evicting_does_not_help_spares_the_stored_blocks(mount):
