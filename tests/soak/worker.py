@@ -63,7 +63,7 @@ class Worker:
         if self.conditions.writes_behind and self.watched:
             _count_pooled_threads(rows[-1])
         if "s3" in self.settings["backend"]:
-            os.environ["AWS_POOL_IDLE_TIMEOUT"] = "1s"  # by default a spare connection outlasts the stage
+            sizes.keep_few_connections()
             self._connect(rows).close()  # obstore's first request starts an event loop, which the process keeps
         before = _held()
         while self._serve(orders, callers, rows) == "reconnect":
