@@ -87,7 +87,6 @@ def write_behind(settings, tier):
 def leftovers(mounts, settings):
     """Yield what killed and paused processes left behind in files that nobody harmed."""
     dram, disk = mounts["dram"] / "store", mounts["disk"] / "store"
-    time.sleep(settings.get("prefetch_timeout", 0))  # an awaited save's hold is meant to outlive its process that long
     Engine().connect(**settings | {"backend": "local", "timeout": HUNG}).close()  # any writer clears up after the dead
     for folder in (dram, disk):
         if (verdict := query(folder, "PRAGMA integrity_check")) != [("ok",)]:

@@ -167,7 +167,9 @@ BUGS = (
         "A copy sends its buffer in the wrong order",
         "valkey",
         "wrong bytes",
-        {"written = read.only(_usable(read))": "read.table = read.table[::-1].copy()\nwritten = read.only(_usable(read))"},
+        {
+            "written = read.only(_usable(read))": "written = read.only(_usable(read))\nwritten.table = read.table[::-1]"
+        },
     ),
     Bug(
         "A pack's keys are not compared",

@@ -77,7 +77,7 @@ class Caller:
         return [loaded.reason, saved.reason]
 
     def _save(self, connector, turn, prefix, ids, start):
-        """Return the last save's result. Small steps, as in decoding, make packs to merge and backlog entries to join."""
+        """Return the last save's result. Small steps, as in decoding, make packs to merge and saves to join."""
         awaited, steps = False, ()
         if self._worker.conditions.writes_behind:
             pick = random.Random(turn.table)

@@ -20,6 +20,8 @@ from tests.soak.worker import HUNG, Conditions
 from tests.soak.workload import TIMEOUT
 
 _TICK = 0.03
+# Forks and commands have the workers' timeout too, or one answer that never comes would hold up a stage.
+_TIMEOUTS = {"KVC_TIMEOUT": TIMEOUT, "KVC_PREFETCH_TIMEOUT": TIMEOUT}
 _WALK_TICKS = 5  # between two walks of a shared folder, which take a while
 _FATAL = ("crash", "too slow", "no hits")  # no stage can go on after these
 # The master gives up on a dead holder, and on a lease, sooner than by default, so that more faults fit in.
@@ -47,7 +49,7 @@ class Stage:
     pause: float = 3.0  # the longest pause or outage. This outlasts every deadline, and a writer's patience for a lock
     slack: float = 1.0  # seconds by which a call may outlast its deadline
     harms_files: bool = False
-    store: type[shared.SharedFaults] | None = None  # a shared tier. Only its blocks count toward `loads`
+    store: type[shared.SharedFaults] | None = None  # a shared tier, which serves `loads` after each kind of fault
 
 
 _PROCESSES = {"kill_worker": 8, "pause_worker": 6, "fork": 2, "clear": 1, "reconnect": 1, "clear_command": 1}
@@ -76,7 +78,7 @@ def _long(name, store, weights, loads):
 
 
 def _short(name, store, weights):
-    return Stage(name, Mode.BRIEF, _sharing(store), weights, 3_000, 0, 0.08, pause=0.4, slack=60.0, store=store)
+    return Stage(name, Mode.BRIEF, _sharing(store), weights, 2_000, 0, 0.08, pause=0.4, slack=60.0, store=store)
 
 
 def _sharing(store):
@@ -132,9 +134,9 @@ def run(stage, rules, folder):
     with ExitStack() as stack:
         mounts = {tier: stack.enter_context(tmpfs(folder / tier)) for tier in audit.CAPS}
         server = stack.enter_context(_server(stage, folder / "server"))
-        variables = server.environment if server else {}
+        variables = (server.environment if server else {}) | (_TIMEOUTS if stage.store else {})
         (folder / "env").write_text("".join(f"{name}={value}\n" for name, value in variables.items()))
-        common = {"env_file": folder / "env"} | ({"prefetch_timeout": TIMEOUT} if stage.store else {})
+        common = {"env_file": folder / "env"}
         for tier, cap in audit.CAPS.items():
             common |= {f"{tier}_dir": mounts[tier] / "store", f"{tier}_size": cap}
         settings = [
@@ -204,6 +206,8 @@ class _Run:
             self._outcome.log = ledger.read("log")
         if self._is_over():
             return
+        if stage.store:  # an awaited save's hold is meant to outlive its process for KVC_PREFETCH_TIMEOUT
+            time.sleep(TIMEOUT)
         findings = [*([] if stage.harms_files else audit.leftovers(self._mounts, settings)), *audit.recovery(settings)]
         if stage.store:
             findings += audit.write_behind(settings, stage.store.tier)
@@ -214,10 +218,13 @@ class _Run:
 
     def _torment(self):
         stage, crew, chooser, done, next_fault = self._stage, self._crew, self._chooser, self._outcome.faults, 0
+        goal = stage.loads
         while not self._is_over():
             lacking = [kind for kind in stage.weights if not done[kind]]
             loads = self._count_hits() if stage.store else crew.loads
-            if loads >= max(stage.loads, bool(stage.store)) and done.total() >= stage.faults and not lacking:
+            if stage.store and (lacking or not loads):
+                goal = loads + max(1, stage.loads)
+            if loads >= goal and done.total() >= stage.faults and not lacking:
                 return
             if crew.now() >= next_fault and loads:
                 if self._inject(kind := self._draw_for_store(lacking) if stage.store else self._draw(lacking)):
@@ -236,7 +243,7 @@ class _Run:
         """Do no damage in the first third, nor until every other fault has come, so that none may be found so long."""
         stage, done = self._stage, self._outcome.faults.total()
         harmless = [kind for kind in stage.weights if kind not in _HARMS]
-        is_early = bool(harmless) and (done < stage.faults / 3 or not _HARMS.issuperset(lacking))
+        is_early = bool(harmless) and (done < stage.faults / 3 or not (_HARMS | set(ORDERS)).issuperset(lacking))
         kinds = harmless if is_early else list(stage.weights)
         if not (first := [kind for kind in kinds if kind in lacking]):
             first = self._chooser.choices(kinds, [stage.weights[kind] for kind in kinds])

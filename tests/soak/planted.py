@@ -38,6 +38,7 @@ def copy(root, to):
     for name in (*_PRODUCT, "tests"):
         shutil.copytree(root / name, to / name, ignore=shutil.ignore_patterns("vllm", "sglang", "fastdeploy", "format"))
     shutil.copy(root / "pyproject.toml", to)
+    (to / ".venv-servers").symlink_to(root / ".venv-servers")
     return to
 
 

@@ -1,6 +1,7 @@
 """The shared stores, each with the faults that it adds to those of every stage."""
 
 import errno
+import glob
 import itertools
 import os
 import random
@@ -21,7 +22,7 @@ _HARMED = 6  # objects at a time
 
 
 class SharedFaults(Faults):
-    """What can befall any store. A subclass has `running`, and `_names`, `_read`, `_write` and `_delete` for objects."""
+    """The faults of any store. A subclass has `running`, and `_names`, `_read`, `_write` and `_delete`."""
 
     tier = ""
 
@@ -153,7 +154,10 @@ class Bucket(SharedFaults):
         return self._for_a_while(_STORE, partial(vars(self._server.proxy).update, faults), self._server.proxy.reset)
 
     def _names(self):
-        return self._server.names()
+        """MinIO has a folder for each object. Its own listing would keep the campaign waiting for a second."""
+        return sorted(
+            glob.glob(f"{s3_server.PREFIX}/*/*/*", root_dir=self._server.folder / "data" / self._server.bucket)
+        )
 
     def _read(self, name):
         return self._server.read(name)
