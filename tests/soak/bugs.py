@@ -167,9 +167,7 @@ BUGS = (
         "A copy sends its buffer in the wrong order",
         "valkey",
         "wrong bytes",
-        {
-            "written = read.only(_usable(read))": "written = read.only(_usable(read))\nwritten.table = read.table[::-1]"
-        },
+        {"read.only(_usable(read))": "read.only(_usable(read))\nwritten.table = read.table[::-1].copy()"},
     ),
     Bug(
         "A pack's keys are not compared",
