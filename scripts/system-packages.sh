@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Usage: scripts/system-packages.sh [more Debian packages]
-# Installs what the tests need and this machine lacks: Mooncake's libraries, iproute2, etcd, and a Valkey or Redis server.
+# Installs what the tests need and this machine lacks: Mooncake's libraries, libfuse, iproute2, etcd, and a Valkey or Redis server.
 set -euo pipefail
 PATH=$PATH:/usr/sbin:/sbin
 
@@ -8,7 +8,7 @@ has() { command -v "$1" >/dev/null; }
 libraries=$(ldconfig -p 2>/dev/null || true)
 
 missing=()
-for pair in libibverbs.so.1:libibverbs1 libnuma.so.1:libnuma1 libcurl.so.4:libcurl4; do
+for pair in libibverbs.so.1:libibverbs1 libnuma.so.1:libnuma1 libcurl.so.4:libcurl4 libfuse3.so.3:libfuse3-3; do
   [[ $libraries == *"${pair%:*} "* ]] || missing+=("${pair#*:}")
 done
 has ip || missing+=(iproute2)
@@ -26,7 +26,7 @@ done
 
 if ! has apt-get; then
   echo "The tests need what Debian calls: ${missing[*]}" >&2
-  echo "Install this system's equivalents. On Fedora: dnf install libibverbs numactl-libs libcurl iproute util-linux etcd valkey" >&2
+  echo "Install this system's equivalents. On Fedora: dnf install libibverbs numactl-libs libcurl fuse3-libs iproute util-linux etcd valkey" >&2
   exit 1
 fi
 as_root=()

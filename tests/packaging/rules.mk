@@ -38,13 +38,14 @@ test-lowest: test-lowest-core test-lowest-transformers
 
 test-lowest-core: .venv-lowest/test.done wheels
 	scripts/system-packages.sh
+	scripts/servers.sh
 	scripts/test-wheel.sh .venv-lowest $(LOWEST_TESTS) $(ARGS)
 
 test-lowest-transformers: .venv-lowest-transformers/test.done wheels
 	scripts/test-wheel.sh .venv-lowest-transformers $(LOWEST_TRANSFORMERS_TESTS) $(ARGS)
 
 .venv-lowest/test.done: $(BUILD) scripts/lowest.sh
-	scripts/lowest.sh .venv-lowest $(OLDEST) bench mooncake-cpu plot testing torch
+	scripts/lowest.sh .venv-lowest $(OLDEST) bench mooncake-cpu plot s3 testing torch valkey
 	touch $@
 
 # transformers needs a later torch and safetensors than the core does, so it has an environment of its own.

@@ -67,7 +67,8 @@ class PackedBackend(Backend):
         """Store `data` so that a reader sees all of it or none, and return once any client can read it.
 
         Unless `replace` is set, raise `FileExistsError` if the name is taken. Raise an `OSError` with `errno.ENOSPC` if
-        there is no room. `data` is used again after this has returned, but not after it has raised.
+        there is no room, or `errno.EFBIG` if only a smaller object could ever fit. `data` is used again after this has
+        returned, but not after it has raised.
         """
 
     @abstractmethod

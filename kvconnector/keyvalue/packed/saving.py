@@ -21,8 +21,10 @@ def save(request: Request, chain: Chain, section: Section) -> bool:
             chain.walk(section)
             tries, reach = (0, section.reach) if section.reach > reach else (tries + 1, reach)
         except OSError as error:
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
                 raise
+            if error.errno == errno.EFBIG and (half := section.wanted[: len(section.wanted) // 2]):
+                save(request, chain, Section(section.start, half, section.packs, True, section.ends_in_damage))
             request.report(sorted(set(section.wanted).difference(section.found())), Status.FULL)
             return False
         else:
