@@ -32,6 +32,7 @@ WITH_SETTINGS = (
     "kvconnector_fastdeploy.launch",
     "kvconnector_mooncake.settings",
     "kvconnector_redis.settings",
+    "kvconnector_s3.settings",
 )
 OPERATORS = ("__add__", "__enter__")
 # Their constructors are private.

@@ -44,5 +44,5 @@ def test_links_lead_somewhere(page):
 
 
 def test_every_setting_is_documented():
-    documented = set(re.findall(r"`KVC_([A-Z_]+)`", (ROOT / "docs/settings.md").read_text()))
+    documented = set(re.findall(r"`KVC_([A-Z0-9_]+)`", (ROOT / "docs/settings.md").read_text()))
     assert documented == {name.upper() for name in Settings.model_fields}

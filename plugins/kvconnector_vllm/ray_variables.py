@@ -1,5 +1,6 @@
 """Has vLLM copy kvconnector's variables to the Ray actors of data-parallel engines, which inherit no others."""
 
+import os
 from collections.abc import Iterator
 from contextlib import suppress
 from importlib.metadata import entry_points
@@ -13,6 +14,11 @@ from kvconnector.settings import EnvSettings
 _OF_ONE_MACHINE = {
     "AS_DEVICE_ID",
     "AS_POD_NAME",
+    "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE",
+    "AWS_CONTAINER_CREDENTIALS_FULL_URI",
+    "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI",
+    "AWS_ROLE_ARN",
+    "AWS_WEB_IDENTITY_TOKEN_FILE",
     "KVC_DP_ID",
     "KVC_RANK",
     "LOCAL_RANK",
@@ -32,7 +38,10 @@ def forward_to_ray() -> None:
     for backend in entry_points(group="kvconnector.backends"):
         with suppress(Exception):  # foreign code. If it is the chosen backend, `connect` reports the error
             backend.load()
-    ray_env.DEFAULT_EXTRA_ENV_VARS.update(set(_variables(EnvSettings)) - _OF_ONE_MACHINE)
+    names = set(_variables(EnvSettings)) - _OF_ONE_MACHINE
+    if not os.environ.get("KVC_S3_URL"):  # then these keys are some other program's, and not ours to pass around
+        names = {name for name in names if not name.startswith("AWS_")}
+    ray_env.DEFAULT_EXTRA_ENV_VARS.update(names)
 
 
 def _variables(kind: type[EnvSettings]) -> Iterator[str]:

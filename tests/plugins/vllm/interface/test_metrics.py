@@ -110,6 +110,16 @@ def test_saves_beyond_the_queue_are_dropped_counted_and_unpinned(start, faults):
     assert 0 < publish(rig)("saves_dropped_total") == 300 - faults.calls["save"]
 
 
+def test_a_ranks_backlog_is_shown(start, monkeypatch, tmp_path):
+    monkeypatch.setattr("kvconnector.dispatch.feed._DELAY", 1000)
+    monkeypatch.setattr("kvconnector.dispatch.feed._OUTPUT_DELAY", 1000)
+    monkeypatch.setenv("KVC_BACKEND", "local,files")
+    monkeypatch.setenv("KVC_FILES_DIR", str(tmp_path / "shared"))
+    (rig := start()).run(TEXT)
+    read = publish(rig)
+    assert read("backlog_bytes", backend="files", rank="0") == read("bytes_total", operation="save") > 0
+
+
 def test_the_released_names_and_labels_are_kept(start):
     publish(start())
     ours = {name: each for name, each in REGISTRY._names_to_collectors.items() if name.startswith("vllm:kvconnector_")}
@@ -126,6 +136,8 @@ def test_the_released_names_and_labels_are_kept(start):
         "breaker_open": ("backend",),
         "gpu_path": ("device", "path", "rank"),
         "gpu_registered_bytes": ("device", "rank"),
+        "backlog_bytes": ("backend", "rank"),
+        "backlog_dropped_bytes": ("backend",),
         "audit_blocks": (),
         "audit_mismatches": (),
     }

@@ -29,3 +29,12 @@ def test_key_of_vllms_compilation_cache_stays_the_same():
     forward_to_ray()
     assert envs.compile_factors() == before
     assert not envs.VLLM_RAY_EXTRA_ENV_VARS_TO_COPY
+
+
+@pytest.mark.parametrize("uses_s3", [False, True])
+def test_aws_keys_are_copied_only_for_the_s3_backend_and_a_pods_role_never(monkeypatch, uses_s3):
+    monkeypatch.setattr(ray_env, "DEFAULT_EXTRA_ENV_VARS", set())
+    monkeypatch.setenv("KVC_S3_URL", "s3://bucket" * uses_s3)
+    forward_to_ray()
+    copied = ray_env.DEFAULT_EXTRA_ENV_VARS
+    assert ("AWS_SECRET_ACCESS_KEY" in copied, "AWS_WEB_IDENTITY_TOKEN_FILE" in copied) == (uses_s3, False)
