@@ -199,8 +199,8 @@ class Connector:
         Returns how many consecutive blocks every other client of some tier can now read. A slow shared tier behind that
         one gets them in the background. Pass `audit` for blocks that the engine has computed although they were stored.
         They are compared with the stored ones first, and replace them if any differs by more than rounding explains.
-        Pass `awaited` if a decode instance is waiting for the blocks, so that every tier gets them before this returns,
-        and keeps them until they are loaded. With KVC_ROLE=prefill every save is awaited.
+        Pass `awaited` if a decode instance is waiting for the blocks, so that every tier is written before this
+        returns, and keeps them until they are loaded. With KVC_ROLE=prefill every save is awaited.
         """
         return self._save(prefix, block_ids, start, timeout, audit, awaited).result()
 

@@ -41,7 +41,7 @@ class Backend(ABC):
     lookup_only = False
     """Set by the core before `__init__` when `connect` got layouts alone. Warm-up still saves and loads a block."""
 
-    _looks_up_shards_at_once = False  # after the first shard's answer, since a round trip takes long
+    _is_packed = False  # each round trip takes long and has a price, so lookups ask for little, and for shards at once
 
     def __init__(self, settings: Settings) -> None:
         """Open the store. Raise `ConfigError` for a wrong setting, and `BackendUnavailable` if it cannot be reached."""

@@ -46,14 +46,14 @@ class Backlog:
     def __len__(self) -> int:
         return len(self._entries)
 
-    def continues(self, job: GroupJob) -> bool:
+    def _continues(self, job: GroupJob) -> bool:
         """Say whether `job` adds to a recent save of the same request, which has seen to the chain's earlier blocks."""
         return job.start < job.length and self._ends.get(_link(job, job.start), (0.0, None))[0] > time.monotonic()
 
     def add(self, new: Entry) -> int:
         """Record a save, and return how many unsent bytes were dropped to make room."""
         job, entry = new.job, None
-        if self.continues(job):
+        if self._continues(job):
             entry, new.unchecked = self._ends.pop(_link(job, job.start))[1], 0
         if entry:
             self._keys += len(job.prefix.keys) - len(entry.job.prefix.keys)

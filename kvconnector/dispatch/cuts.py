@@ -41,8 +41,7 @@ class Unasked:
     """
 
     def __init__(self, jobs: Sequence[GroupJob], stops_early: bool) -> None:
-        ordered = sorted(jobs, key=lambda job: job.window_blocks is not None) if stops_early else jobs
-        self._places, self._stops_early = {job: job.pending() for job in ordered}, stops_early
+        self._places, self._stops_early = {job: job.pending() for job in jobs}, stops_early
         self._end = sys.maxsize
 
     def take(self) -> Iterator[tuple[GroupJob, Places]]:

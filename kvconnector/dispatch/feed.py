@@ -68,9 +68,8 @@ class Feed:
 
     def restore_head(self, job: GroupJob, sampled: Sampled | None) -> Operation[bool]:
         """Send at once what the tier lacks before `job.start`, and say whether that worked."""
-        with self._lock:
-            if not job.start or (self._backlog.continues(job) and not self._backlog):
-                return True
+        if not job.start:
+            return True
         lacking = yield from self._route.lacking(job, job.start, sampled)
         while lacking:
             wanted = first_slice(job, lacking)

@@ -90,7 +90,7 @@ class Fetcher:
         yield from tiers.read(self._route.target, "lookup", jobs, span.sampled)
         far = [job.lacking() for job in jobs]
         for source in self._route.sources if any(far) else ():
-            yield from tiers.read(source, "lookup", jobs, span.sampled, stops_early=True)
+            yield from tiers.find_cut(source, span, jobs)
         cut = span.restorable(jobs)
         return {given: rest & cuts.needed_at(job, cut) for given, job, rest in zip(span.jobs, jobs, far, strict=True)}
 

@@ -216,7 +216,7 @@ class GuardedBackend:
         def send_all() -> None:
             for work in unasked.take():
                 send(work)
-                if verb == "lookup" and self.backend_class._looks_up_shards_at_once:
+                if verb == "lookup" and self.backend_class._is_packed:
                     for_each(self._shards, unasked.take_rest(work[0]), partial(send, follows=True), _SHARDS_AT_ONCE)
                     return
 

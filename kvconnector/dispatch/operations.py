@@ -51,7 +51,10 @@ class Operations:
     def lookup(self, span: Span, counted: bool = True, stops_early: bool = True) -> Operation[int]:
         began = time.monotonic()
         for tier in self._tiers(span):
-            yield from self._steps.read(tier, "lookup", span.jobs, span.sampled, stops_early)
+            if stops_early:
+                yield from self._steps.find_cut(tier, span, span.jobs)
+            else:
+                yield from self._steps.read(tier, "lookup", span.jobs, span.sampled)
         cut = span.restorable(span.jobs)
         if counted:
             block_size = span.jobs[0].prefix.block_size
@@ -74,7 +77,7 @@ class Operations:
         if any(job.window_blocks for job in jobs):
             # Which blocks of a window group are needed depends on the cut, so that has to be found first.
             for tier in self._tiers(span):
-                yield from self._steps.read(tier, "lookup", jobs, span.sampled, stops_early=True)
+                yield from self._steps.find_cut(tier, span, jobs)
             goal = span.restorable(jobs)
             reason = cuts.first_failure(jobs, goal, reason)
             jobs = [job.only(cuts.needed_at(job, goal)) for job in jobs]

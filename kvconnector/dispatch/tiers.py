@@ -6,9 +6,11 @@ from dataclasses import dataclass, field, replace
 
 from kvconnector.backend.group_job import GroupJob, count_pending, count_unanswered
 from kvconnector.backend.request import Verb
+from kvconnector.dispatch import windows
 from kvconnector.dispatch.adoption import Adoptions, Sampled
 from kvconnector.dispatch.catalog import CatalogWriter
 from kvconnector.dispatch.guarded_backend import GuardedBackend, Operation, Step
+from kvconnector.dispatch.span import Span
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,13 @@ class Tiers:
                 yield from self.take(each)
                 if count_pending(jobs) == pending:
                     return
+
+    def find_cut(self, tier: GuardedBackend, span: Span, jobs: Sequence[GroupJob]) -> Operation[None]:
+        """Look up in one backend as much of `jobs` as it takes to tell their last cut."""
+        if tier is self.backends[-1] and tier.backend_class._is_packed and any(job.window_blocks for job in jobs):
+            yield from windows.look_up(tier, span, jobs)
+        else:
+            yield from self.read(tier, "lookup", jobs, span.sampled, stops_early=True)
 
     def take(self, step: Step) -> Operation[None]:
         """Take `step`, and add to the tier's catalog each scope for which it loaded or saved a block."""

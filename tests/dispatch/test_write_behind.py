@@ -280,3 +280,11 @@ def test_only_one_request_is_tried_in_each_pause_while_the_tier_is_down(far, eng
         with pytest.raises(AssertionError):
             eventually(lambda: sum(entry.failures for entry in list(feeding._backlog)) > 4, 0.2)
         assert waiting(connector) == 60
+
+
+def test_each_awaited_save_of_a_request_restores_the_head(far, engine):
+    with engine.connect() as connector:
+        for start in (0, 10):
+            far.objects.clear()
+            connector.save(chain(20).head(start + 10), engine.compute(chain(20)), start, awaited=True)
+            assert elsewhere(chain(20)) == start + 10

@@ -40,7 +40,7 @@ class PackedBackend(Backend):
     when the store fails.
     """
 
-    can_remove = lists_scopes = write_behind = _looks_up_shards_at_once = True
+    can_remove = lists_scopes = write_behind = _is_packed = True
 
     gets_in_flight = 16
     """How many objects one load may be reading at a time."""
@@ -102,11 +102,9 @@ class PackedBackend(Backend):
                 return
             gaps = set(self.__gaps.copy())
             doubted = [number for number, each in enumerate(sections) if gaps and chain.keys[each.start] in gaps]
-            walk, count = functools.partial(self.__walk, chain), 0
+            walk = functools.partial(self.__walk, chain, request)
             for count in search.complete_sections(sections, walk, last_first=request._follows, doubted=doubted):
                 request.report(request.wanted[: sum(len(section.wanted) for section in sections[:count])], Status.OK)
-            if count < len(sections):
-                request.report(sections[count].found(), Status.OK)
 
     def load(self, request: Request) -> None:
         def load(section: Section) -> bool:
@@ -120,7 +118,7 @@ class PackedBackend(Backend):
 
     def save(self, request: Request) -> None:
         with self.__using(request) as (chain, sections):
-            walk, stored = functools.partial(self.__walk, chain), len(sections)
+            walk, stored = functools.partial(self.__walk, chain, request), len(sections)
             if request.layout.window is None:
                 *_, stored = search.complete_sections(sections, walk)
             # The sections after the first gap are written unseen. The store refuses one that is there after all.
@@ -197,16 +195,21 @@ class PackedBackend(Backend):
             if self.__renewal and renews and not request.transient:
                 self.__renewal.record_use(chain, sections, request.parent)
 
-    def __walk(self, chain: Chain, sections: Sequence[Section]) -> None:
-        for_each(self.__pools["headers"], sections, chain.walk, _HEADERS_IN_FLIGHT)
+    def __walk(self, chain: Chain, request: Request, sections: Sequence[Section]) -> None:
+        for_each(self.__pools["headers"], sections, functools.partial(_find, chain, request), _HEADERS_IN_FLIGHT)
 
     def __look_at_each(self, request: Request, chain: Chain, sections: Sequence[Section]) -> None:
         def look(section: Section) -> bool:
-            chain.walk(section)
-            request.report(section.found(), Status.OK)
+            _find(chain, request, section)
             return request.layout.window is not None or section.is_complete()
 
         if request.layout.window is not None:  # its last blocks are those that a hit most often needs
             for_each(self.__pools["headers"], sections[::-1], look, _HEADERS_IN_FLIGHT)
         elif look(sections[0]):
             for_each(self.__pools["headers"], sections[1:], look, _HEADERS_IN_FLIGHT)
+
+
+def _find(chain: Chain, request: Request, section: Section) -> None:
+    """Report each pack's blocks as it is found, so that a walk which runs out of time still counts for them."""
+    wanted = set(section.wanted)
+    chain.walk(section, lambda pack, _: request.report([at for at in pack.stored if at in wanted], Status.OK), False)

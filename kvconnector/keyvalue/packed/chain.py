@@ -84,15 +84,17 @@ class Chain:
             at = end
         return sections
 
-    def walk(self, section: Section, read: Callable[[Pack, Reader], None] | None = None) -> None:
-        """Find the section's packs as far as its last wanted place. `read` may go on to read each one's blocks."""
+    def walk(
+        self, section: Section, visit: Callable[[Pack, Reader], None] | None = None, with_blocks: bool = True
+    ) -> None:
+        """Find the section's packs as far as its last wanted place. `visit` gets each, and may read its blocks."""
         section.packs, section.ends_in_damage = [], False
         try:
             while (start := section.reach) < section.end:
-                with self.folder.open(self.keys[start], section.end - start if read else 0) as reader:
+                with self.folder.open(self.keys[start], section.end - start if visit and with_blocks else 0) as reader:
                     pack = self.pack_at(start, reader.header)
-                    if read:
-                        read(pack, reader)
+                    if visit:
+                        visit(pack, reader)
                     section.packs.append(pack)
         except FileNotFoundError:
             pass

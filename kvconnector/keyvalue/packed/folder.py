@@ -55,8 +55,8 @@ class Draft:
 class Folder:
     """The packs under `name`, each called by the key of its first entry. `seconds` gives each request's timeout.
 
-    A pack's keys never change once it is written, except that `merge` adds some. So two writers that replace a pack at
-    once can lose only each other's filled holes, and never the way to the packs after it.
+    Only `merge` changes a pack's keys, and every entry that it adds or drops is in another pack too. So two writers
+    that replace a pack at once can lose only each other's filled holes, and never the way to the packs after it.
     """
 
     store: PackedBackend
@@ -107,21 +107,39 @@ class Folder:
                     added = True
             return self._write(draft, gather, True) if added or draft.checksums != old.checksums else old
 
-    def merge(self, headers: Sequence[Header]) -> Header | None:
-        """Replace the first of some consecutive packs by one with the blocks of all, unless any has changed.
+    def merge(self, parts: Sequence[tuple[Header, int]]) -> Header | None:
+        """Replace the first of some packs on one chain by a pack with so many leading entries of each.
 
-        The others stay until the store evicts them, as a reader may be on its way from the old first pack to them.
+        Returns None if that cannot be done now. The other packs stay until the store evicts them, as a reader may be on
+        its way to them from the old one.
         """
-        keys, first = [key for header in headers for key in header.keys], 0
+        if not all(self._branch_off(header, count) for header, count in parts if count < len(header.keys)):
+            return None
+        return self._join([(header, range(count)) for header, count in parts], replace=True)
+
+    def _branch_off(self, header: Header, first: int) -> bool:
+        """See to it that a pack's entries from `first` on, which are another chain's, are found without that pack."""
+        part, keys = [(header, range(first, len(header.keys)))], list(header.keys[first:])
+        try:
+            with self.open(keys[0], 0) as reader:
+                there = list(reader.header.keys[: len(keys)])
+        except FileNotFoundError:
+            return self._join(part, replace=False) is not None
+        return there == keys or (there == keys[: len(there)] and self._join(part, replace=True) is not None)
+
+    def _join(self, parts: Sequence[tuple[Header, range]], *, replace: bool) -> Header | None:
+        """Write a pack with some entries of each of others, unless one of those has changed."""
+        keys, first = [header.keys[entry] for header, entries in parts for entry in entries], 0
         with self._draft(keys, len(keys)) as draft:
-            for header in headers:
+            for header, entries in parts:
                 with self.open(header.keys[0]) as reader:
                     if reader.header.keys != header.keys:
                         return None
                     for number, entry in enumerate(reader.header.stored):
-                        draft.copy(first + entry, reader, number, reader.header.checksums[entry])
-                first += len(header.keys)
-            return self._write(draft, None, True)
+                        if entry in entries:
+                            draft.copy(first + entry - entries.start, reader, number, reader.header.checksums[entry])
+                first += len(entries)
+            return self._write(draft, None, replace)
 
     @contextmanager
     def _draft(self, keys: Sequence[bytes], blocks: int) -> Iterator[Draft]:

@@ -59,11 +59,11 @@ def _merge_small_packs(chain: Chain, section: Section) -> None:
     """Keep a section that grows by small saves to a few packs, as a reader finds each only through the one before.
 
     A pack that is longer than all after it is left alone, so a block is rewritten only a logarithmic number of times.
+    So is a first pack that goes on with another chain: it may be a system prompt, which each chain would take in turn.
     """
-    first = len(section.packs)
-    while first and (pack := section.packs[first - 1]).end - pack.start == len(pack.header.keys):
-        first -= 1
-    while (run := section.packs[first:]) and run[0].end - run[0].start > run[-1].end - run[0].end:
+    packs = section.packs
+    first = int(packs[0].end - packs[0].start < len(packs[0].header.keys))
+    while (run := packs[first:]) and run[0].end - run[0].start > run[-1].end - run[0].end:
         first += 1
-    if len(run) >= _PACKS_TO_MERGE and (header := chain.folder.merge([pack.header for pack in run])):
-        section.packs[first:] = [chain.pack_at(run[0].start, header)]
+    if len(run) >= _PACKS_TO_MERGE and (header := chain.folder.merge([(p.header, p.end - p.start) for p in run])):
+        packs[first:] = [chain.pack_at(run[0].start, header)]

@@ -232,3 +232,47 @@ def test_saves_from_any_start_on_any_branch_are_loaded_to_the_block(far, engine,
     for prefix, start in asked:
         expected = [*(key in stored for key in prefix.keys[start:]), False].index(False)
         assert engine.load(connector, prefix, start).blocks == expected
+
+
+def test_conversation_that_forks_at_every_turn_stays_in_few_packs_and_keeps_every_branch(far, monkeypatch):
+    monkeypatch.setattr(packs, "_SECTION_BYTES", 256 * 16384)
+    engine, said, branches = Engine(256), [], []
+    with engine.connect() as connector:
+        for turn in range(60):
+            said += [turn] * 3 * BLOCK
+            branches.append(kvc.Prefix.from_tokens(said + [1000 + turn] * 2 * BLOCK, BLOCK))  # dropped next turn
+            assert engine.save(connector, branches[-1], 3 * turn).blocks == 5
+            far.counted()
+            assert connector.lookup(branches[-1]) == 3 * turn + 5 and far.counted()["get"] < 10
+        assert [engine.load(connector, branch).blocks for branch in branches] == list(range(5, 183, 3))
+
+
+def test_lookup_that_fails_within_a_section_counts_the_packs_before(far, engine, connector):
+    def refuse(verb, name):
+        if name == second:
+            raise TimeoutError
+
+    for start, end in ((0, 5), (5, 7)):
+        engine.save(connector, chain(end), start)
+    second, far.before = far.name_of(connector, chain(7), 5), refuse
+    assert connector.lookup(chain(7)) == 5
+
+
+@pytest.mark.parametrize(
+    ("asked", "last_cut_of_one_shard", "found", "most"), [(128, 128, 128, 17), (100, 128, 40, 32), (128, 40, 40, 160)]
+)
+def test_window_groups_are_asked_only_for_the_last_cut(far, asked, last_cut_of_one_shard, found, most):
+    layouts = []
+    for number in range(8):
+        cuts = (40, last_cut_of_one_shard if number == 5 else 128)
+        for engine in (Engine(128, shard=str(number), window=4 * BLOCK), Engine(128, shard=str(number))):
+            held = [not engine.cache.layout.window or any(0 < cut - at <= 4 for cut in cuts) for at in range(128)]
+            table = [block if is_held else None for block, is_held in zip(engine.ids, held, strict=True)]
+            with engine.connect() as connector:
+                assert connector.save(chain(128), table).blocks == 128
+            layouts.append(engine.cache.layout)
+    with kvc.connect(MODEL, layouts) as scheduler:
+        far.counted()
+        assert (scheduler.lookup(chain(128, 1)), far.counted()) == (0, {"get": 1})
+        assert scheduler.lookup(forked(asked, 128)) == found
+        assert far.counted()["get"] <= most + 9 * (asked < 128)
