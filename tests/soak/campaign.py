@@ -224,9 +224,10 @@ class _Run:
             loads = self._count_hits() if stage.store else crew.loads
             if stage.store and (lacking or not loads):
                 goal = loads + max(1, stage.loads)
-            if loads >= goal and done.total() >= stage.faults and not lacking:
+            has_had_all = done.total() >= stage.faults and not lacking
+            if loads >= goal and has_had_all:
                 return
-            if crew.now() >= next_fault and loads:
+            if crew.now() >= next_fault and loads and not (stage.store and has_had_all):
                 if self._inject(kind := self._draw_for_store(lacking) if stage.store else self._draw(lacking)):
                     self._ledger.log(f"{crew.now():.6f} fault: {kind} {self._faults.target}")
                     next_fault = crew.now() + chooser.uniform(0, 2 * stage.pace)

@@ -18,7 +18,7 @@ from tests.soak.faults import Faults, tmpfs
 
 FILES_SIZE = 12 << 20
 _STORE = "store"  # it has one lasting fault at a time, as a server that is down takes no orders
-_HARMED = 6  # objects at a time
+_HARMED = 12  # objects at a time
 
 
 class SharedFaults(Faults):
