@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+from kvconnector.base.switch_interval import short_interval
 from kvconnector.base.threads import ThreadPool
 
 _T = TypeVar("_T")
@@ -28,7 +29,8 @@ def for_each(pool: ThreadPool, items: Sequence[_T], work: Callable[[_T], bool | 
                 item, running = waiting.pop(), running + 1
             goes_on: bool | None = False
             try:
-                goes_on = work(item)
+                with short_interval.working():
+                    goes_on = work(item)
             except BaseException as error:  # noqa: BLE001 - raised again on the caller's thread
                 errors.append(error)
             with changed:

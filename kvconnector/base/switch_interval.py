@@ -11,6 +11,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 _SHORT = 50e-6
+# Each thread that waits for the GIL wakes once in an interval. Dozens that do so every 50 µs can stall a process for
+# a second, so the interval grows with every so many threads that work in parallel.
+_THREADS_AT_SHORT = 2
 _ROUNDING = 0.5e-6  # Python rounds the interval down to whole microseconds
 
 
@@ -20,6 +23,7 @@ class _ShortInterval:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._holders: set[object] = set()
+        self._workers: set[object] = set()
         self._before = self._ours = 0.0
 
     @contextmanager
@@ -30,12 +34,24 @@ class _ShortInterval:
         finally:
             self.release(holder)
 
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """Count this thread as one of those that work in parallel, and may all want the GIL at once."""
+        with self._lock:
+            self._workers.add(worker := object())
+            self._adjust()
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._workers.discard(worker)
+                self._adjust()
+
     def hold(self, holder: object) -> None:
         with self._lock:
             if not self._holders:
-                self._before = sys.getswitchinterval()
-                sys.setswitchinterval(min(self._before, _SHORT) + _ROUNDING)
-                self._ours = sys.getswitchinterval()
+                self._before = self._ours = sys.getswitchinterval()
+                self._adjust()
             self._holders.add(holder)
 
     def release(self, holder: object) -> None:
@@ -47,8 +63,14 @@ class _ShortInterval:
 
     def after_fork(self) -> None:
         """Forget the parent's loads, which never end in the child."""
-        self._lock, self._holders = threading.Lock(), set()
+        self._lock, self._holders, self._workers = threading.Lock(), set(), set()
         self._restore()
+
+    def _adjust(self) -> None:
+        if sys.getswitchinterval() == self._ours:
+            short = _SHORT * max(1, len(self._workers) / _THREADS_AT_SHORT)
+            sys.setswitchinterval(min(self._before, short) + _ROUNDING)
+            self._ours = sys.getswitchinterval()
 
     def _restore(self) -> None:
         if sys.getswitchinterval() == self._ours:

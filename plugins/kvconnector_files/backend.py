@@ -45,7 +45,7 @@ class FilesBackend(PackedBackend):
         if not wait([opening := in_background(lambda: self._open(seconds))], seconds).done:
             raise BackendUnavailable(f"the file system of {str(settings.files_dir)!r} gave no answer in {seconds:g} s")
         self._quota = Quota(self._ledger, settings, opening.result())
-        self._scanner = Scanner(self._store, self._ledger, self._count_failed_scan)
+        self._scanner = Scanner(self._store, self._ledger, settings.timeout, self._count_failed_scan)
         self._writer = Writer(self._store, self._ledger, self._quota, self._scanner, self._count_full_volume)
         # Reading is mostly copying, and more threads than cores push each other's buffers out of the CPU's cache.
         self.gets_in_flight = max(2, min(self.gets_in_flight, len(os.sched_getaffinity(0))))

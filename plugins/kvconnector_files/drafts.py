@@ -9,7 +9,7 @@ import stat
 from contextlib import suppress
 
 from kvconnector_files import packs
-from kvconnector_files.errors import GONE, UNSUPPORTED, ignoring
+from kvconnector_files.errors import ABSENT, GONE, UNSUPPORTED, ignoring
 from kvconnector_files.store import DRAFTS, Store, draft_name, names_in, opened
 
 _NAME = re.compile(r"[0-9a-f]{24}-([0-9]{1,20})-([0-9]{1,5})")
@@ -96,9 +96,9 @@ class Draft:
 def inspect(root: int, now: int) -> tuple[int, list[str]]:
     """Return the bytes that the live drafts announce, and the names of those abandoned by the file system's `now`."""
     announced, abandoned = 0, []
-    for name in names_in(root, DRAFTS):
+    for name in names_in(root, DRAFTS, ABSENT):
         if match := _NAME.fullmatch(name):
-            with ignoring(*GONE):
+            with ignoring(*ABSENT):
                 changed = os.stat(f"{DRAFTS}/{name}", dir_fd=root, follow_symlinks=False).st_mtime_ns
                 if now - changed > int(match[2]) * 10**9:
                     abandoned.append(name)

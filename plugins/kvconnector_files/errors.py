@@ -7,7 +7,8 @@ from pathlib import Path
 
 from kvconnector import ConfigError
 
-GONE = (errno.ENOENT, errno.ESTALE, errno.ENOTDIR, errno.ELOOP)  # the last two: a link, which is never followed
+ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)  # the last two: a link, which is never followed
+GONE = (*ABSENT, errno.ESTALE)  # good enough for a miss, but a scan that trusted it could count too little
 TAKEN = (errno.EEXIST, errno.ENOTEMPTY)
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 UNSUPPORTED = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS)

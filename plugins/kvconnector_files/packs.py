@@ -37,20 +37,20 @@ def status(root: int, name: str) -> os.stat_result | None:
     return None
 
 
-def folders_in(root: int, folder: str) -> list[str]:
+def folders_in(root: int, folder: str, gone: tuple[int, ...] = GONE) -> list[str]:
     """Return the paths of the store's own folders in `folder`. Each ends in a slash, as `folder` does unless empty."""
-    with ignoring(*GONE), descended(root, folder) as parent:
+    with ignoring(*gone), descended(root, folder) as parent:
         pattern = _FOLDERS[folder.count("/")]
-        return [f"{folder}{name}/" for name in names_in(parent, ".") if re.fullmatch(pattern, name)]
+        return [f"{folder}{name}/" for name in names_in(parent, ".", gone) if re.fullmatch(pattern, name)]
     return []
 
 
-def packs_in(root: int, folder: str) -> Iterator[tuple[str, os.stat_result]]:
+def packs_in(root: int, folder: str, gone: tuple[int, ...] = GONE) -> Iterator[tuple[str, os.stat_result]]:
     """Yield the name and status of each pack in one of the deepest folders."""
-    with ignoring(*GONE), descended(root, folder) as parent:
-        for key in names_in(parent, "."):
+    with ignoring(*gone), descended(root, folder) as parent:
+        for key in names_in(parent, ".", gone):
             if _KEY.fullmatch(key) and key[:2] == folder[-3:-1]:
-                with ignoring(*GONE):
+                with ignoring(*gone):
                     if stat.S_ISREG((seen := os.stat(key, dir_fd=parent, follow_symlinks=False)).st_mode):
                         yield folder[:-3] + key, seen
 

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from kvconnector_files import drafts, eviction_list, packs
 from kvconnector_files.drafts import Draft
-from kvconnector_files.errors import NO_ROOM, ignoring
+from kvconnector_files.errors import ABSENT, NO_ROOM, ignoring
 from kvconnector_files.eviction_list import Entry
 from kvconnector_files.ledger import Ledger, State
 from kvconnector_files.store import Store
@@ -74,9 +74,9 @@ class Scan:
         """Yield a folder's folders or packs. One that fails is left out, or it could prevent all eviction."""
         try:
             if folder.count("/") < _PACK_DEPTH:
-                yield from packs.folders_in(self._root, folder)
+                yield from packs.folders_in(self._root, folder, ABSENT)
                 return
-            for name, seen in packs.packs_in(self._root, folder):
+            for name, seen in packs.packs_in(self._root, folder, ABSENT):
                 self._pack_bytes += packs.room_for(seen.st_size)
                 self._packs += 1
                 yield Entry(seen.st_mtime_ns, name)

@@ -23,9 +23,13 @@ _SHORTEST_POLL, _LONGEST_POLL = 0.002, 0.25
 class Scanner:
     """Runs scans on a background thread, as that of a large store takes longer than any save may."""
 
-    def __init__(self, store: Store, ledger: Ledger, on_failure: Callable[[BaseException], None]) -> None:
+    def __init__(
+        self, store: Store, ledger: Ledger, timeout: float, on_failure: Callable[[BaseException], None]
+    ) -> None:
         self._store, self._ledger, self._on_failure = store, ledger, on_failure
         self._lock, self._closed = threading.Lock(), threading.Event()
+        # A save waits for half of `timeout`. Were that too short to take over, no short-lived process ever would.
+        self._patience = min(_PATIENCE, timeout / 3)
         self._running: Future[None] | None = None
         self._heartbeat, self._heartbeat_since = (0, 0), 0.0
         self._looked_at_drafts = -math.inf
@@ -51,7 +55,7 @@ class Scanner:
                 time.sleep(min(pause, left))
             elif wait([running], min(_LONGEST_POLL, left)).done:
                 running.result()
-            pause = min(2 * pause, _LONGEST_POLL)
+            pause = min(2 * pause, _LONGEST_POLL, self._patience / 4)
 
     def finish(self, seconds: float) -> None:
         if running := self._running:
@@ -67,7 +71,7 @@ class Scanner:
                 return self._running
             if self._heartbeat != (heartbeat := (state.scan, state.heartbeat)):
                 self._heartbeat, self._heartbeat_since = heartbeat, time.monotonic()
-            if self._closed.is_set() or (state.heartbeat and time.monotonic() - self._heartbeat_since < _PATIENCE):
+            if self._closed.is_set() or (state.heartbeat and time.monotonic() - self._heartbeat_since < self._patience):
                 return None
             self._running = in_background(lambda: self._scan(state))
             return self._running

@@ -34,15 +34,15 @@ def opened(parent: int | None, path: str | Path, flags: int = os.O_PATH) -> Iter
         os.close(descriptor)
 
 
-def names_in(parent: int, path: str) -> list[str]:
-    """Return the names in a folder, and none if it is gone."""
+def names_in(parent: int, path: str, gone: tuple[int, ...] = GONE) -> list[str]:
+    """Return the names in a folder, and none if opening it fails with one of `gone`."""
     # A stale handle may mean that the folder was replaced. Opening it again tells.
     for codes in ((errno.ESTALE,), ()):
         with ignoring(*codes), ExitStack() as stack:
             try:
                 folder = stack.enter_context(opened(parent, path, os.O_RDONLY))
             except OSError as error:
-                if error.errno not in GONE:
+                if error.errno not in gone:
                     raise
                 break
             return os.listdir(folder)

@@ -2,9 +2,13 @@
 
 import sys
 import threading
+from contextlib import closing
 
 import pytest
 
+from kvconnector.base.parallel import for_each
+from kvconnector.base.switch_interval import short_interval
+from kvconnector.base.threads import ThreadPool
 from kvconnector.local.backend import LocalBackend
 from tests.support import Engine, chain, eventually, run
 
@@ -37,6 +41,17 @@ def test_it_is_short_until_the_last_load_has_ended(connector, monkeypatch):
     with pytest.raises(ValueError, match="block id"):
         connector.load(chain(1), [-1])
     assert sys.getswitchinterval() == USUAL
+
+
+def test_it_grows_with_the_threads_that_work_in_parallel(connector):
+    seen = []
+    together = threading.Barrier(32, lambda: seen.append(sys.getswitchinterval()), timeout=120)
+    with closing(ThreadPool("test", 32, 32)) as pool:
+        with short_interval.held():
+            for_each(pool, range(32), lambda _: together.wait() >= 0, 32)
+            seen.append(sys.getswitchinterval())
+        for_each(pool, range(32), lambda _: together.wait() >= 0, 32)
+    assert seen == pytest.approx([800e-6, 50e-6, USUAL])
 
 
 def test_an_interval_that_the_program_sets_during_a_load_stays(connector, monkeypatch):

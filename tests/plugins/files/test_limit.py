@@ -3,6 +3,7 @@
 import errno
 import itertools
 import os
+import re
 import subprocess
 import time
 from contextlib import ExitStack
@@ -11,6 +12,7 @@ import pytest
 
 from kvconnector_files import packs
 from kvconnector_files.drafts import Draft
+from kvconnector_files.ledger import State
 from kvconnector_files.scan import Scan
 from tests.plugins.files.server import running
 from tests.plugins.files.support import MIB, backend_of, counted_bytes, host, hosts, large_engine, settle, taken_bytes
@@ -222,6 +224,38 @@ def test_packs_that_are_written_during_a_scan_stay_counted(folder, monkeypatch):
             settle(scanning)
         assert late == [1, 1, 1]
         assert counted_bytes(scanning) == taken_bytes(folder)
+
+
+@pytest.mark.parametrize("call", ["open", "stat"])
+def test_scan_that_meets_stale_handles_does_not_lower_the_count(folder, monkeypatch, call):
+    engine, real = large_engine(1), getattr(os, call)
+
+    def stale(path, *arguments, **options):
+        if re.fullmatch("[0-9a-f]{2}|[0-9a-f]{64}", str(path)):  # the folder of some packs, or a pack
+            raise OSError(errno.ESTALE, "stale")
+        return real(path, *arguments, **options)
+
+    with engine.connect(files_size="64m") as connector:
+        for name in range(4):
+            connector.save(chain(1, name), engine.ids)
+        before, backend = counted_bytes(connector), backend_of(connector)
+        with monkeypatch.context() as patch:
+            patch.setattr(os, call, stale)
+            backend._scanner._scan(seen := backend._ledger.last)
+        assert backend._ledger.last.scan != seen.scan
+        assert counted_bytes(connector) == before
+
+
+def test_short_lived_processes_with_a_short_timeout_take_over_from_a_dead_scanner(folder):
+    def saves(name, **settings):
+        with (engine := large_engine(1)).connect(files_size="4m", **settings) as connector:
+            return connector.save(chain(1, name), engine.ids).blocks
+
+    assert all(map(saves, range(4)))
+    (ledger,) = folder.data.glob("*/ledger/*")
+    state = State(*map(int, ledger.name.split("-")))
+    ledger.rename(ledger.with_name(state._replace(cursor=MIB, heartbeat=1).name))  # and its list is used up
+    eventually(lambda: saves(4, timeout=1), 30)
 
 
 def test_files_of_others_are_neither_counted_nor_deleted_and_no_link_is_followed(folder, base):
