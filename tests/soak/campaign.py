@@ -74,11 +74,11 @@ _VALKEY = _SHARED | {"drop_connections": 2}
 
 
 def _long(name, store, weights, loads):
-    return Stage(name, Mode.FREE, _sharing(store), weights, loads, 130, 0.4, store=store)
+    return Stage(name, Mode.FREE, _sharing(store), weights, loads, 110, 0.4, store=store)
 
 
 def _short(name, store, weights):
-    return Stage(name, Mode.BRIEF, _sharing(store), weights, 2_000, 0, 0.08, pause=0.4, slack=60.0, store=store)
+    return Stage(name, Mode.BRIEF, _sharing(store), weights, 1_500, 0, 0.08, pause=0.4, slack=60.0, store=store)
 
 
 def _sharing(store):

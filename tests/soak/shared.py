@@ -1,7 +1,6 @@
 """The shared stores, each with the faults that it adds to those of every stage."""
 
 import errno
-import glob
 import itertools
 import os
 import random
@@ -154,10 +153,9 @@ class Bucket(SharedFaults):
         return self._for_a_while(_STORE, partial(vars(self._server.proxy).update, faults), self._server.proxy.reset)
 
     def _names(self):
-        """MinIO has a folder for each object. Its own listing would keep the campaign waiting for a second."""
-        return sorted(
-            glob.glob(f"{s3_server.PREFIX}/*/*/*", root_dir=self._server.folder / "data" / self._server.bucket)
-        )
+        """Return a few objects that were read just now. MinIO is slow to list them all, and to change many."""
+        read = [each.path for each in self._server.proxy.take() if (each.method, each.status) == ("GET", 206)]
+        return [path.split("/", 2)[2] for path in dict.fromkeys(reversed(read))][:5]
 
     def _read(self, name):
         return self._server.read(name)
