@@ -12,7 +12,6 @@ MIB = 1 << 20
 
 # Each host is forked from one process that has done the imports and has no threads.
 hosts = multiprocessing.get_context("forkserver")
-hosts.set_forkserver_preload(["kvconnector_files", "pytest", __name__])
 
 
 def large_engine(blocks=16, **options):
@@ -42,6 +41,7 @@ def taken_bytes(folder):
 @contextmanager
 def host(work, *arguments, user=None, groups=(), clock=0):
     """Run `work` in a process with this one's settings, a strict umask, and a clock that is `clock` seconds ahead."""
+    hosts.set_forkserver_preload(["kvconnector_files", "pytest", __name__])  # collecting tests/soak sets another list
     process = hosts.Process(target=_enter, args=(dict(os.environ), user, groups, clock, work, arguments))
     process.start()
     try:
