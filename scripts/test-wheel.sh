@@ -11,5 +11,6 @@ scripts/uv.sh pip install --quiet --python "$python" --no-deps --reinstall dist/
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 cp -r tests docs examples README.md pyproject.toml "$work"
+ln -s "$PWD/.venv-servers" "$work"
 cd "$work"
 env -u PYTHONPATH "$python" -m pytest "$@"
