@@ -53,7 +53,7 @@ def load(given):
     for store in given.store or STORES:
         with serving(store):
             for figure in copies.measure(rig, given.rounds, 1):
-                if "raw" in figure.ratio_of:
+                if "memmove" not in figure.ratio_of:
                     show(f"load, {store}", figure)
 
 
