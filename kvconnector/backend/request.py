@@ -208,6 +208,12 @@ class Request:
         """
         self._rest_in, self._rest = tier, work
 
+    def _seconds(self) -> float:
+        """Return the time limit for a call to the store. Raises `TimeoutError` if none is left."""
+        if not (seconds := self.remaining):
+            raise TimeoutError("the deadline has passed")
+        return seconds
+
     def _finish_here(self) -> None:
         """Do on this thread what `continue_in` has left."""
         while work := self._rest:

@@ -71,10 +71,8 @@ class Route:
             yield from self.tiers.read(source, "lookup", [here], sampled)
         return _usable(here)
 
-    def copy(
-        self, job: GroupJob, wanted: Places, sampled: Sampled | None, buffer: memoryview
-    ) -> Operation[tuple[Places, GroupJob]]:
-        """Copy `wanted` through `buffer`. Returns the places that the sources gave, and the job that saved them."""
+    def copy(self, job: GroupJob, wanted: Places, sampled: Sampled | None, buffer: memoryview) -> Operation[GroupJob]:
+        """Copy `wanted` through `buffer`. Returns the job that saved them, which wants only what the sources gave."""
         layout, listed, read = job.scope.layout, places.listed(wanted), job.as_copy(wanted)
         regions = np.array([[address_of(buffer), layout.block_bytes, layout.block_bytes]], dtype=np.int64)
         read.cache, read.start = PagedCache(layout, len(listed), regions, buffer), listed[0]
@@ -84,7 +82,7 @@ class Route:
             yield from self.tiers.read(source, "load", [read], sampled)
         written = read.only(_usable(read))
         yield from self.tiers.take(Step(self.target, "save", [written]))
-        return written.wanted, written
+        return written
 
 
 def _usable(job: GroupJob) -> Places:

@@ -77,7 +77,7 @@ class Feed:
                 buffer = memoryview(mmap.mmap(-1, size_of(job, wanted), flags=mmap.MAP_PRIVATE))
             except OSError:
                 return False
-            _, written = yield from self._route.copy(job, wanted, sampled, buffer)
+            written = yield from self._route.copy(job, wanted, sampled, buffer)
             lacking = lacking & ~wanted if written.done() == wanted else None
         return lacking is not None
 
@@ -183,7 +183,7 @@ class Feed:
                 if entry not in self._backlog:
                     return True
                 operation = self._route.copy(job, wanted, entry.sampled, buffer)
-                given, written = self._start(operation, self._timeout).result()
+                written = self._start(operation, self._timeout).result()
         except OSError:  # no memory could be mapped
             return False
         for tier, stored in written.tiers.items():
@@ -191,7 +191,7 @@ class Feed:
         # On a slow link, a smaller slice gets through before the deadline.
         factor = 0.5 if "timeout" in written.failures else 1.25
         self._slice_bytes = min(max(_LEAST_SLICE, int(self._slice_bytes * factor)), SLICE_BYTES)
-        lost = wanted & ~given | written.pending() & written.failures.get("full", 0)
+        lost = wanted & ~written.wanted | written.pending() & written.failures.get("full", 0)
         with self._lock:
             if lost and job.window_blocks is None:
                 lost = entry.unsent & -1 << places.first(lost) & ~written.done()

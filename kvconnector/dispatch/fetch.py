@@ -77,7 +77,7 @@ class Fetcher:
                     wanted, sampled = first_slice(job, rest), span.sampled and span.sampled.of_job(number)
                     with self._buffers.lend(size_of(job, wanted), gate.remaining) as buffer:
                         outcome = run(self._route.copy(job, wanted, sampled, buffer), timeout)
-                    if not outcome or outcome[1].done() != wanted:
+                    if not outcome or outcome.done() != wanted:
                         return
                     lacking[job] = rest & ~wanted
                     copied.append(replace(job.only(wanted), hint=hint, start=places.first(wanted)))

@@ -160,7 +160,7 @@ class KeyValueBackend(Backend):
 
     def remove(self, request: Request) -> None:
         for places in _slices(request.wanted):
-            self.delete(self.__names(request, places), _seconds(request))
+            self.delete(self.__names(request, places), request._seconds())
             request.report(places, Status.OK)
 
     @classmethod
@@ -267,7 +267,7 @@ class KeyValueBackend(Backend):
         found = {place for some in _slices(refused) for place in self.__stored(request, some)}
         gap = min(set(refused) - found, default=max(overtakers))
         for some in _slices([place for place in overtakers if place > gap]):
-            self.delete(self.__names(request, some), _seconds(request))
+            self.delete(self.__names(request, some), request._seconds())
         return sorted(left)
 
     def __names(self, request: Request, places: Sequence[int]) -> list[str]:
@@ -275,7 +275,7 @@ class KeyValueBackend(Backend):
         return [self.name_prefix + keys[place].hex() for place in places]
 
     def __stored(self, request: Request, places: Sequence[int]) -> list[int]:
-        answers = list(self.exists(self.__names(request, places), _seconds(request)))
+        answers = list(self.exists(self.__names(request, places), request._seconds()))
         if len(answers) != len(places):
             raise ValueError(f"`exists` gave {len(answers)} answers for {len(places)} names")
         return [place for place, found in zip(places, answers, strict=True) if found]
@@ -285,7 +285,7 @@ class KeyValueBackend(Backend):
         request, lacking = used.request, []
         for places in _slices(request.wanted):
             if self.__undeleted and (names := set(self.__undeleted.copy()).intersection(self.__names(request, places))):
-                self.delete(sorted(names), _seconds(request))
+                self.delete(sorted(names), request._seconds())
                 for name in names:
                     with suppress(ValueError):  # another save was quicker
                         self.__undeleted.remove(name)
@@ -294,7 +294,7 @@ class KeyValueBackend(Backend):
         return lacking
 
     def __move(self, method: Move, request: Request, batch: Batch) -> None:
-        batch.transfer(method, self.__names(request, batch.places), _seconds(request))
+        batch.transfer(method, self.__names(request, batch.places), request._seconds())
 
     def __unpack(self, used: _Use, batch: Batch) -> None:
         """Copy a batch to the engine, verifying it, and delete its damaged objects so that any save replaces them."""
@@ -313,7 +313,7 @@ class KeyValueBackend(Backend):
         if bad and self.can_remove:
             names = self.__names(request, bad)
             try:
-                self.delete(names, _seconds(request))
+                self.delete(names, request._seconds())
             except Exception as error:  # noqa: BLE001 - the store's client; the load itself can go on
                 self.__undeleted.extend(set(names).difference(self.__undeleted.copy()))
                 self.count_fault(
@@ -328,9 +328,3 @@ def _pack(request: Request, batch: Batch) -> None:
 
 def _slices(places: Sequence[int]) -> Iterator[Sequence[int]]:
     return (places[first : first + _LARGEST_PROBE] for first in range(0, len(places), _LARGEST_PROBE))
-
-
-def _seconds(request: Request) -> float:
-    if not (seconds := request.remaining):
-        raise TimeoutError("the deadline has passed")
-    return seconds

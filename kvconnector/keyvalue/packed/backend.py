@@ -175,14 +175,9 @@ class PackedBackend(Backend):
         self.__saving.close()
 
     def __chain(self, request: Request) -> Chain:
-        def seconds() -> float:
-            if not (remaining := request.remaining):
-                raise TimeoutError("the deadline has passed")
-            return remaining
-
         size = request.layout.block_bytes
         name = packs.scope_folder(request.namespace, request.scope, size)
-        folder = Folder(self, name, size, _compressed(request.description), self.__saving, seconds)
+        folder = Folder(self, name, size, _compressed(request.description), self.__saving, request._seconds)
         return Chain(folder, request.keys, request.first_block, request.whole_chain)
 
     @contextmanager
