@@ -236,7 +236,7 @@ class KeyValueBackend(Backend):
     def __save_concurrently(self, used: _Use, places: Sequence[int]) -> Sequence[int]:
         """Save with several batches in flight, and return the places that are left to save one batch at a time.
 
-        Where the store fills up, a later batch may have taken the room that an earlier one needed. It gives that back.
+        Where the store fills up, a later block may have taken the room that an earlier one needed. It gives that back.
         """
         request = used.request
         refused: list[int] = []
@@ -244,15 +244,16 @@ class KeyValueBackend(Backend):
         left = set(places)
 
         def finish(batch: Batch) -> bool:
-            if refused and self.can_remove:
-                overtakers.extend(batch.having(Status.OK))
-            else:
-                used.report(stored := batch.having(Status.OK))
-                left.difference_update(stored)
             if request.layout.window is None:
                 refused.extend(batch.having(Status.FULL))
             else:
                 request.report(batch.having(Status.FULL), Status.FULL)
+            stored = batch.having(Status.OK)
+            if refused and self.can_remove:
+                overtakers.extend(place for place in stored if place > refused[0])
+                stored = [place for place in stored if place < refused[0]]
+            used.report(stored)
+            left.difference_update(stored)
             return not refused
 
         size, put = request.layout.block_bytes, functools.partial(self.__move, self.put, request)

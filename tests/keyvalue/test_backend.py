@@ -429,6 +429,26 @@ def test_a_batch_that_took_the_last_room_from_an_earlier_one_gives_it_back(backe
 
 
 @pytest.mark.parametrize("backend", [Concurrent], indirect=True)
+def test_a_block_that_took_the_last_room_from_an_earlier_one_in_its_batch_gives_it_back(backend, engine, connector):
+    names, refused = names_of(backend, engine, connector, 20), []
+    backend.values.clear()
+
+    def put(self, asked, buffers, seconds):
+        for name, buffer in zip(asked, buffers, strict=True):
+            if name == names[1] and not refused:
+                refused.append(name)
+            elif name in names[:3] and len(self.values) < 2:
+                yield from FirstWriteWins.put(self, [name], [buffer], seconds)
+                continue
+            yield Status.FULL
+
+    backend.put = put
+    saved = engine.save(connector, chain(20))
+    assert (saved.blocks, saved.reason) == (2, "full")
+    assert set(backend.values) == set(names[:2])
+
+
+@pytest.mark.parametrize("backend", [Concurrent], indirect=True)
 def test_a_refused_batch_that_another_writer_has_stored_costs_no_later_block(backend, engine, connector):
     names, overtaken, deleted = names_of(backend, engine, connector, 20), threading.Event(), []
     theirs = dict(backend.values)

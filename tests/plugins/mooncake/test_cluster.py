@@ -150,7 +150,8 @@ def test_a_tenant_at_its_quota_keeps_its_hits_and_hinders_no_other(network, tmp_
     small, large = (cluster.engine(MOONCAKE_TENANT_ID=name).connect(256 << 10) for name in ("small", "large"))
     client = children(small.process.pid)
     stored, reason = small.save(40)
-    assert (stored, reason) == (11, "full")
+    # 11 fit, but the master may refuse one of them while another batch is in flight.
+    assert (stored, reason) in ((10, "full"), (11, "full"))
     assert [small.save(2, name)[1] for name in range(1, 6)] == ["full"] * 5
     assert small.load(40) == (stored, "miss")
     assert large.save(40) == large.load(40) == (40, None)
