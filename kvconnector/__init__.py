@@ -3,6 +3,7 @@
 from kvconnector.backend.result import Transfer
 from kvconnector.base.errors import BackendUnavailable, ConfigError
 from kvconnector.connector import Connector, Prefetch, connect
+from kvconnector.dispatch.watch.follower import Watch
 from kvconnector.keys.identity import ModelIdentity
 from kvconnector.keys.layout import Layout
 from kvconnector.keys.media import Media
@@ -20,5 +21,6 @@ __all__ = [
     "Prefetch",
     "Prefix",
     "Transfer",
+    "Watch",
     "connect",
 ]

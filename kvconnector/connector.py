@@ -23,6 +23,8 @@ from kvconnector.dispatch import cuts
 from kvconnector.dispatch.model_scopes import ModelScopes
 from kvconnector.dispatch.runner import Call, Session
 from kvconnector.dispatch.span import Span
+from kvconnector.dispatch.watch.follower import Watch
+from kvconnector.engine import Change
 from kvconnector.keys.identity import ModelIdentity
 from kvconnector.keys.layout import Layout
 from kvconnector.keys.prefix import Prefix
@@ -252,6 +254,16 @@ class Connector:
                 return found
             time.sleep(min(pause, left))
             pause = min(2 * pause, _LONGEST_POLL)
+
+    def watch(self, report: Callable[[Sequence[Change]], None]) -> Watch:
+        """Start a `Watch`, which calls `report` on a thread of its own when a tier gains or loses followed blocks.
+
+        It sees what any process does to the tiers of `local`, and no other backend. It follows the cache groups that
+        have no window, in blocks of the first one's size, and leaves out those of another size. A block is reported as
+        stored in a tier only once until it is reported as removed, and only after the blocks before it. All are
+        reported as removed when the model changes, and when the watch or the connector is closed.
+        """
+        return self._session.watch(lambda: self._model_scopes, report)
 
     def clear(self) -> bool:
         """Remove every model's blocks in this namespace. Returns False if any backend could not."""

@@ -1,13 +1,31 @@
-"""What an engine plugin needs besides `connect`: to tell the commands how it makes keys, and to join its log."""
+"""What an engine plugin needs besides `connect`: to describe its keys, to inform a router, and to join its log."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from kvconnector.keys.prefix import Prefix
 from kvconnector.keys.scope import Scope
 from kvconnector.telemetry.engine_log import log_through
 
-__all__ = ["KeyRule", "KeyScheme", "RequestOptions", "log_through"]
+__all__ = ["Change", "KeyRule", "KeyScheme", "RequestOptions", "log_through"]
+
+
+@dataclass(frozen=True)
+class Change:
+    """Consecutive blocks that a `Watch` has seen one tier gain on every shard, or lose on any."""
+
+    tier: str
+    """`dram` or `disk`."""
+    is_stored: bool
+    names: Sequence[Hashable]
+    """The blocks' names, as given to `Watch.follow`."""
+    parent: Hashable | None
+    """The name of the block before them, or None at the start of a chain."""
+    details: Any
+    """What `describe` returned for some blocks that include these."""
+    offset: int
+    """How many of those blocks come before these."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
+from kvconnector.backend.change_feed import ChangeFeed
 from kvconnector.backend.inventory import Inventory
 from kvconnector.backend.request import Request
 from kvconnector.keys.scope import Scope
@@ -99,6 +100,10 @@ class Backend(ABC):
         The commands set `settings.backend` to this backend's name alone. Call `open_backend` when an open backend is
         needed: the core warms it up, and closes it afterwards. It raises `BackendUnavailable` if the store is down.
         """
+        return ()
+
+    def _change_feeds(self) -> Sequence[ChangeFeed]:
+        """Return a new feed for each tier that can tell what any process adds to it and removes from it."""
         return ()
 
     def drain(self, seconds: float) -> bool:

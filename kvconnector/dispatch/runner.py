@@ -6,7 +6,8 @@ import atexit
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
 from contextlib import suppress
 from functools import partial
@@ -21,8 +22,11 @@ from kvconnector.dispatch.copies import Route
 from kvconnector.dispatch.feed import Feed
 from kvconnector.dispatch.fetch import Fetcher
 from kvconnector.dispatch.guarded_backend import MAIN, GuardedBackend, Operation, Step, open_tiers
+from kvconnector.dispatch.model_scopes import ModelScopes
 from kvconnector.dispatch.operations import Operations
 from kvconnector.dispatch.tiers import Tiers
+from kvconnector.dispatch.watch.follower import Watch
+from kvconnector.engine import Change
 from kvconnector.memory import engine_lock
 from kvconnector.memory.gate import Gate
 from kvconnector.memory.mover import Mover
@@ -62,6 +66,7 @@ class Session:
         self._pools: dict[tuple[GuardedBackend, str, str], ThreadPool] = {}
         self.alarm = Alarm(tick=max(self._tiers[0].time_limit("lookup") / 2, _GRACE))
         self.live: set[Call[Any]] = set()
+        self._watches: weakref.WeakSet[Watch] = weakref.WeakSet()
         self.catalogs = {
             tier: CatalogWriter(tier, settings.timeout) for tier in self._tiers if not tier.backend_class.lists_scopes
         }
@@ -93,6 +98,13 @@ class Session:
         key = step.tier, part, (kind := step.kind)
         return self._pools.get(key) or self._pools.setdefault(key, ThreadPool(kind, *_POOLS[kind]))
 
+    def watch(self, model: Callable[[], ModelScopes], report: Callable[[Sequence[Change]], None]) -> Watch:
+        self._check_usable()
+        with self._lock:
+            self._check_usable()
+            self._watches.add(watch := Watch(self._tiers, model, report))
+        return watch
+
     def clear(self) -> bool:
         self._check_usable()
         for feed in self.feeds.values():
@@ -114,6 +126,8 @@ class Session:
                 return
             self._closed = True
         atexit.unregister(self.close)
+        for watch in list(self._watches):
+            watch._end(0.1 * seconds)
         for call in sorted(self.live.copy(), key=lambda call: not call.is_hint):
             if not call.is_copy:
                 call.end_by(0 if call.is_hint else began + 0.5 * seconds)

@@ -14,6 +14,7 @@ from kvconnector.local import staging
 from kvconnector.local.access import Access, Verb
 from kvconnector.local.blocks import Blocks, clock_of, scope_id, wanted_places, within
 from kvconnector.local.capacity import Wish
+from kvconnector.local.change_feed import JournalFeed
 from kvconnector.local.claims import record
 from kvconnector.local.disk.store import Disk
 from kvconnector.local.dram.allocation import Evict
@@ -203,6 +204,10 @@ class LocalBackend(Backend):
             return False  # the failed tier may hold a claim by another digest
         # The claim is recorded even in an empty store, because an engine of an older release may be about to fill it.
         return record([tier.folder for tier in tiers], claims) and any(seen)
+
+    def _change_feeds(self) -> list[JournalFeed]:
+        tiers: list[RecoveringStore[Any]] = [self._dram, self._disk]
+        return [JournalFeed(tier) for tier in tiers if tier.enabled]
 
     def _open_disk(self, folder: Folder) -> int:
         """Open the disk tier, and return its folder's id. If the disk hangs, it is left to open in the background."""

@@ -19,7 +19,7 @@ import kvconnector as kvc
 from kvconnector.backend import printable
 from kvconnector.engine import log_through
 from kvconnector.settings import Settings
-from kvconnector_sglang import adapters, extra_config, guards, hits, model_config, updates
+from kvconnector_sglang import adapters, extra_config, guards, hits, kv_events, model_config, updates
 from kvconnector_sglang.key_scheme import page_prefix, text_config
 from kvconnector_sglang.pools import Pool
 from kvconnector_sglang.updates import UnnamedWeightsError, Weights
@@ -44,7 +44,14 @@ class KVConnectorStorage(HiCacheStorage):
         self._config = storage_config
         # What every rank would log alike is logged by this one alone.
         self._is_first_rank = not (storage_config.tp_rank or storage_config.pp_rank or storage_config.attn_cp_rank)
-        if Settings.load().audit and self._is_first_rank:
+        settings = Settings.load()
+        self.publishes_kv_events = kv_events.are_wanted(storage_config, settings, self._is_first_rank)
+        # Where every rank holds the same pages, only the first saves them and learns their tokens.
+        self.kv_event_shard = storage_config.attn_cp_rank * storage_config.tp_size + storage_config.tp_rank
+        ranks = storage_config.attn_cp_size * storage_config.tp_size
+        self.kv_event_shard_count = 1 if storage_config.is_rank_replicated else ranks
+        self._events: kv_events.PageEvents | None = None
+        if settings.audit and self._is_first_rank:
             logger.warning("kvconnector ignores KVC_AUDIT, as only vLLM and transformers can audit hits: unset it")
         self._weights = Weights.of(updates.current_state())
         if get_model().delete_ckpt_after_loading:
@@ -112,6 +119,12 @@ class KVConnectorStorage(HiCacheStorage):
     def batch_set_v2(self, transfers: list[Any], extra_info: Any = None) -> dict[str, list[bool]]:
         return self._move_each("save", transfers, extra_info)
 
+    def pending_kv_events(self) -> int:
+        return 0 if self._events is None else len(self._events)
+
+    def take_kv_events(self) -> list[Any]:
+        return [] if self._events is None else self._events.take()
+
     def get_stats(self) -> Any:
         """Return the pages and GiB/s of each transfer since the last call, for SGLang's own metrics."""
         loads, saves = ([kept.popleft() for _ in range(len(kept))] for kept in self._samples.values())
@@ -152,6 +165,9 @@ class KVConnectorStorage(HiCacheStorage):
             )
         self._moved.discard(name)
         self._connectors[name] = self._store.with_cache(pool.cache, model=self._weights.model)
+        if self.publishes_kv_events and self._events is None and pool.cache.layout.window is None:
+            connector = self._store.with_cache(pool.cache.layout, model=self._weights.model)
+            self._events = kv_events.PageEvents(name, connector, self.mem_pool_host.page_size)
 
     def _connector(self, name: str, moves_pages: bool = False) -> kvc.Connector | None:
         """Return the pool's connector, or None if its pages must be neither loaded nor saved.
@@ -188,6 +204,8 @@ class KVConnectorStorage(HiCacheStorage):
             name: self._store.with_cache(pool.cache, model=weights.model) for name, pool in self._pools.items()
         }
         self._weights = weights
+        if self._events is not None:
+            self._events.connector.switch_model(weights.model)
         return True
 
     def _warn_once(self, reason: str) -> None:
@@ -214,6 +232,8 @@ class KVConnectorStorage(HiCacheStorage):
         """Stand in for the host pool's `clear`, which SGLang calls in a flush, once it has stopped all transfers."""
         self._clear_host()
         updates.note_flush()
+        if self._events is not None:  # a flush tells the router that all blocks are cleared
+            self._events.watch.repeat()
 
     def _prefix(self, keys: Sequence[str], extra_info: Any = None) -> kvc.Prefix:
         return page_prefix(keys, self.mem_pool_host.page_size, getattr(extra_info, "prefix_keys", None))
@@ -245,6 +265,8 @@ class KVConnectorStorage(HiCacheStorage):
                 move = connector.load if verb == "load" else connector.save
                 count = move(self._prefix(keys, extra_info), pages).blocks
             count = count if self._is_in_place(name) else 0
+            if self._events is not None and name == self._events.pool:
+                self._events.follow(keys, (getattr(extra_info, "extra_info", None) or {}).get("kv_event_metadata", {}))
         if count and name == _KV:
             size = count * pool.cache.layout.block_bytes
             self._samples[verb].append((count, size / 2**30 / (time.perf_counter() - began)))

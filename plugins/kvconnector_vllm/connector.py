@@ -114,6 +114,9 @@ class KVConnectorPlugin(KVConnectorBase_V1, SupportsHMA):
     def has_pending_push_work(self) -> bool:
         return bool(self._scheduler.jobs) or self._scheduler.store.awaits_workers
 
+    def take_events(self) -> list[Any]:
+        return self._scheduler.kv_events.take() if self._scheduler.kv_events else []
+
     def reset_cache(self) -> bool:
         self._scheduler.weights.reset()
         return True

@@ -1,5 +1,5 @@
-.PHONY: bench bench-vllm bench-scheduler bench-mooncake bench-shared
-bench: bench-vllm bench-scheduler bench-sglang bench-mooncake bench-shared
+.PHONY: bench bench-vllm bench-scheduler bench-mooncake bench-shared bench-events
+bench: bench-vllm bench-scheduler bench-sglang bench-mooncake bench-shared bench-events
 
 VLLM_REQUIREMENTS := tests/plugins/vllm/requirements
 
@@ -18,6 +18,9 @@ bench-mooncake: .venv/test.done
 bench-shared: .venv/test.done
 	scripts/servers.sh
 	$(BIN)/python -m tests.benchmarks.shared_tiers $(ARGS)
+
+bench-events: .venv/test.done
+	$(BIN)/python -m tests.benchmarks.router_events $(ARGS)
 
 # Parts of vLLM ask for the version of a distribution named vllm, which this build goes without.
 .venv-peers/bench.done: $(BUILD) $(wildcard $(VLLM_REQUIREMENTS)/*.txt) tests/benchmarks/overrides.txt

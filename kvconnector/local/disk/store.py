@@ -218,7 +218,7 @@ class Disk:
         while sum(segments.values()) > most_bytes or len(segments) > 2 * _MOST_SEGMENTS:
             oldest = min(segments)
             self._path(oldest).unlink(missing_ok=True)
-            txn.run("DELETE FROM runs WHERE serial < :end", end=(oldest + 1) * _SPAN)
+            runs.remove_before(txn, (oldest + 1) * _SPAN)
             txn.run("DELETE FROM segments WHERE id = :id", id=oldest)
             del segments[oldest]
             if not segments:

@@ -9,7 +9,7 @@ import numpy as np
 
 from kvconnector.local.blocks import SECTION_BLOCKS, Blocks
 from kvconnector.local.entries import Entries, Span, among, counted_up, spans, stretches
-from kvconnector.local.index import tables
+from kvconnector.local.index import journal, tables
 from kvconnector.local.index.database import Damaged, Transaction
 from kvconnector.local.index.run import COLUMNS, CRC, KEY_BYTES, POSITION, Run, unpack_positions
 from kvconnector.local.index.tables import column
@@ -79,6 +79,7 @@ def add(txn: Transaction, blocks: Blocks, new: Sequence[Run], after: int | None)
     appended to it, so that a chain that is copied in small batches still has long runs.
     """
     tables.add_scope(txn, blocks)
+    journal.note_added(txn, new)
     if after is not None and new[0].lead:
         for earlier in select(txn, OVERLAPPING, spans=[(after, after + 1)]):
             if earlier.end == after + 1 and (both := earlier.extended(new[0])):
@@ -120,7 +121,15 @@ def remove(txn: Transaction, serials: Int64s) -> list[Run]:
             (removed if bisect_right(cuts, part.serial) % 2 else kept).append(part)
     _delete(txn, touched)
     _insert(txn, kept)
+    journal.note_removed(txn, serials)
     return removed
+
+
+def remove_before(txn: Transaction, end: int) -> None:
+    """Delete the runs that begin before the serial number `end`."""
+    if journal.is_followed(txn):
+        journal.note_removed(txn, serials_of(txn, "SELECT * FROM runs WHERE serial < :end", end=end))
+    txn.run("DELETE FROM runs WHERE serial < :end", end=end)
 
 
 def still_there(txn: Transaction, serials: Int64s) -> Mask:

@@ -35,6 +35,8 @@ CREATE TABLE runs (
 );
 CREATE INDEX runs_by_scope ON runs (scope);
 CREATE INDEX runs_by_section ON runs (section) WHERE section IS NOT NULL;
+CREATE TABLE journal (start INTEGER PRIMARY KEY, topics BLOB NOT NULL);
+INSERT INTO counters VALUES ('journal', 0), ('journal limit', 0);
 """
 _DRAM_RUNS = """
 CREATE INDEX runs_by_rank ON runs (rank, used) WHERE leases = 0 AND holds = 0;

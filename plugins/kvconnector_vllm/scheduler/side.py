@@ -20,6 +20,7 @@ from kvconnector_vllm.messages import Step
 from kvconnector_vllm.scheduler.finder import Finder
 from kvconnector_vllm.scheduler.jobs import Jobs
 from kvconnector_vllm.scheduler.key_inputs import KeyInputsReader
+from kvconnector_vllm.scheduler.kv_events import KVEvents
 from kvconnector_vllm.scheduler.loads_in_flight import LoadsInFlight
 from kvconnector_vllm.scheduler.provenance import Provenance
 from kvconnector_vllm.scheduler.request_state import RequestState
@@ -61,6 +62,7 @@ class SchedulerSide:
         self._step = self._saves_from_step = 0
         self._has_deferred = self._flushes_metrics = False
         self._local_is_empty, self._local_is_stale = True, False
+        self.kv_events: KVEvents | None = None
 
     def bind(self, blocks: Any) -> None:
         """Attach to vLLM's `KVCacheManager`, which is `blocks`."""
@@ -71,6 +73,8 @@ class SchedulerSide:
         self._waiting = Waiting(self._finder.look_up)
         self._loads = LoadsInFlight(blocks, self._groups, self.store.settings.timeout)
         self._provenance = Provenance(blocks, self._groups, self._tracked.get)
+        if blocks.block_pool.enable_kv_cache_events:
+            self.kv_events = KVEvents(self.store, self._groups, blocks)
         reset = blocks.reset_prefix_cache
 
         # vLLM refuses to reset its prefix cache while any block is allocated, and has no hook before a reset. An engine
@@ -81,6 +85,8 @@ class SchedulerSide:
                 if emptied := bool(reset()):
                     self._local_is_empty, self._local_is_stale = True, False
                     self._provenance.clear()
+                    if self.kv_events:
+                        self.kv_events.note_reset()
             return emptied
 
         blocks.reset_prefix_cache = reset_despite_saves
@@ -91,6 +97,8 @@ class SchedulerSide:
             request, may_load=extra_config.looks_up(self._config)
         )
         self._waiting.add(tracked)
+        if self.kv_events:
+            self.kv_events.note_arrival()
         if self._key_inputs.is_slow(request):
             tracked.pending_inputs = self._readers.submit(self._key_inputs.make, request)
         else:
@@ -150,6 +158,8 @@ class SchedulerSide:
             self.jobs.load(tracked, tracked.local + external)
         else:
             self._prefilling[tracked] = None
+        if self.kv_events:
+            self.kv_events.follow(tracked)
         self._waiting.remove(tracked)
 
     def plan(self, output: Any) -> Step:
@@ -208,6 +218,8 @@ class SchedulerSide:
         if tracked.has_run and (answered or tracked.saves_from_step <= self._step) and self.store.connector:
             settled = min(request.num_computed_tokens - request.num_in_flight_tokens, request.num_tokens - 1)
             self.jobs.save(tracked, settled, last=True)
+        if self.kv_events and tracked.has_run:  # a generated block matters to a router only for the next turn
+            self.kv_events.follow(tracked)
         if answered:
             stored = tracked.restorable if tracked.failed_from >= tracked.restorable else 0
             tracked.marks = self._role.response_marks(request, stored)
@@ -228,6 +240,8 @@ class SchedulerSide:
         self._readers.shutdown(wait=False, cancel_futures=True)
         for tracked in self._tracked.values():
             tracked.leave_queue()
+        if self.kv_events:
+            self.kv_events.close()
         self.store.close()
 
     def _forget_weights(self) -> None:
