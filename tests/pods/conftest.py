@@ -14,6 +14,7 @@ import pytest
 
 import kvconnector
 from kvconnector.base import cgroups
+from tests.pods.kubelet import Kubelet
 from tests.support import ROOT, eventually
 
 PRELUDE = """
@@ -69,20 +70,22 @@ class Node:
 
     def start(self, *arguments, user=54321, groups=(), volumes=None, shm="1g", cgroup=None, **variables):
         """Start Python in a pod, with no variables but these."""
+        settings = {"user": user, "group": user, "groups": groups, "volumes": volumes or {}, "shm": shm}
+        return self.launch([sys.executable, "-u", *arguments], variables, cgroup=cgroup, **settings)
+
+    def launch(self, command, variables, *, unshare=(), folder="/", output=subprocess.PIPE, **settings):
+        """Start any command in a pod. `settings` go to `pod.enter`, and `unshare` is more of that program's words."""
         image = sorted({sys.base_prefix, sys.prefix, str(ROOT), str(Path(kvconnector.__file__).parents[1])})
         specification = {
             "root": tempfile.mkdtemp(dir=self._folder),
             "image": image,
-            "volumes": volumes or {},
-            "shm": shm,
-            "user": user,
-            "groups": groups,
-            "cgroup": cgroup,
+            "folder": folder,
+            **settings,
             "environment": {"PYTHONPATH": f"{ROOT}:{ROOT}/plugins", "KVC_TIMEOUT": "120", **variables},
         }
         launcher = [sys.executable, Path(__file__).with_name("pod.py"), json.dumps(specification, default=str)]
-        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-        pod = subprocess.Popen(["unshare", "--mount", *launcher, sys.executable, "-u", *arguments], text=True, **pipes)
+        pipes = {"stdin": subprocess.PIPE, "stdout": output, "stderr": output}
+        pod = subprocess.Popen(["unshare", "--mount", *unshare, *launcher, *command], text=True, **pipes)
         self._stack.enter_context(pod)
         self._stack.callback(pod.kill)
         return pod
@@ -121,3 +124,10 @@ def _removed(folder):
 def node(tmp_path):
     with ExitStack() as stack:
         yield Node(tmp_path, stack)
+
+
+@pytest.fixture
+def kubelet(node, store):
+    """Runs pods from manifests, on a node whose /dev/shm and /var/tmp are folders of this test."""
+    store["dram"].chmod(0o1777)
+    return Kubelet(node, {"/dev/shm": store["dram"], "/var/tmp": node.volume(0o1777)})
