@@ -68,6 +68,7 @@ def test_two_engines_share_a_hit_in_memory_that_counts_against_the_daemon_set(ku
     assert second.ask("save 3") == first.ask("load 3") == HIT
     successor = kubelet.run(agent_pod(**SIZES)).wait_until_started()
     assert second.ask("load 1") == HIT and arena_bytes(kubelet) == DRAM
+    assert successor.shared_memory < INDEX  # the pages stay with the cgroup that allocated them
     assert [pod.warnings for pod in (agent, successor, first.pod, second.pod)] == [[]] * 4
 
 

@@ -62,12 +62,12 @@ spec:
             - {name: OPENBLAS_NUM_THREADS, value: "1"}
           ports:
             - {name: metrics, containerPort: {{ .Values.metrics.port }}}
-          {{- /* The port opens once the arena is allocated. This allows five minutes, and a second for each 100 MiB. */}}
+          {{- /* The port opens once the arena is allocated. This allows five minutes, and a second for each 50 MiB. */}}
           startupProbe:
             httpGet: {path: /metrics, port: metrics}
             periodSeconds: 2
             timeoutSeconds: 10
-            failureThreshold: {{ add 150 (div $dram 200) }}
+            failureThreshold: {{ add 150 (div $dram 100) }}
           livenessProbe:
             httpGet: {path: /metrics, port: metrics}
             periodSeconds: 30
