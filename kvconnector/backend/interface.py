@@ -106,6 +106,13 @@ class Backend(ABC):
         """Return a new feed for each tier that can tell what any process adds to it and removes from it."""
         return ()
 
+    def _preallocate(self, size: int) -> bool | str:
+        """Take one step toward holding `size` bytes of this machine's memory, for `kvconnector node-agent`.
+
+        Returns True to be called again at once, or the reason if there is no room. Raises `OSError` if it is down.
+        """
+        return False
+
     def drain(self, seconds: float) -> bool:
         """Spend up to about `seconds` on background work before `close`, and return True to be called again."""
         return False

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from kvconnector.cli import clear, doctor, explain, stats, verify
+from kvconnector.cli import clear, doctor, explain, node_agent, stats, verify
 from kvconnector.cli.bench.command import bench
 from kvconnector.cli.replay.command import replay
 from kvconnector.telemetry.logs import printable
@@ -19,6 +19,7 @@ app.command()(verify.verify)
 app.command()(clear.clear)
 app.command()(bench)
 app.command()(replay)
+app.command("node-agent")(node_agent.node_agent)
 
 
 def _show_version(asked: bool) -> None:

@@ -209,6 +209,12 @@ class LocalBackend(Backend):
         tiers: list[RecoveringStore[Any]] = [self._dram, self._disk]
         return [JournalFeed(tier) for tier in tiers if tier.enabled]
 
+    def _preallocate(self, size: int) -> bool | str:
+        remaining = within(_OPEN_SECONDS)
+        progress = self._dram.attempt(lambda dram: dram.preallocate(size, remaining), remaining)
+        raise_if_all_down(self._dram)
+        return progress or False
+
     def _open_disk(self, folder: Folder) -> int:
         """Open the disk tier, and return its folder's id. If the disk hangs, it is left to open in the background."""
         resolved = [folder]

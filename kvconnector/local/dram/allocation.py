@@ -66,7 +66,7 @@ class SlotSearch:
     def run(self) -> None:
         """Add to `found` as many of the slots that it lacks as can be had."""
         self._take_free_space()
-        if self.lacking and self._grow(self.lacking * self.slot):
+        if self.lacking and self.grow(self.lacking * self.slot):
             self._take_free_space()
         if self.evict is Evict.NONE or self.slot > tables.counter(self.txn, "end"):
             return
@@ -89,7 +89,8 @@ class SlotSearch:
     def _take_free_space(self) -> None:
         self.found += space.take(self.txn, self.slot, self.lacking) if self.lacking > 0 else []
 
-    def _grow(self, wanted: int) -> bool:
+    def grow(self, wanted: int) -> bool:
+        """Add about `wanted` bytes of free space to the arena, and say whether any were added."""
         end = tables.counter(self.txn, "end")
         wanted = wanted + -(end + wanted) % HUGE_PAGE
         allowed = min(wanted, tables.counter(self.txn, "capacity") - end) // PAGE * PAGE

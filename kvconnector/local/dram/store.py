@@ -39,6 +39,7 @@ from kvconnector.memory.kernel import Int64s, Mask
 from kvconnector.telemetry.logs import logger
 
 _MOST_CUT = 16384  # runs that one transaction drops to shrink the arena
+_PREALLOCATED_AT_ONCE = 16 << 20  # engines' saves wait for each step
 
 
 class Written(NamedTuple):
@@ -203,6 +204,20 @@ class Dram:
         ):
             with self._writing(remaining):
                 pass
+
+    def preallocate(self, size: int, remaining: Clock) -> bool | str:
+        """Take one step toward an arena of `size` bytes. Returns False once it is there, or why there is no room."""
+        with self.database.reading(remaining) as txn:
+            if min(tables.counter(txn, "end"), self._arena.size) >= size // PAGE * PAGE:
+                return False
+        with self._writing(remaining) as (txn, _):
+            # An engine that opened a new store at the same moment may have recorded its default size last.
+            tables.set_counter(txn, "capacity", max(size, tables.counter(txn, "capacity")))
+            wanted = min(_PREALLOCATED_AT_ONCE, size - tables.counter(txn, "end"))
+            slots = SlotSearch(txn, self._arena, PAGE, np.empty(0, np.int64), 0, Evict.NONE, self._disk, 0)
+            if wanted <= 0 or slots.grow(wanted):
+                return True
+        return f"the dram tier stays at {self._arena.size >> 20} MiB, as {self._lack_of_room()}"
 
     def _reserve(self, access: Access, places: Int64s, evict: Evict, remaining: Clock) -> tuple[_Reserved, bool]:
         """Reserve slots for leading `places`. Also says whether a block that is not on the disk yet stopped that."""
