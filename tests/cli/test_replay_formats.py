@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from kvconnector.cli.replay import records, trace
+from kvconnector.cli.replay import json_items, trace
 
 
 @pytest.fixture
@@ -113,7 +113,7 @@ def test_bailians_ids_stand_for_sixteen_tokens_wherever_those_are(replay):
     ("line", "cause"),
     [
         ({"text_input": "Hello"}, "prompt as text_input"),
-        ({"messages": []}, "prompt as messages"),
+        ({"messages": [{"role": "user", "content": "Hello"}]}, "need a tokenizer: give --model"),
         ({"block_size": 64, "requests": []}, "Weka"),
         ({"schema": "dynamo.agentic_mooncake", "version": 2}, "agentic"),
         (row([1], wait_for=["earlier"]), "agentic"),
@@ -129,7 +129,7 @@ def test_a_line_that_cannot_be_replayed_is_refused_with_the_cause(replay, line, 
 @pytest.mark.parametrize(
     ("module", "limit", "most", "words"),
     [
-        (records, "MAX_LINES", 3, "2 lines"),
+        (json_items, "MAX_LINES", 3, "2 lines"),
         (trace, "MAX_BLOCKS", 6, "5 blocks"),
         (trace, "MAX_DISTINCT_BLOCKS", 3, "2 different blocks"),
     ],
@@ -146,8 +146,8 @@ def test_a_huge_file_or_answer_is_refused_before_it_is_read(cli, replay, tmp_pat
     rows = [row([1], session_id="a", output_length=10**30), row([2], session_id="a")]
     assert replay(rows, "--trace-format", "mooncake-delta").fails_with("line 2 of", "16,777,216 tokens")
     with (path := tmp_path / "trace").open("r+") as file:
-        file.truncate(records.MAX_BYTES + 1)
+        file.truncate(json_items.MAX_BYTES + 1)
     assert cli("replay", path).fails_with("1 GiB of text")
     path.write_bytes(gzip.compress(b"          \n" * 1000))
-    monkeypatch.setattr(records, "MAX_BYTES", 5000)
+    monkeypatch.setattr(json_items, "MAX_BYTES", 5000)
     assert cli("replay", path).fails_with("1 GiB of text")

@@ -1,5 +1,6 @@
 """Implements `kvconnector replay`, which prints the hit rate that a trace would get with each amount of memory."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
@@ -8,7 +9,7 @@ import typer
 
 from kvconnector.base import units
 from kvconnector.cli import terminal
-from kvconnector.cli.replay import caches, chart, runs, sizes
+from kvconnector.cli.replay import caches, chart, prompt_hits, runs, sizes
 from kvconnector.cli.replay import trace as traces
 from kvconnector.settings import parse_size
 from kvconnector.telemetry.logs import printable
@@ -17,7 +18,9 @@ _MOST = 1 << 40
 
 
 def replay(
-    trace: Annotated[Path, typer.Argument(help="Mooncake, AIPerf, Dynamo or Qwen-Bailian JSON Lines, or gzipped.")],
+    trace: Annotated[
+        Path, typer.Argument(help="A KVC_TRACE_FILE, OpenAI chat requests, ShareGPT, or a Mooncake-like trace.")
+    ],
     capacity_blocks: Annotated[
         list[int] | None, typer.Option(min=1, max=_MOST, help="A capacity to try, or several. By default, a range.")
     ] = None,
@@ -26,15 +29,20 @@ def replay(
     ] = None,
     policy: Annotated[list[str] | None, typer.Option(help=f"One or several of {', '.join(caches.POLICIES)}.")] = None,
     model: Annotated[
-        str | None, typer.Option(help="A folder, a Hub id or a shape of `bench`, for sizes in GiB.")
+        str | None,
+        typer.Option(help="A folder, a Hub id or a shape of `bench`, for sizes in GiB. Chats need its tokenizer."),
     ] = None,
     bytes_per_token: Annotated[str | None, typer.Option(help="In place of --model: a size, such as 128KiB.")] = None,
     block_tokens: Annotated[
-        int | None, typer.Option(min=1, max=1 << 24, help="The tokens that one id stands for. Usually 512.")
+        int | None,
+        typer.Option(min=1, max=1 << 24, help="The tokens that one id stands for. Usually 512, and 16 for chats."),
     ] = None,
     trace_format: Annotated[
         traces.Format | None, typer.Option(help="Whether a session's turn holds its whole prompt, or what it adds.")
     ] = None,
+    conversations: Annotated[
+        int, typer.Option(min=1, max=_MOST, help="How many conversations of a ShareGPT file go on at once.")
+    ] = traces.CONVERSATIONS,
     queue: Annotated[
         int | None, typer.Option(min=1, help="Also replay over a disk, with so many queued requests prefetched.")
     ] = None,
@@ -60,33 +68,34 @@ def replay(
             "--capacity needs the size of a token: add --model or --bytes-per-token, or use --capacity-blocks"
         )
     capacity_bytes = {text: _size("--capacity", text) for text in capacity or ()}
-    with terminal.progress("Reading"):
-        read = traces.read(trace, block_tokens, trace_format)
+    with terminal.progress("Reading", os.path.getsize(trace) if os.path.isfile(trace) else None) as advance:
+        read = traces.read(trace, block_tokens, trace_format, model, conversations, advance)
     chains, block_tokens, distinct = read.chains, read.block_tokens, read.distinct_blocks
     block_bytes = token_bytes and token_bytes * block_tokens
     capacities = [*(capacity_blocks or ()), *(_in_blocks(*size, block_bytes or 1) for size in capacity_bytes.items())]
-    blocks = sum(map(len, chains))
+    blocks = sum(read.prompt_blocks)
     tried = [(name, size) for name in policies for size in dict.fromkeys(capacities or _range_up_to(distinct))]
     report: dict[str, Any] = {
         "requests": len(chains),
         "blocks": blocks,
         "block_tokens": block_tokens,
         "bytes_per_token": token_bytes,
-        "ceiling": 1 - distinct / blocks,
+        "ceiling": prompt_hits.ceiling(read),
         "results": [],
         "notes": [*read.notes, *(token.notes if token else ())],
     }
     passes = sum(3 if queue and name in caches.LOCAL_POLICIES else 1 for name, _ in tried)
     with terminal.progress("Replaying", passes * len(chains)) as advance:
         for name, size in tried:
-            result = {
+            result: dict[str, Any] = {
                 "policy": name,
                 "capacity_blocks": size,
-                "hit_rate": runs.hit_rate(chains, caches.make(name, size, chains, block_tokens), advance),
+                "hit_rate": prompt_hits.hit_rate(read, caches.make(name, size, chains, block_tokens), advance),
                 "capacity_gib": block_bytes and size * block_bytes / 2**30,
             }
             if queue and name in caches.LOCAL_POLICIES:
                 result |= runs.with_queue(chains, name, size, block_tokens, disk_blocks or distinct, queue, advance)
+                result["hit_rate_with_disk"] = prompt_hits.rescaled(read, result["hit_rate_with_disk"])
             report["results"].append(result)
     if as_json:
         terminal.print_json(report)

@@ -1,25 +1,21 @@
-"""Reads the lines of a trace, plain or gzipped, in the spellings of Mooncake, AIPerf, Dynamo and Qwen-Bailian."""
+"""Reads the requests of a trace: chats, or ids in the spellings of Mooncake, AIPerf, Dynamo and Qwen-Bailian."""
 
-import gzip
-import io
-import json
 import math
-import os
 import re
-import zlib
 from array import array
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
+from kvconnector.base import units
+from kvconnector.cli.replay import chats, json_items
+from kvconnector.cli.replay.tokens import Tokenizer
 from kvconnector.keys.prefix import MAX_TOKENS
 
-MAX_LINES = 1 << 21
-MAX_BYTES = 1 << 30
-_MAX_LINE_BYTES = 16 << 20
+_CHAT_BLOCK_TOKENS = 16
 _MOONCAKE_BLOCK_TOKENS = 512
 _BAILIAN_BLOCK_TOKENS = 16
 _WHOLE_NUMBER = re.compile(r"\s*([+-]?[0-9]{1,100})(?:\.0*)?\s*")
@@ -31,7 +27,8 @@ class Record:
     """One request as its line gives it. `ids` has one entry for each `block_tokens` of its `tokens`.
 
     `time` is its arrival, and `delay` how long after its session's previous request it comes. `is_from_aiperf`
-    says that the line has a field which AIPerf's generator of sessions writes.
+    says that the line has a field which AIPerf's generator of sessions writes. `output_ids` are those of the
+    blocks that its answer fills, where they are known. `is_turn` says that its line is a whole conversation.
     """
 
     line: int
@@ -43,57 +40,58 @@ class Record:
     time: float | None
     delay: float | None
     is_from_aiperf: bool
+    output_ids: Sequence[int] = ()
+    is_turn: bool = False
 
 
-def read(path: Path, block_tokens: int | None) -> Iterator[Record]:
-    """Yield the requests in `path`, in file order. `block_tokens` is None to go by the trace's format.
+class Reader:
+    """Iterates over the requests in `path`, in file order. `advance` is told how many bytes have been read.
 
-    Raises `ValueError` if the file cannot be read or is beyond a limit, or for a bad line, with its number.
+    `block_tokens` is None to go by the trace's format, and chats need a `model`. Raises `ValueError` if the file cannot
+    be read or is beyond a limit, or for a bad line, with its number.
     """
-    for number, line in _lines(path):
-        try:
-            if (fields := _request(_parse(line), block_tokens)) is not None:
-                yield _record(number, fields, block_tokens)
-        except ValueError as error:
-            raise ValueError(f"line {number} of {str(path)!r} {error}") from None
 
-
-def over_limit(path: Path, limit: str) -> ValueError:
-    return ValueError(f"{str(path)!r} is over the limit of {limit} for a trace: replay a part of it")
-
-
-def _lines(path: Path) -> Iterator[tuple[int, bytes]]:
-    number = size = 0
-    try:
-        with path.open("rb") as file:
-            stream: io.BufferedIOBase = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
-            stored = os.fstat(file.fileno()).st_size
-            while line := stream.readline(_MAX_LINE_BYTES + 3):
-                number, size = number + 1, size + len(line)
-                if number > MAX_LINES or max(size, stored) > MAX_BYTES:
-                    raise over_limit(path, f"{MAX_LINES:,} lines" if number > MAX_LINES else "1 GiB of text")
-                if len(line.removesuffix(b"\n").removesuffix(b"\r")) > _MAX_LINE_BYTES:
-                    raise ValueError(f"line {number} of {str(path)!r} is over the 16 MiB limit for one request")
-                if line := line.removeprefix(b"\xef\xbb\xbf").strip():
-                    yield number, line
-    except (EOFError, gzip.BadGzipFile, zlib.error):
-        raise ValueError(f"{str(path)!r} is cut short or damaged after line {number}: copy it again") from None
-    except OSError as error:
-        raise ValueError(f"the trace {str(path)!r} cannot be read: {error.strerror}") from None
-
-
-def _parse(line: bytes) -> dict[str, Any]:
-    try:
-        fields = json.loads(line.decode())
-    except UnicodeDecodeError:
-        raise ValueError("is not UTF-8 text: save the trace as UTF-8") from None
-    except (RecursionError, ValueError):
-        fields = None
-    if not isinstance(fields, dict):
-        raise ValueError(
-            'is not a JSON object: write one request a line, as {"input_length": 1030, "hash_ids": [7, 8, 9]}'
+    def __init__(
+        self, path: Path, block_tokens: int | None, model: str | None, advance: Callable[[float], None]
+    ) -> None:
+        self._items, self._block_tokens, self._tokenizer = (
+            json_items.Items(path, advance),
+            block_tokens,
+            Tokenizer(model),
         )
-    return fields
+        self._torn = self._with_media = self._unanswered = 0
+
+    def __iter__(self) -> Iterator[Record]:
+        for fields in self._items:
+            try:
+                yield from self._records(fields, self._items.number)
+            except ValueError as error:
+                raise ValueError(f"{self._items.place} {error}") from None
+
+    def notes(self) -> Iterator[str]:
+        """Yield sentences on what the result leaves out."""
+        if self._torn:
+            yield f"Left out: {units.counted(self._torn, 'line')} that an engine had not finished writing."
+        if self._unanswered:
+            yield "Chat requests hold no answer, so an answer counts as a miss in the next turn, which can hit it."
+        if self._with_media:
+            yield f"In {units.counted(self._with_media, 'request')}, each image or other media counts as a few tokens."
+
+    def _records(self, fields: Any, line: int) -> Iterator[Record]:
+        if fields is json_items.TORN:
+            self._torn += 1
+        elif not isinstance(fields, dict):
+            raise ValueError(
+                'is not a JSON object: write one request a line, as {"input_length": 1030, "hash_ids": [7, 8, 9]}'
+            )
+        elif chat := chats.of(fields):
+            size, is_turn = self._block_tokens or _CHAT_BLOCK_TOKENS, chat.is_conversation
+            self._with_media, self._unanswered = self._with_media + chat.has_media, self._unanswered + (not is_turn)
+            time = None if is_turn else _time(fields, "timestamp")
+            for prompt, answer in self._tokenizer.requests(chat, size):
+                yield Record(line, len(prompt) * size, 0, prompt, size, None, time, None, False, answer, is_turn)
+        elif (request := _request(fields, self._block_tokens)) is not None:
+            yield _record(line, request, self._block_tokens)
 
 
 def _request(fields: dict[str, Any], block_tokens: int | None) -> dict[str, Any] | None:
@@ -109,8 +107,8 @@ def _request(fields: dict[str, Any], block_tokens: int | None) -> dict[str, Any]
     if "hash_ids" not in fields:
         if "requests" in fields and "block_size" in fields:
             raise ValueError("is a whole conversation in Weka's format: write one request a line, with global hash_ids")
-        if name := next((name for name in ("text_input", "messages", "payload") if name in fields), None):
-            raise ValueError(f"gives its prompt as {name}, which replay cannot tokenize: use input_length and hash_ids")
+        if name := next((name for name in ("text_input", "payload", "prompt") if name in fields), None):
+            raise ValueError(f"gives its prompt as {name}, which replay cannot tokenize: use messages, or hash_ids")
     return fields
 
 
@@ -148,7 +146,8 @@ def _record(line: int, fields: dict[str, Any], block_tokens: int | None) -> Reco
     numbers = _ids(ids[: tokens // size])
     if tokens % size and len(ids) > len(numbers) and session is not None:  # only a later turn can complete this block
         numbers += _ids([ids[len(numbers)]])
-    return Record(line, tokens, generated, numbers, size, session, time, delay, "group_id" in fields)
+    output = _ids(listed) if isinstance(listed := fields.get("output_hash_ids"), list) and listed else ()
+    return Record(line, tokens, generated, numbers, size, session, time, delay, "group_id" in fields, output)
 
 
 def _ids(values: list[Any]) -> "array[int]":

@@ -1,7 +1,9 @@
 """Handles the sessions of a trace: when each turn arrives, and its whole prompt if its line has only what it adds."""
 
+import random
 from array import array
 from collections.abc import Iterator, Sequence
+from itertools import groupby, islice
 
 import xxhash
 
@@ -26,6 +28,18 @@ def arrival_times(records: Sequence[Record]) -> list[float] | None:
         if record.session is not None:
             latest[record.session] = times[-1]
     return times
+
+
+def interleaved(records: Sequence[Record], at_once: int) -> Iterator[Record]:
+    """Yield the next turn of one of `at_once` conversations, chosen at random. When one ends, another begins."""
+    waiting = (list(turns)[::-1] for _, turns in groupby(records, lambda record: record.line))
+    going_on, chooser = list(islice(waiting, at_once)), random.Random(0)
+    while going_on:
+        place = int(chooser.random() * len(going_on))
+        yield going_on[place].pop()
+        if not going_on[place]:
+            going_on[place] = going_on[-1]
+            going_on[-1:] = islice(waiting, 1)
 
 
 def later_turns(records: Sequence[Record]) -> Iterator[tuple[Record, Record]]:
