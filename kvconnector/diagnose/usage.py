@@ -18,6 +18,7 @@ class TierUsage:
     inventory: Inventory
     capacity: int | None
     blocks: Counter[Scope | None] = field(default_factory=Counter)
+    samples: dict[Scope, list[bytes]] = field(default_factory=dict)
     bytes: Counter[Scope | None] = field(default_factory=Counter)
 
     @classmethod
@@ -55,6 +56,11 @@ class Usage:
         if not usage.tiers and not usage.listed_in:
             usage.coverage.require_any(stores)
         return usage
+
+    def read_samples(self) -> None:
+        """Fill in each tier's `samples` of requests, from which hit rates are estimated."""
+        for tier in self.tiers:
+            tier.samples = tier.inventory._samples()
 
     @property
     def scopes(self) -> list[Scope]:

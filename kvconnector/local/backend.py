@@ -10,7 +10,7 @@ import numpy as np
 from kvconnector.backend import Backend, Inventory, Request, Scope, Status
 from kvconnector.base.errors import ConfigError
 from kvconnector.base.threads import in_background
-from kvconnector.local import staging
+from kvconnector.local import samples, staging
 from kvconnector.local.access import Access, Verb
 from kvconnector.local.blocks import Blocks, clock_of, scope_id, wanted_places, within
 from kvconnector.local.capacity import Wish
@@ -58,6 +58,7 @@ class LocalBackend(Backend):
         self._writeback = Writeback(self._dram, self._disk, stands=not self.lookup_only)
         self._reader = Reader(self._dram, self._disk, self._writeback)
         self._prefetcher = Prefetcher(self._dram, self._reader, self._writeback)
+        self._sampler = samples.Sampler(lambda: self._dram.folder, settings.eviction)
 
     def describe(self) -> str:
         return f"{self._dram.describe()}, {self._disk.describe()}"
@@ -98,6 +99,8 @@ class LocalBackend(Backend):
                 self._reader.read_disk(load, np.union1d(in_dram.places[~load.loaded[in_dram.places]], on_disk.places))
             self._end_load(load)
 
+        if self._dram.enabled:
+            self._sampler.note(request, is_load=True)
         rest = places[~load.loaded[places]]
         if not self._continue(request, load_the_rest if len(rest) else None):
             self._end_load(load)
@@ -130,6 +133,8 @@ class LocalBackend(Backend):
             self._dram.attempt(lambda dram: dram.hold(access, remaining), remaining)
         if not request.transient:
             self._writeback.note_access(access)
+        if self._dram.enabled:
+            self._sampler.note(request, is_load=False)
 
     def remove(self, request: Request) -> None:
         blocks, places, remaining = Blocks.of(request), wanted_places(request), clock_of(request)
@@ -175,6 +180,7 @@ class LocalBackend(Backend):
             disk.count_removal(remaining)
             return clear(disk)
 
+        samples.remove(self._dram.folder, lambda scope: scope.namespace == self.settings.namespace)
         outcomes = [self._dram.attempt(clear, remaining), self._disk.attempt(clear_disk, remaining)]
         return outcomes.count(True) == self._dram.enabled + self._disk.enabled
 
@@ -183,6 +189,7 @@ class LocalBackend(Backend):
 
     def close(self) -> None:
         self._writeback.stop()
+        self._sampler.close()
         self._dram.close()
         self._disk.close()
 

@@ -8,7 +8,7 @@ import numpy as np
 from kvconnector.backend import BlockCount, Health, Inventory, Scope, Status
 from kvconnector.base.lazy import cached_property
 from kvconnector.base.pages import whole_pages
-from kvconnector.local import health, placement
+from kvconnector.local import health, placement, samples
 from kvconnector.local.capacity import Wish
 from kvconnector.local.folder import Folder
 from kvconnector.local.index.queries import IndexQueries
@@ -57,6 +57,7 @@ class TierInventory(Inventory):
         return bool(self._index and self._index.has_successor(scope, depth, parent))
 
     def remove(self, is_chosen: Callable[[Scope], bool]) -> Iterator[BlockCount]:
+        samples.remove(self._folder, is_chosen)
         if not (index := self._index_to_change()):
             return
         maintenance = Maintenance(index)
@@ -69,6 +70,9 @@ class TierInventory(Inventory):
         if obstacle := placement.obstacle(self._folder):
             return Health(0, 0, 0, [obstacle])
         return health.check(self._folder, self._index if os.path.exists(self._folder.path) else None, self._wish)
+
+    def _samples(self) -> dict[Scope, list[bytes]]:
+        return samples.read(self._folder)
 
     def _index_to_change(self) -> IndexQueries | None:
         self._index = IndexQueries.of(self._folder, to_change=True)
