@@ -87,13 +87,13 @@ class Sampler:
 
     def _open(self, request: Request) -> tuple[int, int]:
         with self._folder().entered() as inside:
-            path, room = inside / f"sample-{request.scope[:8].hex()}", os.statvfs(inside)
+            path, room = inside / f"requests-{request.scope[:8].hex()}", os.statvfs(inside)
             most = max(_LEAST_BYTES, min(_FILE_BYTES, room.f_bavail * room.f_frsize // _FREE_SHARE))
             with suppress(FileNotFoundError):
                 if path.lstat().st_size >= most:
                     path.rename(path.with_suffix(".old"))
             if not path.exists():
-                for oldest in sorted(inside.glob("sample-*"), key=os.path.getmtime, reverse=True)[_MOST_FILES - 1 :]:
+                for oldest in sorted(inside.glob("requests-*"), key=os.path.getmtime, reverse=True)[_MOST_FILES - 1 :]:
                     oldest.unlink(missing_ok=True)
                 publish(path, f"{request.description}\n".encode())
             return open_private(path, os.O_WRONLY | os.O_APPEND), most
@@ -103,7 +103,7 @@ def read(folder: Folder) -> dict[Scope, list[bytes]]:
     """Return the records in each of a scope's files, the older file first."""
     found: dict[Scope, list[bytes]] = {}
     with suppress(OSError), folder.entered() as inside:
-        for path in sorted(inside.glob("sample-*"), reverse=True):
+        for path in sorted(inside.glob("requests-*"), reverse=True):
             scope, records = _contents(path)
             if scope:
                 found.setdefault(scope, []).append(records)
@@ -113,7 +113,7 @@ def read(folder: Folder) -> dict[Scope, list[bytes]]:
 def remove(folder: Folder, is_chosen: Callable[[Scope], bool]) -> None:
     """Delete the samples of the chosen scopes, and any whose scope cannot be read."""
     with suppress(FileNotFoundError, NotADirectoryError, PermissionError), folder.entered() as inside:
-        for path in list(inside.glob("sample-*")):
+        for path in list(inside.glob("requests-*")):
             if (scope := _contents(path)[0]) is None or is_chosen(scope):
                 path.unlink(missing_ok=True)
 

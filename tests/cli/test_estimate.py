@@ -8,6 +8,7 @@ import pytest
 import kvconnector as kvc
 from kvconnector.cli.estimate import rates
 from kvconnector.local import samples
+from kvconnector.recording import sample
 from tests.cli import LLAMA, QWEN
 from tests.eviction.workloads import chat, documents, hit_rate
 from tests.local import files, flip
@@ -44,7 +45,7 @@ def stretched(trace, times):
 @pytest.mark.parametrize(
     ("policy", "trace", "blocks", "shards"),
     [
-        ("default", chat(700), 150, 1),
+        ("default", chat(400), 150, 1),
         ("default", stretched(documents(300), 8), 2000, 1),
         ("lru", chat(220), 200, 3),
     ],
@@ -62,6 +63,19 @@ def test_the_estimate_is_close_to_replay(cli, monkeypatch, policy, trace, blocks
     assert f"{found['results'][2]['hit_rate']:.2f}" in cli("stats").out.partition("twice")[2].splitlines()[0]
 
 
+def test_a_part_of_much_traffic_gives_the_policys_gain(cli, store, monkeypatch):
+    monkeypatch.setattr(rates, "_SIMULATED_REQUESTS", 600)
+    serve((trace := chat(1500))[:1], 300)
+    (path,) = files(store["dram"], "requests-*")
+    with path.open("ab") as file:
+        for ids in trace[1:]:
+            keys = [block.to_bytes(8, "little") for block in ids]
+            file.write(sample.record(0, keys[-1], len(keys), 0, keys, 0))
+    replayed = hit_rate(trace, "default", 300)
+    assert estimate(cli)["results"][1]["hit_rate"] == pytest.approx(replayed, abs=0.05)
+    assert replayed > hit_rate(trace, "lru", 300) + 0.1
+
+
 def test_too_little_traffic_is_named_as_such(cli):
     serve(chat(20), 5000)
     assert (
@@ -73,7 +87,7 @@ def test_too_little_traffic_is_named_as_such(cli):
 
 
 def test_the_calls_of_one_request_and_ranks_with_the_same_kv_count_once(cli, monkeypatch):
-    monkeypatch.setattr("kvconnector.recording.sample._SAME_REQUEST_SECONDS", 600)
+    monkeypatch.setattr(sample, "_SAME_REQUEST_SECONDS", 600)
     monkeypatch.setattr(samples.secrets, "randbits", lambda _, writers=iter(range(9)): next(writers))  # noqa: B008
     with (engine := Engine()).connect() as connector:
         prefix = chain(10, prompt_length=8 * BLOCK)
@@ -97,7 +111,7 @@ def test_clear_removes_the_samples_of_what_it_clears(cli, store):
         connector.save(chain(2), engine.ids)
         assert connector.clear() and requests(cli) == 3
         connector.save(chain(3), engine.ids)
-    assert requests(cli) == 4 and len(files(store["dram"], "sample-*")) == 2
+    assert requests(cli) == 4 and len(files(store["dram"], "requests-*")) == 2
 
 
 def test_the_sample_is_bounded_and_damage_costs_one_request(cli, store, monkeypatch):
@@ -107,10 +121,10 @@ def test_the_sample_is_bounded_and_damage_costs_one_request(cli, store, monkeypa
     for namespace in "abc":
         serve(chat(1), 1000, namespace=namespace)
     serve(chat(100), 1000)
-    kept = files(store["dram"], "sample-*")
+    kept = files(store["dram"], "requests-*")
     assert len(kept) == 3 and max(path.stat().st_size for path in kept) < 2200
     before = requests(cli)
-    (older,) = files(store["dram"], "sample-*.old")
+    (older,) = files(store["dram"], "requests-*.old")
     flip(older, 1500)
     assert 10 < requests(cli) == before - 1
     older.write_bytes(b"\xff" * 100)

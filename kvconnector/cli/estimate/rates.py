@@ -20,6 +20,7 @@ from kvconnector.cli.replay import caches
 _SIMULATED_REQUESTS = 3000
 _UNITS_PER_REQUEST = 10  # longer requests are simulated in units of several blocks
 _LEAST_REQUESTS_HELD = 6  # a cache that is scaled down to hold fewer behaves unlike the real one
+_SMALL_GAIN, _LARGE_ROOM = 0.02, 0.1  # in hit rate over LRU's
 
 
 class Reuse:
@@ -59,27 +60,38 @@ class Reuse:
 
 def hit_rates(traffic: Traffic, reuse: Reuse, capacities: Sequence[float], policy: str) -> list[float]:
     """Return the hit rate of `traffic` under `policy` with each of the rising `capacities`, in bytes."""
-    rates = np.array([reuse.hit_rate(capacity) for capacity in capacities])
-    if policy != "lru":
-        runs = [
-            (*_part(traffic, reuse, capacity), policy) for capacity in capacities if capacity < reuse.distinct_bytes
-        ]
-        rates[: len(runs)] += _gains(runs)
-    return [float(rate) for rate in np.clip(np.maximum.accumulate(rates), 0, reuse.hit_rate(reuse.distinct_bytes))]
+    rates, ceiling = np.array([reuse.hit_rate(size) for size in capacities]), reuse.hit_rate(reuse.distinct_bytes)
+
+    def gains(places: Sequence[int], phase: float) -> list[float]:
+        return _gains([(*_part(traffic, reuse, capacities[place], phase), policy) for place in places])
+
+    filled = [place for place, size in enumerate(capacities) if size < reuse.distinct_bytes and policy != "lru"]
+    gained = np.zeros(len(rates))
+    gained[filled] = gains(filled, 0.5)
+    if len(traffic.requests) > 2 * _SIMULATED_REQUESTS:
+        # On a part of the traffic, bad luck at the start can make the policy follow LRU for long. So a gain that is
+        # small, or well below the one at the next smaller capacity, is measured again on another part.
+        expected = np.maximum(np.append(0, gained[:-1]) - _SMALL_GAIN, _SMALL_GAIN)
+        again = [place for place in filled if gained[place] < expected[place] and ceiling - rates[place] > _LARGE_ROOM]
+        gained[again] = np.maximum(gained[again], gains(again, 0.0))
+    return [float(rate) for rate in np.clip(np.maximum.accumulate(rates + gained), 0, ceiling)]
 
 
 def _sizes(traffic: Traffic) -> NDArray[np.float64]:
     return np.array([BLOCKS[len(request.keys)] * stream.block_bytes for stream, request in traffic.requests], float)
 
 
-def _part(traffic: Traffic, reuse: Reuse, capacity: float) -> tuple[Traffic, float]:
-    """Return the latest requests of some of the conversations, and their share of `capacity`."""
+def _part(traffic: Traffic, reuse: Reuse, capacity: float, phase: float) -> tuple[Traffic, float]:
+    """Return the latest requests of some of the conversations, and their share of `capacity`.
+
+    Another `phase`, from 0 to 1, gives other conversations.
+    """
     sizes, conversations = _sizes(traffic), np.array(reuse.conversations)
     share = min(1.0, max(_SIMULATED_REQUESTS / len(sizes), _LEAST_REQUESTS_HELD * sizes.mean() / capacity))
     # Taken at even steps in the order of their turns and bytes, the conversations have the mix that all of them have.
     order = np.lexsort((np.bincount(conversations, sizes), np.bincount(conversations)))
     is_taken = np.zeros(len(order), bool)
-    is_taken[order] = np.diff(np.floor(np.arange(len(order) + 1) * share + 0.5)) > 0
+    is_taken[order] = np.diff(np.floor(np.arange(len(order) + 1) * share + phase)) > 0
     chosen = is_taken[conversations].nonzero()[0]
     if not share / 2 < len(chosen) / len(sizes) < 2 * share:  # a few conversations make up the traffic
         chosen = np.arange(len(sizes))
