@@ -64,8 +64,8 @@ def test_the_estimate_is_close_to_replay(cli, monkeypatch, policy, trace, blocks
 
 
 def test_a_part_of_much_traffic_gives_the_policys_gain(cli, store, monkeypatch):
-    monkeypatch.setattr(rates, "_SIMULATED_REQUESTS", 600)
-    serve((trace := chat(1500))[:1], 300)
+    monkeypatch.setattr(rates, "_SIMULATED_REQUESTS", 1000)
+    serve((trace := chat(4000))[:1], 300)
     (path,) = files(store["dram"], "requests-*")
     with path.open("ab") as file:
         for ids in trace[1:]:

@@ -19,7 +19,7 @@ from kvconnector.cli.replay import caches
 
 _SIMULATED_REQUESTS = 3000
 _UNITS_PER_REQUEST = 10  # longer requests are simulated in units of several blocks
-_LEAST_REQUESTS_HELD = 6  # a cache that is scaled down to hold fewer behaves unlike the real one
+_LEAST_REQUESTS_HELD = 64  # a cache that is scaled down to hold fewer behaves unlike the real one
 _SMALL_GAIN, _LARGE_ROOM = 0.02, 0.1  # in hit rate over LRU's
 
 
