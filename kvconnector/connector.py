@@ -29,6 +29,8 @@ from kvconnector.keys.identity import ModelIdentity
 from kvconnector.keys.layout import Layout
 from kvconnector.keys.prefix import Prefix
 from kvconnector.memory.cache import PagedCache
+from kvconnector.recording import request_trace
+from kvconnector.recording.calls import CallTrace
 from kvconnector.settings import Settings
 
 Caches = PagedCache | Layout | Sequence[PagedCache | Layout]
@@ -50,6 +52,8 @@ def connect(model: ModelIdentity, cache: Caches, **settings: Any) -> Connector:
     _check_model(model)
     with (line := StartUpLine()).connecting():
         session = Session(Settings.load(**settings), lookup_only=not caches)
+        if request_trace.is_on(session.settings):
+            session.trace = CallTrace(session.settings, layouts, lookup_only=not caches)
         connector = Connector(session, model, caches, layouts, owns_session=True)
         for each in caches:
             session.mover.warm_up(each)
@@ -157,6 +161,7 @@ class Connector:
     ) -> Future[Transfer]:
         """Start a `lookup` that also says which tiers hold the blocks, from which to estimate a load's time."""
         span = self._span(prefix, start, limit, aligned=True)
+        self._trace("lookup", span)
         return self._session.start("lookup", self._session.operations.locate(span), timeout).future
 
     def stored(self, prefix: Prefix, *, timeout: float | None = None) -> list[bool]:
@@ -287,10 +292,12 @@ class Connector:
 
     def _lookup(self, prefix: Prefix, start: int, limit: int | None, timeout: float | None) -> Call[int]:
         span = self._span(prefix, start, limit, aligned=True)
+        self._trace("lookup", span)
         return self._session.start("lookup", self._session.operations.lookup(span), timeout)
 
     def _load(self, prefix: Prefix, block_ids: Any, start: int, timeout: float | None) -> Call[Transfer]:
         span = self._span(prefix, start, None, aligned=True, tables=self._tables(block_ids))
+        self._trace("load", span)
         return self._session.start("load", self._session.operations.load(span), timeout)
 
     def _save(
@@ -305,6 +312,7 @@ class Connector:
         if isinstance(prefix, Prefix) and not self._session.settings.cache_output:
             prefix = prefix._without_output()
         span = self._span(prefix, start, None, aligned=False, tables=self._tables(block_ids))
+        self._trace("save", span)
         if awaited or self._session.settings.role == "prefill":
             for job in span.jobs:
                 job.awaited = True
@@ -316,6 +324,10 @@ class Connector:
             short_interval.hold(call.future)
             call.future.add_done_callback(short_interval.release)
         return call
+
+    def _trace(self, verb: str, span: Span) -> None:
+        if self._session.trace and span.is_identified:
+            self._session.trace.note(verb, span.jobs[0].scope, span.jobs[0].prefix, span.start)
 
     def _tables(self, block_ids: Any) -> Sequence[Any]:
         if not self._caches:

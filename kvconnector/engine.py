@@ -1,4 +1,4 @@
-"""What an engine plugin needs besides `connect`: to describe its keys, to inform a router, and to join its log."""
+"""What an engine plugin needs besides `connect`: to describe its keys, inform a router, log and trace."""
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -6,9 +6,10 @@ from typing import Any
 
 from kvconnector.keys.prefix import Prefix
 from kvconnector.keys.scope import Scope
+from kvconnector.recording.request_trace import RequestTrace
 from kvconnector.telemetry.engine_log import log_through
 
-__all__ = ["Change", "KeyRule", "KeyScheme", "RequestOptions", "log_through"]
+__all__ = ["Change", "KeyRule", "KeyScheme", "RequestOptions", "RequestTrace", "log_through"]
 
 
 @dataclass(frozen=True)

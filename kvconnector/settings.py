@@ -244,6 +244,7 @@ class Settings(EnvSettings):
     audit: float = Field(default=0.0, ge=0, le=1, allow_inf_nan=False)
     weights_version: str | None = None
     metrics_address: Annotated[str, BeforeValidator(_parse_address)] | None = None
+    trace_file: _Path | None = None
     env_file: _Path | None = None
     engine: Annotated[EngineInfo, BeforeValidator(parse_engine)] | None = None
 

@@ -38,6 +38,8 @@ NOT_QUICK = [
     "test_docs.py::test_a_pages_example_runs",
     # These are slow.
     "cli/test_bench.py",
+    "cli/test_estimate.py::test_a_part_of_much_traffic_gives_the_policys_gain",
+    "cli/test_estimate.py::test_the_estimate_is_close_to_replay",
     "fuzz",
     "keys/weights/test_weights_in_memory.py",
     "local/test_capacity.py::test_a_transfer_allocates_little_however_much_it_moves",
@@ -46,6 +48,7 @@ NOT_QUICK = [
     "local/test_eviction.py::test_the_real_store_gets_the_hits_that_replay_gives",
     "local/test_processes.py",
     "plugins/transformers",
+    "recording/test_trace.py::test_replaying_a_recorded_trace_gives_the_hit_rate_that_the_store_had",
     "test_limits.py",
     "testing/test_attentionstore.py",
 ]

@@ -89,3 +89,7 @@ class Inventory:
     def health(self) -> Health | None:
         """Check the tier for `kvconnector doctor`. Raise `ConfigError` or `OSError` if an engine could not use it."""
         return None
+
+    def _samples(self) -> dict[Scope, list[bytes]]:
+        """Return the records of `kvconnector.recording.sample` by scope and file. Only `local` keeps any."""
+        return {}

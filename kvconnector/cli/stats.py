@@ -4,6 +4,7 @@ from typing import Any
 
 from kvconnector.base import units
 from kvconnector.cli import terminal
+from kvconnector.cli.estimate import report as estimate
 from kvconnector.diagnose import scope_names
 from kvconnector.diagnose.stores import open_stores
 from kvconnector.diagnose.usage import Usage
@@ -16,10 +17,13 @@ def stats(as_json: terminal.AsJson = False) -> None:
     settings = Settings.load()
     with open_stores(settings) as stores, terminal.progress("Counting"):
         usage = Usage.of(stores, settings.namespace)
+        usage.read_samples()
+    estimates = estimate.of(usage)
     if as_json:
-        terminal.print_json(usage.as_json())
+        terminal.print_json(usage.as_json() | {"estimates": estimates})
         return
     _show(usage.as_json(), usage.scopes)
+    estimate.show(estimates)
     for sentence in usage.coverage.sentences():
         terminal.say(sentence)
 

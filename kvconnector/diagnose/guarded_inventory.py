@@ -66,6 +66,10 @@ class GuardedInventory(Inventory):
         with guarding(self._backend):
             return self._inventory.health()
 
+    def _samples(self) -> dict[Scope, list[bytes]]:
+        with guarding(self._backend):
+            return {scope: files for scope, files in self._inventory._samples().items() if not _is_of_the_core(scope)}
+
     def _counts(self, ask: Callable[[], Iterable[BlockCount]]) -> Iterator[BlockCount]:
         with guarding(self._backend):
             for count in ask():

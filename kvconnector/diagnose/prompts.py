@@ -49,24 +49,30 @@ def tokenize(text: str, model: str, chat: bool) -> Tokens:
     With `chat`, the chat template is applied first. Code that comes with a model is never run. Raises `ValueError` if
     there is no tokenizer, or if it fails.
     """
-    try:
-        from transformers import AutoTokenizer
-    except ImportError:
-        raise ValueError("a text needs the model's tokenizer: pip install transformers, or use --token-ids") from None
-    try:
-        tokenizer: Any = AutoTokenizer.from_pretrained(os.path.expanduser(model), trust_remote_code=False)
-    except Exception as error:  # foreign code
-        raise ValueError(f"{model!r} gave no tokenizer ({_first_line(error)}): use --token-ids") from error
-    # Transformers builds an empty tokenizer for a folder that has no tokenizer files.
-    if len(tokenizer) <= len(tokenizer.all_special_ids):
-        raise ValueError(f"{model!r} has no tokenizer's files: use --token-ids")
+    tokenizer = load_tokenizer(model, "use --token-ids")
     try:
         if chat:
             text = tokenizer.apply_chat_template(_messages(text), add_generation_prompt=True, tokenize=False)
         return Tokens(list(tokenizer.encode(text, add_special_tokens=not chat, verbose=False)), tokenizer)
     except Exception as error:  # foreign code, including the model's chat template
         remedy = "leave out --chat, or use --token-ids" if chat else "use --token-ids"
-        raise ValueError(f"{model!r} could not tokenize the prompt ({_first_line(error)}): {remedy}") from error
+        raise ValueError(f"{model!r} could not tokenize the prompt ({first_line(error)}): {remedy}") from error
+
+
+def load_tokenizer(model: str, remedy: str) -> Any:
+    """Return the tokenizer of `model`, or raise a `ValueError` that ends with `remedy`."""
+    try:
+        from transformers import AutoTokenizer
+    except ImportError:
+        raise ValueError(f"a text needs the model's tokenizer: pip install transformers, or {remedy}") from None
+    try:
+        tokenizer: Any = AutoTokenizer.from_pretrained(os.path.expanduser(model), trust_remote_code=False)
+    except Exception as error:  # foreign code
+        raise ValueError(f"{model!r} gave no tokenizer ({first_line(error)}): {remedy}") from error
+    # Transformers builds an empty tokenizer for a folder that has no tokenizer files.
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise ValueError(f"{model!r} has no tokenizer's files: {remedy}")
+    return tokenizer
 
 
 def _messages(text: str) -> list[Any]:
@@ -98,5 +104,5 @@ def _ids(text: str) -> list[int]:
     return ids.tolist()
 
 
-def _first_line(error: Exception) -> str:
+def first_line(error: Exception) -> str:
     return (str(error).strip().splitlines() or [type(error).__name__])[0][:200].rstrip(".")

@@ -30,6 +30,7 @@ from kvconnector.engine import Change
 from kvconnector.memory import engine_lock
 from kvconnector.memory.gate import Gate
 from kvconnector.memory.mover import Mover
+from kvconnector.recording.calls import CallTrace
 from kvconnector.settings import Settings
 from kvconnector.telemetry import exporter
 from kvconnector.telemetry.logs import Warnings
@@ -67,6 +68,7 @@ class Session:
         self.alarm = Alarm(tick=max(self._tiers[0].time_limit("lookup") / 2, _GRACE))
         self.live: set[Call[Any]] = set()
         self._watches: weakref.WeakSet[Watch] = weakref.WeakSet()
+        self.trace: CallTrace | None = None
         self.catalogs = {
             tier: CatalogWriter(tier, settings.timeout) for tier in self._tiers if not tier.backend_class.lists_scopes
         }
@@ -128,6 +130,8 @@ class Session:
         atexit.unregister(self.close)
         for watch in list(self._watches):
             watch._end(0.1 * seconds)
+        if self.trace:
+            self.trace.close(0.25 * seconds)
         for call in sorted(self.live.copy(), key=lambda call: not call.is_hint):
             if not call.is_copy:
                 call.end_by(0 if call.is_hint else began + 0.5 * seconds)

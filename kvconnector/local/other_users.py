@@ -61,6 +61,10 @@ class _OthersInventory(Inventory):
         with self._as_owner():
             return self._inventory.health()
 
+    def _samples(self) -> dict[Scope, list[bytes]]:
+        with self._as_owner():
+            return self._inventory._samples()
+
     def _each(self, counts: Iterable[BlockCount]) -> Iterator[BlockCount]:
         batches = iter(counts)
         while True:

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import os
 import threading
 import time
 from collections import deque
@@ -53,6 +54,8 @@ class KVConnectorStorage(HiCacheStorage):
         self._events: kv_events.PageEvents | None = None
         if settings.audit and self._is_first_rank:
             logger.warning("kvconnector ignores KVC_AUDIT, as only vLLM and transformers can audit hits: unset it")
+        if Settings.load().trace_file and self._is_first_rank:
+            logger.warning("kvconnector ignores KVC_TRACE_FILE, as SGLang shows it only parts of requests: unset it")
         self._weights = Weights.of(updates.current_state())
         if get_model().delete_ckpt_after_loading:
             self._weights.model.wait()
@@ -161,7 +164,7 @@ class KVConnectorStorage(HiCacheStorage):
                 role=role if role in ("prefill", "decode") else None,
                 dp_id=self._config.dp_rank or None,
                 rank=torch.cuda.current_device() if torch.cuda.is_available() else self._config.tp_rank,
-                **extra_config.settings_of(self._config),
+                **{**extra_config.settings_of(self._config), "trace_file": os.devnull},
             )
         self._moved.discard(name)
         self._connectors[name] = self._store.with_cache(pool.cache, model=self._weights.model)

@@ -1,6 +1,7 @@
 """Sets up what the benchmarks need: a paged cache of random bytes, and temporary stores."""
 
 import ctypes
+import os
 import secrets
 import tempfile
 from collections.abc import Iterator
@@ -89,5 +90,6 @@ def scratch(**overrides: Any) -> Iterator[dict[str, Any]]:
             "disk_dir": disk,
             "disk_size": 0,
             "timeout": 120,
+            "trace_file": os.devnull,
             **overrides,
         }

@@ -2,6 +2,7 @@
 
 import difflib
 import math
+import os
 from typing import Any
 
 from vllm.logger import init_logger
@@ -11,6 +12,7 @@ from kvconnector.settings import Settings
 
 logger = init_logger("vllm.kvconnector")
 
+UNTRACED: dict[str, Any] = {"trace_file": os.devnull}  # for every connector, since the scheduler records requests
 FOR_BACKENDS = ("preferred_segment", "replica_num", "with_soft_pin", "with_hard_pin")
 TRANSLATED = (
     "cache_prefix",

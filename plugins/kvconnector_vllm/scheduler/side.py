@@ -220,6 +220,10 @@ class SchedulerSide:
             self.jobs.save(tracked, settled, last=True)
         if self.kv_events and tracked.has_run:  # a generated block matters to a router only for the next turn
             self.kv_events.follow(tracked)
+        if self.store.trace and tracked.planned and tracked.has_keys():
+            # The last token has no KV.
+            blocks = max(request.num_prompt_tokens, request.num_tokens - 1) // tracked.prefix().block_size
+            self.store.record(tracked.prefix().head(blocks), time.monotonic() - tracked.arrived_at)
         if answered:
             stored = tracked.restorable if tracked.failed_from >= tracked.restorable else 0
             tracked.marks = self._role.response_marks(request, stored)

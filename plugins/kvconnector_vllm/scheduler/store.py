@@ -12,7 +12,9 @@ from vllm.logger import init_logger
 
 import kvconnector as kvc
 from kvconnector.backend import printable
+from kvconnector.engine import RequestTrace
 from kvconnector.settings import Settings
+from kvconnector_vllm.common.extra_config import UNTRACED
 from kvconnector_vllm.common.groups import refuse
 from kvconnector_vllm.messages import Shard
 
@@ -34,6 +36,8 @@ class Store:
         self._workers, self._overrides = workers, overrides
         self._shards: dict[str, Shard] = {}
         self._model: kvc.ModelIdentity | None = None
+        self._served: kvc.ModelIdentity | None = None  # since the weights last changed
+        self.trace = RequestTrace(self.settings)
         self._opening: Future[kvc.Connector] | None = None
         self._connector: kvc.Connector | None = None
         self._without_windows: kvc.Connector | None = None
@@ -72,6 +76,11 @@ class Store:
         """Of each worker's weights, when the engine started."""
         return [shard.checksum for shard in self._shards.values()]
 
+    def record(self, prefix: kvc.Prefix, seconds_ago: float) -> None:
+        """Add a request that has ended to the trace."""
+        if model := self._served or self._model:
+            self.trace.add(model, prefix, seconds_ago)
+
     def without_windows(self) -> kvc.Connector:
         """Return a view of `connector` that asks only the cache groups that have no window."""
         assert self._connector is not None
@@ -105,10 +114,12 @@ class Store:
             model = kvc.ModelIdentity(json.dumps([model.weights, version]), model.config, model.name)
         if model is not None and self.connector:
             self.connector.switch_model(model)
+        self._served = model
         return model
 
     def close(self) -> None:
         """Close the connector. One that is still opening is not waited for, and is closed as soon as it is open."""
+        self.trace.close(_CLOSE_SECONDS)
         if self._opening:
             self._opening.add_done_callback(_close_opened)
 
@@ -121,7 +132,8 @@ class Store:
         self._check_hosts()
         self._model = shards[0].model
         assert self._model is not None
-        return kvc.connect(self._model, [layout for shard in shards for layout in shard.layouts], **self._overrides)
+        layouts = [layout for shard in shards for layout in shard.layouts]
+        return kvc.connect(self._model, layouts, **{**self._overrides, **UNTRACED})
 
     def _check_hosts(self) -> None:
         hosts = {shard.host for shard in self._shards.values()}

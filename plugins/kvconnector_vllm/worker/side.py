@@ -17,6 +17,7 @@ from vllm.logger import init_logger
 import kvconnector as kvc
 from kvconnector.settings import Settings
 from kvconnector_vllm.common.adapters import AdapterFiles, LoadedAdapters
+from kvconnector_vllm.common.extra_config import UNTRACED
 from kvconnector_vllm.common.groups import Groups, steps_with_others
 from kvconnector_vllm.common.metrics import EventBuffer, Stats
 from kvconnector_vllm.messages import Job, Outcome, Report, Shard, Step
@@ -111,7 +112,7 @@ class WorkerSide:
         if caches := [held.cache for held in self._held]:  # a pipeline stage may have no layer with a cache
             parallel, device = self._config.parallel_config, next(iter(tensors.values())).device
             rank = parallel.rank % parallel.local_world_size if device.index is None else device.index
-            self._store = kvc.connect(self._model, caches, **{"rank": rank, **self._overrides})
+            self._store = kvc.connect(self._model, caches, **{"rank": rank, **self._overrides, **UNTRACED})
             written = [held.cache for held in self._held if not held.is_replica]
             self._writer = self._store.with_cache(written) if written else None
         self._send_shard()
