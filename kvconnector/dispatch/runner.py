@@ -12,7 +12,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, Generic, TypeVar
 
-from kvconnector.backend import Backend
+from kvconnector.backend import Backend, StoreMetrics
 from kvconnector.backend.group_job import count_pending, give_up
 from kvconnector.backend.request import Verb
 from kvconnector.base.threads import Alarm, Task, ThreadPool
@@ -75,7 +75,7 @@ class Session:
         self._fetcher = Fetcher(tiers, self._start_copy, settings) if fetches else None
         self.operations = Operations(tiers, self.feeds, self._fetcher, self.metrics, self.mover, settings.timeout)
         if settings.metrics_address:
-            exporter.serve(self.metrics.registry, settings.metrics_address)
+            exporter.serve(self.metrics.registry, StoreMetrics(settings).collect, settings.metrics_address)
         atexit.register(self.close)
 
     def start(self, verb: Verb, operation: Operation[_T], timeout: float | None = None) -> Call[_T]:

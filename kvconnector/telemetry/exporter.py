@@ -5,7 +5,7 @@ import os
 import socket
 import socketserver
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Metric, MetricsHandler
@@ -15,15 +15,19 @@ from kvconnector.telemetry.logs import logger, printable
 
 _PORTS = 64  # tried in turn, as each process of a node needs its own
 
+_Collect = Callable[[], Iterable[Metric]]
 _Totals = dict[tuple[str, str, str], dict[tuple[str, tuple[tuple[str, str], ...]], float]]
 
 
 class _Sum:
-    """Adds up the connectors' metrics. A closed connector stays in the sum, since a drop would look like a restart."""
+    """Adds up the connectors' metrics. A closed connector stays in the sum, since a drop would look like a restart.
+
+    The stores' metrics already cover every connector, so they are taken from the newest open one alone.
+    """
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
-        self.live: set[CollectorRegistry] = set()
+        self.live: dict[CollectorRegistry, _Collect] = {}
         self.retired: _Totals = {}
 
     def collect(self) -> Iterable[Metric]:
@@ -31,6 +35,9 @@ class _Sum:
             totals = {family: dict(samples) for family, samples in self.retired.items()}
             for registry in self.live:
                 _add(totals, registry.collect())
+            of_stores = next(reversed(self.live.values()), None)
+        if of_stores:  # without the lock, as this may wait
+            yield from of_stores()
         for family, samples in totals.items():
             metric = Metric(*family)
             for (name, labels), value in samples.items():
@@ -62,13 +69,13 @@ _lock = threading.Lock()
 _servers: dict[str, _Server] = {}
 
 
-def serve(registry: CollectorRegistry, address: str) -> None:
+def serve(registry: CollectorRegistry, of_stores: _Collect, address: str) -> None:
     """Add a connector's metrics to those served at `address` until the process ends. A failure is only logged."""
     with _lock:
         if server := _servers.get(address) or _listen(address):
             _servers[address] = server
             with server.summed.lock:
-                server.summed.live.add(registry)
+                server.summed.live[registry] = of_stores
 
 
 def retire(registry: CollectorRegistry) -> None:
@@ -76,7 +83,7 @@ def retire(registry: CollectorRegistry) -> None:
     for summed in [server.summed for server in list(_servers.values())]:
         with summed.lock:
             if registry in summed.live:
-                summed.live.remove(registry)
+                del summed.live[registry]
                 _add(summed.retired, (metric for metric in registry.collect() if metric.type != "gauge"))
 
 

@@ -5,6 +5,7 @@ import fcntl
 import os
 import re
 import shutil
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -18,7 +19,7 @@ from kvconnector.local.blocks import Blocks, Clock
 from kvconnector.local.capacity import Wish
 from kvconnector.local.entries import Entries, among, without
 from kvconnector.local.folder import is_current
-from kvconnector.local.index import runs, search, tables, upgrade
+from kvconnector.local.index import evictions, runs, search, tables, upgrade
 from kvconnector.local.index.database import Damaged, Database, Transaction
 from kvconnector.local.removals import Removals
 from kvconnector.local.staging import Staged
@@ -217,6 +218,7 @@ class Disk:
     def _evict(self, txn: Transaction, segments: dict[int, int], most_bytes: int) -> None:
         while sum(segments.values()) > most_bytes or len(segments) > 2 * _MOST_SEGMENTS:
             oldest = min(segments)
+            evictions.count_segment(txn, (oldest + 1) * _SPAN, self._seconds_since_written(oldest))
             self._path(oldest).unlink(missing_ok=True)
             txn.run("DELETE FROM runs WHERE serial < :end", end=(oldest + 1) * _SPAN)
             txn.run("DELETE FROM segments WHERE id = :id", id=oldest)
@@ -288,6 +290,12 @@ class Disk:
             return self._path(segment).stat().st_size
         except FileNotFoundError:
             return 0
+
+    def _seconds_since_written(self, segment: int) -> int | None:
+        try:
+            return int(time.time() - self._path(segment).stat().st_mtime)
+        except FileNotFoundError:
+            return None
 
     @contextmanager
     def _opened(self, segment: int, flags: int) -> Iterator[int]:

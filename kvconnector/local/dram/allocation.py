@@ -17,7 +17,7 @@ from kvconnector.local.dram.arena import HUGE_PAGE, Arena
 from kvconnector.local.entries import counted_up
 from kvconnector.local.index import runs, tables
 from kvconnector.local.index.database import Damaged, Transaction
-from kvconnector.local.index.run import unpack_positions
+from kvconnector.local.index.run import Run, unpack_positions
 from kvconnector.memory.kernel import Int64s
 
 _HEADROOM = 12 << 20  # left free on the file system, for the index and for other programs
@@ -57,6 +57,7 @@ class SlotSearch:
     def __post_init__(self) -> None:
         self.found: list[int] = []
         """The positions of the slots found so far."""
+        self.evicted: list[Run] = []
         self._candidates = 4 + 2 * len(self.ceilings) // SECTION_BLOCKS
 
     @property
@@ -78,6 +79,7 @@ class SlotSearch:
                 victims, self.floor = neighbours, 0
             if not (evicted := runs.remove(self.txn, victims)):
                 raise Damaged("the index cannot find the blocks that it ranks")
+            self.evicted += evicted
             self.found += unpack_positions(b"".join(run.positions for run in evicted if run.slot == self.slot)).tolist()
             if others := [run for run in evicted if run.slot != self.slot]:
                 waste_allowance -= sum(run.length * run.slot for run in others)

@@ -25,6 +25,7 @@ from kvconnector.local.access import Access, Backlog, RecordedRanking, Tails, Ve
 from kvconnector.local.blocks import SECTION_BLOCKS, Blocks, Clock, Sink, Source
 from kvconnector.local.capacity import Wish
 from kvconnector.local.dram import leases, ranking, space
+from kvconnector.local.dram.ages import EvictionAges
 from kvconnector.local.dram.allocation import Evict, SlotSearch
 from kvconnector.local.dram.arena import Arena
 from kvconnector.local.dram.dirty import DirtyBlocks
@@ -96,6 +97,7 @@ class Dram:
         self.accesses = Backlog()
         self._outputs = Backlog()  # saves of generated blocks that borrowed a ranking
         self._tails = Tails()
+        self._evicted = EvictionAges()
         self._owner: Owner | None = None
         self._abandoned: deque[int] = deque()  # the reservations of writes that failed
         self._withdrawn: deque[int] = deque()  # ids of the leases to release
@@ -198,11 +200,10 @@ class Dram:
 
     def commit_deferred(self, remaining: Clock) -> None:
         """Run a write transaction if any update is waiting for one."""
-        if any(
-            (self.accesses, self._outputs, self.to_remove, self._abandoned, self._withdrawn, self._capacity_unrecorded)
-        ):
-            with self._writing(remaining):
-                pass
+        queues = self.accesses, self._outputs, self.to_remove, self._abandoned, self._withdrawn, self._evicted
+        if any(queues) or self._capacity_unrecorded:
+            with self._writing(remaining) as (txn, _):
+                self._evicted.write(txn)
 
     def _reserve(self, access: Access, places: Int64s, evict: Evict, remaining: Clock) -> tuple[_Reserved, bool]:
         """Reserve slots for leading `places`. Also says whether a block that is not on the disk yet stopped that."""
@@ -234,6 +235,7 @@ class Dram:
             if ranked is borrowed:
                 self._rank_writer.lend(access, ranked)
             self._hold(txn, access)
+        self._evicted.add(slots.evicted)
         access.floor, access.written = slots.floor, access.written + len(slots.found)
         if slots.out_of_room and not self._file_system_full:
             self._file_system_full = True
@@ -291,6 +293,7 @@ class Dram:
             owner = self._owner = self._owner if self._owner and self._owner.lock.exists() else Owner(self.store)
             if self._capacity_unrecorded:
                 tables.set_counter(txn, "capacity", self.capacity)
+            self._evicted.keep_time(txn)
             removed, abandoned, withdrawn = self.to_remove.serials(), list(self._abandoned), list(self._withdrawn)
             self._reclaim(txn, owner, removed, abandoned)
             self._fit_arena(txn)

@@ -35,6 +35,9 @@ CREATE TABLE runs (
 );
 CREATE INDEX runs_by_scope ON runs (scope);
 CREATE INDEX runs_by_section ON runs (section) WHERE section IS NOT NULL;
+CREATE TABLE evictions (
+    bucket INTEGER PRIMARY KEY, blocks INTEGER NOT NULL, bytes INTEGER NOT NULL, seconds INTEGER NOT NULL
+);
 """
 _DRAM_RUNS = """
 CREATE INDEX runs_by_rank ON runs (rank, used) WHERE leases = 0 AND holds = 0;
@@ -54,6 +57,7 @@ CREATE TABLE leases (
     reach INTEGER NOT NULL,
     serials TEXT NOT NULL
 );
+CREATE TABLE times (tick INTEGER PRIMARY KEY, second INTEGER NOT NULL);
 INSERT INTO counters VALUES ('cleaned', 0);
 """
 _DRAM = """
