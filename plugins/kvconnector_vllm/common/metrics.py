@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import time
-from collections import Counter, defaultdict, deque
+from collections import defaultdict, deque
 from concurrent.futures import Future
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorPromMetrics, KVConnectorStats
 
 import kvconnector as kvc
+from kvconnector.settings import Settings
+from kvconnector_vllm.common.extra_config import given_settings
+from kvconnector_vllm.common.store_metrics import StoreMirror
 
 # The scheduler side counts tokens, once for each request. The core's own counters would count them again for each shard
 # and each repeated lookup.
@@ -19,6 +23,8 @@ _TOKENS = {
     "tokens_matched": ("Tokens that lookups found", ()),
     "tokens_declined": ("Tokens that were found, but would have taken longer to load than to compute", ()),
     "tokens_loaded": ("Tokens that every worker loaded and verified, and the engine skipped", ("tier",)),
+    "tokens_saved": ("Tokens that every worker wrote or found stored", ("tier",)),
+    "prefill_saved_seconds": ("A low estimate of the time that computing the loaded tokens would have taken", ()),
 }
 _FROM_CORE = {
     "bytes": ("Bytes of the blocks that were loaded or saved", ("operation",)),
@@ -37,6 +43,7 @@ _GAUGES = {
 }
 _COUNTERS = _TOKENS | _FROM_CORE
 _BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
+_PREFIX = "vllm:kvconnector_"
 _READ_EVERY = 1.0
 _T = TypeVar("_T")
 
@@ -59,14 +66,16 @@ class Stats(KVConnectorStats):
         self.data.setdefault("rows", []).extend(other.rows)
         return self
 
-    def reduce(self) -> dict[str, int]:
+    def reduce(self) -> dict[str, float]:
         """Sum the counts for vLLM's periodic log line. A lookup that ends in a miss is no fault, and is left out."""
-        totals: Counter[str] = Counter()
+        totals: defaultdict[str, float] = defaultdict(int)
         for name, labels, number in self.rows:
             if name == "bytes":
                 totals["bytes_loaded" if labels[0] == "load" else "bytes_saved"] += int(number)
             elif name == "cut_short" and list(labels) != ["lookup", "miss"]:
                 totals[f"{labels[0]}s_cut_short_{labels[1]}"] += int(number)
+            elif name == "prefill_saved_seconds":
+                totals[name] = round(totals[name] + number, 3)
             elif name in _COUNTERS and name != "cut_short":
                 totals[name] += int(number)
         return dict(totals)
@@ -141,7 +150,7 @@ class Exporter(KVConnectorPromMetrics):
         super().__init__(config, types, labels, engines)
 
         def make(kind: Any, name: str, meaning: str, own: tuple[str, ...], **options: Any) -> Any:
-            return kind(name=f"vllm:kvconnector_{name}", documentation=meaning, labelnames=[*labels, *own], **options)
+            return kind(name=_PREFIX + name, documentation=meaning, labelnames=[*labels, *own], **options)
 
         self._counters = {name: make(self._counter_cls, name, *described) for name, described in _COUNTERS.items()}
         self._seconds = make(
@@ -162,6 +171,9 @@ class Exporter(KVConnectorPromMetrics):
         for name in (name for name, (_, own) in _COUNTERS.items() if not own):
             for values in engines.values():
                 self._counters[name].labels(*values)
+        # The counters of several API servers are added up, so only one of them reads the stores.
+        if config.parallel_config._api_process_rank <= 0:
+            self._stores = self._mirror_stores(Settings.load(**given_settings(config)), labels)
 
     def observe(self, transfer_stats_data: dict[str, Any], engine_idx: int = 0) -> None:
         engine = self.per_engine_labelvalues[engine_idx]
@@ -177,3 +189,15 @@ class Exporter(KVConnectorPromMetrics):
                 self._gauges[name].labels(*engine, *labels).set(number)
             else:
                 self._counters[name].labels(*engine, *labels).inc(number)
+
+    def _mirror_stores(self, settings: Settings, labels: list[str]) -> StoreMirror:
+        """The engines of one server share its stores, so these metrics have no label `engine`."""
+        shared = dict(zip(labels, next(iter(self.per_engine_labelvalues.values())), strict=True))
+        shared.pop("engine", None)
+        gauge = partial(self._gauge_cls, multiprocess_mode="mostrecent")
+        kinds = {"gauge": gauge, "counter": self._counter_cls, "histogram": self._histogram_cls}
+
+        def make(kind: str, name: str, meaning: str, own: tuple[str, ...], **options: Any) -> Any:
+            return kinds[kind](name=_PREFIX + name, documentation=meaning, labelnames=[*shared, *own], **options)
+
+        return StoreMirror(settings, make, list(shared.values()))

@@ -1,6 +1,7 @@
 """Measures how fast the engine computes prompts and each tier loads them, to tell which would be sooner.
 
-Every estimate leans toward loading: a load's time is estimated from below, and a recompute's from above.
+That choice leans toward loading: a load's time is estimated from below, and a recompute's from above. The time that
+a hit has saved is estimated from below.
 """
 
 from __future__ import annotations
@@ -35,6 +36,7 @@ class PrefillSpeed:
         self._steps: deque[tuple[float, float]] = deque(maxlen=in_flight)  # the time of planning, and the work
         self._last_ended = -math.inf
         self._rates: defaultdict[int, deque[float]] = defaultdict(lambda: deque(maxlen=_STEPS_KEPT))
+        self._latest_work: dict[int, float] = {}  # by the same size classes
 
     def work(self, start: int, end: int) -> float:
         """Return the cost of computing tokens `start` to `end`, in units of a token at the start of a prompt."""
@@ -48,7 +50,9 @@ class PrefillSpeed:
         if self._steps:
             (planned, work), now = self._steps.popleft(), time.monotonic()
             if work:
-                self._rates[int(work).bit_length()].append((now - max(planned, self._last_ended)) / work)
+                size = int(work).bit_length()
+                self._rates[size].append((now - max(planned, self._last_ended)) / work)
+                self._latest_work[size] = work
             self._last_ended = now
 
     def seconds(self, work: float) -> float:
@@ -58,6 +62,17 @@ class PrefillSpeed:
         """
         rates = [statistics.median(rates) for rates in self._rates.values() if len(rates) >= _AGREEING]
         return work * min(rates) if rates else math.inf
+
+    def least_seconds(self, tokens: int, chunk: int) -> float:
+        """Return a low estimate of the time for `tokens`, or 0 before enough steps have been timed.
+
+        A small step's time is mostly its fixed cost, so its rate says nothing about longer prompts. The rate is applied
+        beyond the largest timed steps only if those were about as large as `chunk`, the most that a step computes.
+        """
+        if not (sizes := [size for size, rates in self._rates.items() if len(rates) >= _AGREEING]):
+            return 0.0
+        largest = self._latest_work[max(sizes)]
+        return self.seconds(tokens if 2 * largest >= chunk else min(tokens, largest))
 
 
 class _Load(NamedTuple):

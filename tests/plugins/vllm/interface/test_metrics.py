@@ -1,6 +1,11 @@
 """The counts that reach vLLM's Prometheus logger."""
 
+import gc
 import math
+import re
+import shutil
+import threading
+from types import SimpleNamespace
 
 import msgspec
 import pytest
@@ -11,7 +16,9 @@ from vllm.v1.metrics.stats import SchedulerStats
 
 from kvconnector_vllm.connector import KVConnectorPlugin
 from kvconnector_vllm.scheduler.hit_sources import hit_sources
-from tests.plugins.vllm.interface.rig import prompt
+from kvconnector_vllm.scheduler.speeds import PrefillSpeed
+from tests.plugins.vllm.interface.rig import OURS, prompt
+from tests.support import ROOT, Engine, chain, eventually
 
 TEXT = prompt(200)
 
@@ -33,6 +40,7 @@ def test_tokens_are_counted_once_for_a_request_and_bytes_for_every_rank(start, f
     sample = publish(rig)
     assert (sample("tokens_asked_total"), sample("tokens_matched_total")) == (384, 192)
     assert sample("tokens_loaded_total", tier="dram") == 48
+    assert sample("tokens_saved_total", tier="dram") == 2 * 192
     assert sample("cut_short_total", operation="load", reason="miss") == 1
     assert sample("bytes_total", operation="load") >= (12 + 3) * 1024
     assert sample("call_seconds_count", operation="load") == 2
@@ -120,14 +128,100 @@ def test_a_ranks_backlog_is_shown(start, monkeypatch, tmp_path):
     assert read("backlog_bytes", backend="files", rank="0") == read("bytes_total", operation="save") > 0
 
 
+def store_reader(rig):
+    def read(name, **labels):
+        model = {"model_name": rig.config.model_config.served_model_name}
+        return REGISTRY.get_sample_value(f"vllm:kvconnector_{name}", model | {"tier": "dram"} | labels)
+
+    return read
+
+
+def test_an_idle_engine_shows_what_others_do_to_its_store(start, monkeypatch, store):
+    monkeypatch.setattr("kvconnector_vllm.common.store_metrics._READ_EVERY", 0.05)
+    settings = {"dram_dir": str(store["dram"] / "chosen"), "dram_size": "1MiB"}
+    rig = start(parallel={"tensor_parallel_size": 2}, transfer=OURS | {"kv_connector_extra_config": settings})
+    logger, read = PrometheusStatLogger(rig.config), store_reader(rig)
+    eventually(lambda: read("capacity_bytes") == 1 << 20)
+    with (engine := Engine()).connect(**settings, eviction="lru") as other:
+        for name in range(3):
+            engine.save(other, chain(32, name))
+    eventually(lambda: read("evicted_age_seconds_count") == 32)
+    assert (read("used_bytes"), read("evicted_blocks_total"), read("evicted_bytes_total")) == (1 << 20, 32, 1 << 19)
+    assert read("evicted_age_seconds_bucket", le="600.0") == 32
+    rig.close()
+    shutil.rmtree(settings["dram_dir"])
+    eventually(lambda: math.isnan(read("used_bytes")))
+    with engine.connect(**settings, eviction="lru") as other:
+        engine.save(other, chain(64))
+        engine.save(other, chain(5, 1))
+    eventually(lambda: read("evicted_blocks_total") == 37 and read("used_bytes") == 1 << 20)
+    del logger
+    eventually(lambda: gc.collect() >= 0 and "kvconnector-metrics" not in [each.name for each in threading.enumerate()])
+
+
+def test_only_the_first_of_several_api_servers_counts_the_stores(start):
+    rig = start()
+    rig.config.parallel_config._api_process_rank = 1
+    publish(rig)
+    assert "vllm:kvconnector_evicted_blocks" not in REGISTRY._names_to_collectors
+    assert "vllm:kvconnector_tokens_asked" in REGISTRY._names_to_collectors
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
+    monkeypatch.setattr("kvconnector_vllm.scheduler.speeds.time", clock)
+    return clock
+
+
+def time_steps(speed, clock, tokens):
+    """Time three steps of an engine that takes 20 ms for a step, and 0.1 ms more for each token."""
+    for _ in range(3):
+        speed.begin_step(tokens)
+        clock.now += 0.02 + tokens / 10_000
+        speed.end_step()
+
+
+def test_saved_prefill_time_is_not_scaled_up_from_small_steps(clock):
+    speed = PrefillSpeed(in_flight=1, hidden_size=4096)
+    assert speed.least_seconds(32768, chunk=2048) == 0
+    time_steps(speed, clock, 10)
+    assert speed.least_seconds(32768, chunk=2048) == pytest.approx(0.021)
+    time_steps(speed, clock, 2048)
+    assert speed.least_seconds(32768, chunk=2048) == pytest.approx(16 * 0.2248)
+    assert 0.01 < speed.least_seconds(100, chunk=2048) < 0.03
+
+
+def test_prefill_time_is_saved_once_for_the_tokens_that_every_rank_loaded(start, faults, clock):
+    start(parallel={"tensor_parallel_size": 2}).run(TEXT)
+    rig = start(parallel={"tensor_parallel_size": 2})
+    time_steps(rig.connector._scheduler._prefill, clock, 256)
+    faults.lose(3, shard="2/2")
+    rig.run(TEXT)
+    assert publish(rig)("prefill_saved_seconds_total") == pytest.approx(48 / 256 * 0.0456)
+
+
 def test_the_released_names_and_labels_are_kept(start):
     publish(start())
     ours = {name: each for name, each in REGISTRY._names_to_collectors.items() if name.startswith("vllm:kvconnector_")}
-    assert {each._name.removeprefix("vllm:kvconnector_"): each._labelnames[2:] for each in ours.values()} == {
+    labels = {each._name.removeprefix("vllm:kvconnector_"): each._labelnames for each in ours.values()}
+    assert {name: own[1:] for name, own in labels.items() if "engine" not in own} == {
+        "store_info": ("tier", "store"),
+        "used_bytes": ("tier",),
+        "capacity_bytes": ("tier",),
+        "evicted_blocks": ("tier",),
+        "evicted_bytes": ("tier",),
+        "evicted_age_seconds": ("tier",),
+    }
+    page = (ROOT / "docs/metrics.md").read_text()
+    assert [name for name in labels if not re.search(f"`{name}(_total)?`", page)] == []
+    assert {name: own[2:] for name, own in labels.items() if "engine" in own} == {
         "tokens_asked": (),
         "tokens_matched": (),
         "tokens_declined": (),
         "tokens_loaded": ("tier",),
+        "tokens_saved": ("tier",),
+        "prefill_saved_seconds": (),
         "bytes": ("operation",),
         "cut_short": ("operation", "reason"),
         "saves_dropped": (),
