@@ -1,19 +1,36 @@
 """Implements `kvconnector stats`, which shows what is stored by tier, namespace and model."""
 
-from typing import Any
+from typing import Annotated, Any
+
+import typer
 
 from kvconnector.base import units
-from kvconnector.cli import terminal
+from kvconnector.cli import terminal, watch
 from kvconnector.diagnose import scope_names
 from kvconnector.diagnose.stores import open_stores
 from kvconnector.diagnose.usage import Usage
 from kvconnector.keys.scope import Scope
 from kvconnector.settings import Settings
 
+_INTERVALS = (0.1, 3600.0)
 
-def stats(as_json: terminal.AsJson = False) -> None:
+
+def stats(
+    as_json: terminal.AsJson = False,
+    watches: Annotated[
+        bool, typer.Option("--watch", help="Show each tier's use and eviction rate until Ctrl-C.")
+    ] = False,
+    interval: Annotated[
+        float | None, typer.Option(help="Seconds between the reports of --watch.", show_default="2")
+    ] = None,
+) -> None:
     """Show what the configured backends hold, by tier, namespace and model."""
+    if interval is not None and not (watches and _INTERVALS[0] <= interval <= _INTERVALS[1]):
+        raise typer.BadParameter("give {:g} to {:g} seconds, with --watch".format(*_INTERVALS), param_hint="--interval")
     settings = Settings.load()
+    if watches:
+        watch.watch(settings, interval or 2.0, as_json)
+        return
     with open_stores(settings) as stores, terminal.progress("Counting"):
         usage = Usage.of(stores, settings.namespace)
     if as_json:
