@@ -187,6 +187,8 @@ class Exporter(KVConnectorPromMetrics):
                 self._breaker.labels(*engine, backend).set(max(states.values()))
             elif name in _GAUGES:
                 self._gauges[name].labels(*engine, *labels).set(number)
+                if name == "backlog_bytes":  # `rate` misses the first drop unless the counter was there before it
+                    self._counters["backlog_dropped_bytes"].labels(*engine, labels[0])
             else:
                 self._counters[name].labels(*engine, *labels).inc(number)
 

@@ -4,7 +4,6 @@ import json
 import os
 import re
 import signal
-import socket
 import subprocess
 import sys
 from contextlib import contextmanager, suppress
@@ -14,6 +13,8 @@ import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.local import files as files_in
+from tests.monitoring import VLLM, free_port, prometheus
 from tests.plugins.files import server as files
 from tests.plugins.s3 import server as s3
 from tests.plugins.valkey import server as valkey
@@ -67,9 +68,7 @@ def test_engine_with_its_own_local_folders_answers_from_what_another_computed(
 
 
 @contextmanager
-def server():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+def server(port):
     command = [Path(sys.executable).with_name("vllm"), "serve", MODEL, "--kv-transfer-config", json.dumps(OURS)]
     command += f"--host 127.0.0.1 --port {port} --dtype float32 --enforce-eager --max-model-len 512".split()
     command += ["--kv-cache-memory-bytes", str(64 << 20), "--gpu-memory-utilization", "0.05"]
@@ -92,11 +91,45 @@ def server():
             os.killpg(process.pid, signal.SIGKILL)
 
 
-def test_vllm_serve_hits_what_another_process_left_in_the_embedded_store(expected, capfd):
+def check_monitoring(client, scraper, store):
+    """Make the server evict, hit and meet damage, and then run the dashboard and the alerts on its metrics."""
+
+    def complete(first_token):
+        client.post("/reset_prefix_cache").raise_for_status()
+        client.post("/v1/completions", json={"prompt": [first_token] * 260, "max_tokens": 1}).raise_for_status()
+
+    def value(name):
+        return sum(number for _, number in scraper.query(f"{VLLM}_{name}"))
+
+    def load_fails():
+        """A copy that reaches the shared tier meanwhile can rescue the load."""
+        (arena,) = files_in(store["dram"], "arena")
+        with arena.open("r+b") as file:
+            file.write(bytes(arena.stat().st_size))
+        for pack in Path(os.environ["KVC_FILES_DIR"]).glob("files-*/kvp*/*/*/*"):
+            pack.unlink(missing_ok=True)
+        complete(3)
+        return re.search(r'kvconnector_cut_short_total{.*operation="load"', client.get("/metrics").text)
+
+    for token in (1, 2, 3, 3):
+        complete(token)
+    eventually(load_fails)
+    scraper.check_all_queries(VLLM)
+    eventually(lambda: value('evicted_age_seconds_count{tier="dram"}') and value("prefill_saved_seconds_total"))
+    assert scraper.by_tier(f"{VLLM}_tokens_saved_total")["dram"] >= 3 * 256
+    used, capacity = (scraper.by_tier(f"{VLLM}_{name}_bytes") for name in ("used", "capacity"))
+    assert used.keys() == {"dram", "files"} and 0 < used["dram"] <= capacity["dram"] == 32 << 20
+
+
+def test_vllm_serve_hits_what_another_process_left_in_the_embedded_store(expected, capfd, store, tmp_path, monkeypatch):
+    monkeypatch.setenv("KVC_DRAM_SIZE", "32MiB")
+    monkeypatch.setenv("KVC_DISK_SIZE", "0")
     with Engine(MODEL) as engine:
         assert_same(engine.generate([TEXT]), expected)
     capfd.readouterr()
-    with server() as client:
+    monkeypatch.setenv("KVC_BACKEND", "local,files")
+    monkeypatch.setenv("KVC_FILES_DIR", str(tmp_path / "shared"))
+    with prometheus(tmp_path, [port := free_port()]) as scraper, server(port) as client:
         body = {"prompt": TEXT, "max_tokens": 8, "temperature": 0, "ignore_eos": True, "logprobs": 0}
         reply = client.post("/v1/completions", json=body | {"return_token_ids": True}).raise_for_status().json()
         families = text_string_to_metric_families(client.get("/metrics").text)
@@ -111,6 +144,7 @@ def test_vllm_serve_hits_what_another_process_left_in_the_embedded_store(expecte
         assert hit_after_a_pause() == 256
         assert hit_after_a_pause(collective_rpc={"method": "get_model_inspection"}) == 256
         assert hit_after_a_pause(collective_rpc={"method": "check_health"}) == 0
+        check_monitoring(client, scraper, store)
     (line,) = [line for line in "".join(capfd.readouterr()).splitlines() if "storing KV" in line]
     assert re.search(r"INFO [-\d]+ [:\d]+ \[\S+\] kvconnector: storing KV in local .dram .* identity \w{12}$", line)
     (choice,) = reply["choices"]

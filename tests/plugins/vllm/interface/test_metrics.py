@@ -126,6 +126,7 @@ def test_a_ranks_backlog_is_shown(start, monkeypatch, tmp_path):
     (rig := start()).run(TEXT)
     read = publish(rig)
     assert read("backlog_bytes", backend="files", rank="0") == read("bytes_total", operation="save") > 0
+    assert read("backlog_dropped_bytes_total", backend="files") == 0
 
 
 def store_reader(rig):
