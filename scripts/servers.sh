@@ -7,9 +7,10 @@ packages=(kubernetes-helm=4.2.0 prometheus=2.34.0 minio-server=2025.01.20.14.49.
 
 exec 9<scripts/servers.sh
 flock 9
-[ "$(cat .venv-servers/done 2>/dev/null)" != "${packages[*]}" ] || exit 0
+[ "$(cat .venv-servers/done 2>/dev/null)" != "${packages[*]}" ] || [ ! -e .venv-servers/bin/promtool ] || exit 0
 command -v micromamba >/dev/null || { echo "Install micromamba, which fetches the programs that the tests run." >&2; exit 1; }
 echo "Installing ${packages[*]}"
 rm -rf .venv-servers
 micromamba create --quiet --yes --prefix "$PWD/.venv-servers" --override-channels --channel conda-forge "${packages[@]}"
+scripts/promtool.sh .venv-servers/bin
 echo "${packages[*]}" >.venv-servers/done

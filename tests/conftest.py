@@ -23,6 +23,7 @@ NOT_QUICK = [
     "examples/test_valkey_backend.py",
     "local/test_full.py",
     "memory/test_sanitizers.py",
+    "monitoring",
     "plugins/files",
     "plugins/mooncake",
     "plugins/s3",

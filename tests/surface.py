@@ -10,8 +10,9 @@ from importlib.metadata import distribution
 import typer.main
 from pydantic import AliasChoices
 
+from kvconnector.backend import StoreMetrics
 from kvconnector.cli import app
-from kvconnector.settings import EnvSettings
+from kvconnector.settings import EnvSettings, Settings
 from kvconnector.telemetry.metrics import Metrics
 from kvconnector_mooncake.throwaway import Cluster
 
@@ -115,6 +116,9 @@ def _metrics():
     for metric in Metrics().registry._collector_to_names:
         if hasattr(metric, "_labelnames"):
             yield f"metric {metric._type} {metric._name}{{{', '.join(metric._labelnames)}}}"
+    for family in StoreMetrics(Settings.load(backend="local")).describe():
+        labels = [label for label in family.samples[0].labels if label != "le"]
+        yield f"metric {family.type} {family.name}{{{', '.join(labels)}}}"
 
 
 def _packaging():

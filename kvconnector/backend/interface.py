@@ -12,6 +12,7 @@ from kvconnector.backend.request import Request
 from kvconnector.keys.scope import Scope
 from kvconnector.settings import Settings
 from kvconnector.telemetry.logs import Warnings
+from kvconnector.telemetry.occupancy import Occupancy
 
 _B = TypeVar("_B", bound="Backend")
 
@@ -112,6 +113,15 @@ class Backend(ABC):
         Returns True to be called again at once, or the reason if there is no room. Raises `OSError` if it is down.
         """
         return False
+
+    @classmethod
+    def occupancy_readers(cls, settings: Settings) -> Mapping[str, Callable[[], Sequence[Occupancy]]]:
+        """Return a function for each tier, by name, that says how full it is. This method itself must not block.
+
+        The metrics and `kvconnector stats --watch` call those every few seconds, also where the backend is not open. So
+        they must be cheap and change nothing. One returns an empty list while there is no store, and may raise or hang.
+        """
+        return {}
 
     def drain(self, seconds: float) -> bool:
         """Spend up to about `seconds` on background work before `close`, and return True to be called again."""

@@ -2,7 +2,7 @@
 
 from importlib.metadata import EntryPoint, entry_points
 
-from kvconnector.backend import Backend
+from kvconnector.backend.interface import Backend
 from kvconnector.base.errors import ConfigError
 
 GROUP = "kvconnector.backends"

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from kvconnector.backend import Backend, Inventory, Request, Scope, Status
+from kvconnector.backend import Backend, Inventory, Occupancy, Request, Scope, Status
 from kvconnector.base.errors import ConfigError
 from kvconnector.base.threads import in_background
-from kvconnector.local import samples, staging
+from kvconnector.local import occupancy, samples, staging
 from kvconnector.local.access import Access, Verb
 from kvconnector.local.blocks import Blocks, clock_of, scope_id, wanted_places, within
 from kvconnector.local.capacity import Wish
@@ -198,6 +198,10 @@ class LocalBackend(Backend):
     def open_inventories(cls, settings: Settings, open_backend: Callable[[], Backend]) -> list[Inventory]:
         tiers = _enabled_tiers(settings)
         return [each for tier in tiers for each in visible_in(Folder.of(settings, tier), Wish.of(settings, tier))]
+
+    @classmethod
+    def occupancy_readers(cls, settings: Settings) -> dict[str, Callable[[], list[Occupancy]]]:
+        return {tier: partial(occupancy.read, Folder.of(settings, tier)) for tier in _enabled_tiers(settings)}
 
     def record_claims(self, claims: Mapping[str, str], scopes: Sequence[Scope], seconds: float) -> bool:
         remaining = within(seconds)

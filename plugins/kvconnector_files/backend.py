@@ -4,17 +4,18 @@ import errno
 import io
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import wait
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from kvconnector import BackendUnavailable, ConfigError
-from kvconnector.backend import Health, Request
+from kvconnector.backend import Health, Occupancy, Request
 from kvconnector.keyvalue import PackedBackend
 from kvconnector.settings import Settings
-from kvconnector_files import packs, renewal
+from kvconnector_files import occupancy, packs, renewal
 from kvconnector_files.background import in_background
 from kvconnector_files.errors import translated, unusable
 from kvconnector_files.ledger import Ledger
@@ -24,6 +25,7 @@ from kvconnector_files.scanner import Scanner
 from kvconnector_files.store import Store
 from kvconnector_files.writer import Writer
 
+_NO_FOLDER = "the files backend needs KVC_FILES_DIR: set it to a folder that every host mounts"
 _LEAST_TO_OPEN = 5.0  # seconds
 _TO_FINISH_SCAN = 1.0
 # Packs that are written at once get their room in any order, so a small store could keep a tail without its head.
@@ -36,7 +38,7 @@ class FilesBackend(PackedBackend):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         if settings.files_dir is None:
-            raise ConfigError("the files backend needs KVC_FILES_DIR: set it to a folder that every host mounts")
+            raise ConfigError(_NO_FOLDER)
         if settings.files_size == 0:
             raise ConfigError("KVC_FILES_SIZE=0 leaves no room: give a size, or take files out of KVC_BACKEND")
         self._store, self._saves = Store(settings.files_dir, settings.group), Saves()
@@ -114,6 +116,12 @@ class FilesBackend(PackedBackend):
                 "share: give every host and command the same KVC_GROUP, and delete the stores that are not in use"
             )
         return Health(used, self._limit, free if volume.f_blocks else None, warnings)
+
+    @classmethod
+    def occupancy_readers(cls, settings: Settings) -> dict[str, Callable[[], list[Occupancy]]]:
+        if settings.files_dir is None:
+            raise ConfigError(_NO_FOLDER)
+        return {"files": partial(occupancy.read, Store(settings.files_dir, settings.group), settings)}
 
     def drain(self, seconds: float) -> bool:
         deadline = time.monotonic() + seconds

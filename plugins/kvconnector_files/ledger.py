@@ -62,11 +62,17 @@ class Ledger:
         self._store, self._lock = store, threading.Lock()
         self.last = State()
 
+    def peek(self, root: int) -> State | None:
+        """Return the present state, or None if the ledger is missing or the listing missed it during a rename."""
+        if not (matches := list(filter(None, map(_NAME.fullmatch, names_in(root, _FOLDER))))):
+            return None
+        self.last = state = max(State(*map(int, match.groups())) for match in matches)
+        return state
+
     def read(self, root: int, deadline: float) -> State:
         """Return the present state. A ledger that is missing is made anew."""
         for attempt in _attempts(deadline):
-            if matches := list(filter(None, map(_NAME.fullmatch, names_in(root, _FOLDER)))):
-                self.last = state = max(State(*map(int, match.groups())) for match in matches)
+            if state := self.peek(root):
                 return state
             self._store.make_folder(root, _FOLDER, holding=State(epoch=secrets.randbits(32)).name)
             time.sleep(min(attempt / 1000, _LONGEST_PAUSE))

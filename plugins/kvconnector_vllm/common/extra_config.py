@@ -36,7 +36,7 @@ UNUSED = {
 def settings_of(config: Any, *, is_worker: bool, is_nested: bool) -> dict[str, Any]:
     """Return the keyword arguments of `kvconnector.connect` for the scheduler or a worker of the engine `config`."""
     extra, parallel = _extra(config), config.parallel_config
-    settings = {key: value for key, value in extra.items() if _is_meant_for_us(key)}
+    settings = given_settings(config)
     given = Settings.load(**settings)
     if is_nested or config.ec_transfer_config:  # MOONCAKE_CONFIG_PATH may then be for the other connector
         settings["backend"] = given.backend
@@ -61,6 +61,11 @@ def settings_of(config: Any, *, is_worker: bool, is_nested: bool) -> dict[str, A
         "extra_config": {key: extra[key] for key in FOR_BACKENDS if key in extra},
     }
     return settings | {"engine": engine}
+
+
+def given_settings(config: Any) -> dict[str, Any]:
+    """Return the entries of `kv_connector_extra_config` that are kvconnector's own settings."""
+    return {key: value for key, value in _extra(config).items() if _is_meant_for_us(key)}
 
 
 def looks_up(config: Any) -> bool:

@@ -18,7 +18,7 @@ from kvconnector_vllm.scheduler.lookup import Lookup
 from kvconnector_vllm.scheduler.request_state import RequestState
 from kvconnector_vllm.scheduler.retained_blocks import RetainedBlocks
 from kvconnector_vllm.scheduler.roles import Role
-from kvconnector_vllm.scheduler.speeds import LoadSpeeds
+from kvconnector_vllm.scheduler.speeds import LoadSpeeds, PrefillSpeed
 
 # Part of a save's cost is fixed, and part grows with the whole sequence. Generated tokens are therefore saved in
 # batches, once they have made the sequence longer by one part in this many.
@@ -41,7 +41,10 @@ class _Open:
 class Jobs:
     """One engine's loads and saves that have been planned and have not ended on every worker."""
 
-    def __init__(self, config: Any, groups: Groups, blocks: Any, settings: Settings, events: EventBuffer) -> None:
+    def __init__(
+        self, config: Any, groups: Groups, blocks: Any, settings: Settings, events: EventBuffer, prefill: PrefillSpeed
+    ) -> None:
+        self._prefill, self._chunk = prefill, config.scheduler_config.max_num_batched_tokens
         self._groups, self._cache_output, self._events = groups, settings.cache_output, events
         self.tables = BlockTables(groups, blocks, config.cache_config.prefix_cache_retention_interval)
         self._tier_order = [tier for name in settings.backend.split(",") for tier in _TIERS.get(name, [name])]
@@ -172,7 +175,7 @@ class Jobs:
                 if entry.is_load:
                     self._end_load(entry.tracked, entry.job, entry.outcomes)
                 else:
-                    self._end_save(entry.tracked, entry.job, max(each.lacking for each in entry.outcomes))
+                    self._end_save(entry.tracked, entry.job, self._count_worst("tokens_saved", entry.outcomes).lacking)
 
     def _plan_save(self, tracked: RequestState, start: int, end: int, *, awaited: bool = False) -> Job:
         tables = self.tables.to_save(tracked, start, end)
@@ -205,10 +208,10 @@ class Jobs:
 
     def _end_load(self, tracked: RequestState, job: Job, outcomes: list[Outcome]) -> None:
         size, request = self._groups.block_size, tracked.request
-        worst = max(outcomes, key=lambda outcome: (outcome.lacking, sum((outcome.by_tier or {}).values())))
-        for tier, blocks in (worst.by_tier or {}).items():
-            self._events.add("tokens_loaded", blocks * size, tier)
+        worst = self._count_worst("tokens_loaded", outcomes)
         loaded = job.end - job.start - worst.lacking
+        if not request.is_finished():
+            self._events.add("prefill_saved_seconds", self._prefill.least_seconds(loaded * size, self._chunk))
         self._record_speed(tracked, outcomes, is_whole=not worst.lacking)
         if worst.lacking:
             # Load no more for this request: vLLM may ask again, and the same hit could fail the same way for ever. The
@@ -216,6 +219,13 @@ class Jobs:
             tracked.may_load, tracked.saved, tracked.restorable = False, 0, 0
             if request.prefill_stats is not None and not request.num_preemptions:
                 request.prefill_stats.set(request.num_prompt_tokens, job.start * size, loaded * size)
+
+    def _count_worst(self, metric: str, outcomes: list[Outcome]) -> Outcome:
+        """Return the outcome of the worker that moved the least of its share, and count its tokens for all."""
+        worst = max(outcomes, key=lambda outcome: (outcome.lacking, sum((outcome.by_tier or {}).values())))
+        for tier, blocks in (worst.by_tier or {}).items():
+            self._events.add(metric, blocks * self._groups.block_size, tier)
+        return worst
 
     def _record_speed(self, tracked: RequestState, outcomes: list[Outcome], *, is_whole: bool) -> None:
         """Count the slowest rank's time against the slowest tier that was read or, after a timeout, was to be read."""

@@ -67,7 +67,7 @@ class SchedulerSide:
     def bind(self, blocks: Any) -> None:
         """Attach to vLLM's `KVCacheManager`, which is `blocks`."""
         self._blocks = blocks
-        self.jobs = Jobs(self._config, self._groups, blocks, self.store.settings, self._events)
+        self.jobs = Jobs(self._config, self._groups, blocks, self.store.settings, self._events, self._prefill)
         finds_forks = self.jobs.tables.leaves_out_cuts
         self._finder = Finder(self.store, self._groups, self._role, self._events, finds_forks=finds_forks)
         self._waiting = Waiting(self._finder.look_up)
