@@ -55,3 +55,79 @@ def hit_rate(trace, policy, capacity):
 def as_lines(trace, block_tokens=512):
     requests = ({"timestamp": 0, "input_length": len(ids) * block_tokens, "hash_ids": ids} for ids in trace)
     return "".join(f"{json.dumps(request)}\n" for request in requests)
+
+
+def random_returns(requests, seed=0, first_id=1, open_chats=40):
+    """Each request continues one of the open conversations, chosen at random, and a tenth of them then end."""
+    chooser, fresh, trace = random.Random(seed), itertools.count(first_id), []
+    chats = [[] for _ in range(open_chats)]
+    for _ in range(requests):
+        ids = chats[chosen := chooser.randrange(open_chats)]
+        trace.append([*ids, *itertools.islice(fresh, chooser.randint(1, 2) if ids else chooser.randint(2, 20))])
+        chats[chosen] = trace[-1] if chooser.random() < 0.9 else []
+    return trace
+
+
+def agents(requests, seed=0, first_id=1):
+    """Ten agents call tools, each at a pace of its own. An answer's last block is not in the next prompt."""
+    chooser, fresh, trace = random.Random(seed), itertools.count(first_id), []
+    due = [(chooser.random(), 0, []) for _ in range(10)]
+    for _ in range(requests):
+        now, pace, ids = heapq.heappop(due)
+        if not ids or chooser.random() < 0.03:
+            pace, ids = chooser.choice([1, 2, 8]), list(itertools.islice(fresh, chooser.randint(20, 40)))
+        trace.append([*ids[:-1], *itertools.islice(fresh, 2)])
+        heapq.heappush(due, (now + pace * chooser.lognormvariate(0, 0.3), pace, trace[-1]))
+    return trace
+
+
+def loop(requests, first_id=1, prompts=20):
+    """The same prompts of ten blocks, again and again in one order."""
+    return [list(range(start := first_id + now % prompts * 10, start + 10)) for now in range(requests)]
+
+
+def scan(requests, first_id=1):
+    """Prompts of ten blocks, of which none comes back."""
+    return loop(requests, first_id, requests)
+
+
+def twice(requests, first_id=1, after=8):
+    """Each prompt is asked once more, soon after, and never again: the more often used, the less worth keeping."""
+    prompts = scan(requests // 2 + after, first_id)
+    return [ids for pair in zip(prompts[after:], prompts, strict=False) for ids in pair]
+
+
+def late_forks(requests, seed=0):
+    """Questions about the last few documents, where a document ends far from any power of two."""
+    chooser, fresh, texts, trace = random.Random(seed), itertools.count(1), [], []
+    for _ in range(requests):
+        if len(texts) < 8 or chooser.random() < 0.3:
+            texts.append(list(itertools.islice(fresh, chooser.randint(22, 30))))
+        trace.append([*chooser.choice(texts[-8:]), next(fresh)])
+    return trace
+
+
+def alternating(requests, period, *workloads):
+    """Traffic that changes to the next of `workloads`, with new blocks, after every `period` requests."""
+    phases = zip(range(requests // period), itertools.cycle(workloads))
+    return [ids for phase, workload in phases for ids in workload(period, first_id=1 + phase * 10**6)]
+
+
+def adversary(lead_in, requests, capacity, period):
+    """After `lead_in`, alternately behaves like `chat` and asks for all that LRU holds and the default policy lacks."""
+    ours, lru = (caches.make(policy, capacity, [], 16) for policy in ("default", "lru"))
+    trace, bait = [], itertools.chain(lead_in, chat(requests, seed=1, first_id=10**7))
+
+    def send(ids):
+        trace.append(ids)
+        for cache in (ours, lru):
+            runs.hit_rate(chains([ids]), cache, lambda _: None)
+
+    while len(trace) < len(lead_in) + requests:
+        send(next(bait))
+        if len(trace) > len(lead_in) and len(trace) % period == 0:
+            for ids in trace[-60:]:
+                (chain,) = chains([ids])
+                if (held := runs.leading(chain, lru)) > runs.leading(chain, ours):
+                    send(ids[:held])
+    return trace

@@ -43,6 +43,8 @@ class RankedCache:
     def offer(self, chain: Chain, found: int) -> None:
         visit = Visit(chain, 0, self._block_tokens, 1, False, Prompt(key_id(chain[-1]), len(chain)), found, True)
         ranking = self._policy.rank(visit, self._now, self.capacity)
+        if ranking.overtakes and self._blocks:
+            ranking = ranking.above(max(self._blocks.values())[0])
         self._store(ranking)
 
     def add_lease(self, chain: Chain) -> None:

@@ -70,8 +70,11 @@ class RankWriter:
         if now.clock >= tick or now.lead >= 1 << 37:
             raise Damaged("the index's clock runs ahead")
         if isinstance(self._policy, policy.Lru):  # the learned policy may have left ranks that lie in the future
-            query = "SELECT rank FROM runs WHERE leases = 0 AND holds = 0 ORDER BY rank DESC LIMIT 1"
-            now = now.advanced_towards(highest[0][0], 1) if (highest := txn.numbers("rank", query)) else now
+            now = now.advanced_towards(_highest_rank(txn), 1)
+        batches = (search.find(txn, blocks, places, to_read=False) for places in blocks.batches(np.arange(access.end)))
+        stored = [entries for entries in batches if entries]
+        # A load may have got its last blocks from the disk. Its eviction ranks are written before those are promoted.
+        reach = int(stored[-1].places[-1]) + 1 if stored and access.verb is Verb.LOAD else 0
         visit = Visit(
             blocks.keys if access.end == len(blocks.keys) else blocks.keys[: access.end],
             blocks.depths[0],
@@ -83,6 +86,7 @@ class RankWriter:
             is_load=access.verb is Verb.LOAD,
             is_prefetch=access.verb is Verb.PREFETCH,
             is_awaited=bool(access.hold_seconds),
+            served=range(access.start, max(access.start, reach)),
         )
         if access.verb not in (Verb.LOAD, Verb.SAVE):
             ranking = self._policy.rank_as_lru(visit, now)
@@ -90,10 +94,11 @@ class RankWriter:
             self._read_history(txn, tick)
             ranking = self._policy.rank(visit, now, capacity)
             self._write_history(txn, tick, ranking)
+        if ranking.overtakes:
+            ranking = ranking.above(_highest_rank(txn))
         advance(txn, ranking.now)
-        for places in blocks.batches(np.arange(access.end)):
-            if stored := search.find(txn, blocks, places, to_read=False):
-                _set_ranks(txn, stored, ranking, tick)
+        for entries in stored:
+            _set_ranks(txn, entries, ranking, tick)
         if (parent := blocks.parent_of(0)) and not blocks.windowed:
             _raise_ancestors(txn, parent, int(ranking.ranks(np.arange(1))[0]) + visit.first, tick)
         access.ranked = RecordedRanking(self._store, tick, replace(ranking, visit=replace(visit, keys=()), marks=()))
@@ -133,6 +138,11 @@ def advance(txn: Transaction, now: Now) -> None:
     for name, value in zip(Now._fields, now, strict=True):
         if value > tables.counter(txn, name):
             tables.set_counter(txn, name, value)
+
+
+def _highest_rank(txn: Transaction) -> int:
+    highest = txn.numbers("rank", "SELECT rank FROM runs WHERE leases = 0 AND holds = 0 ORDER BY rank DESC LIMIT 1")
+    return highest[0][0] if highest else 0
 
 
 def _set_ranks(txn: Transaction, stored: Entries, ranking: Ranking, tick: int) -> None:
