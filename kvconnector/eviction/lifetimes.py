@@ -27,14 +27,13 @@ _LIFETIMES = np.unique(np.round([0, *2 ** (np.arange(54) / 3)])).astype(np.int64
 _AGES, _WIDTHS = _LIFETIMES[1:], np.diff(_LIFETIMES)  # the end and the width of each age bucket
 # The product of a stretch's factors is rounded to one of these. With its audience, that is its grade.
 _PRODUCTS = 2 ** np.linspace(-4, 4, 49)
-_PRIOR_BY_AGE, _PRIOR_BY_TRAIT = 3.0, 10.0  # the reuses after which the data weigh as much as the prior
-_HEAT_POWER = 0.7  # before there are data, a stretch's rate of reuse is taken to grow by this power of its heat trait
-_SIZE_POWER = 0.75  # of a mark's weight in the fit; weighted by plain size, a few long chains would decide it
+_PRIOR_BY_AGE, _PRIOR_BY_TRAIT = 1.0, 16.0  # the reuses after which the data weigh as much as the prior
+_SIZE_POWER = 0.5  # of a mark's weight in the fit; weighted by plain size, a few long chains would decide it
 _SWEEPS = 2  # iterations of the fit
 _USUAL_SWING = 1.5  # the bytes per request may rise by this factor before that counts as a surge
-_FADE_TURNOVERS, _FADE_AT_LEAST = 8, 500  # the half-life of old marks, so that a new workload is learned
+_FADE_TURNOVERS, _FADE_AT_LEAST = 24, 500  # the half-life of old marks, so that a new workload is learned
 _CLEAR_GAIN = 0.02  # if the model predicts this gain in hit rate over LRU, it gets full weight
-_OVERBOOKING = 1.1  # lifetimes are planned for this times the capacity, so that a lull leaves little of it idle
+_OVERBOOKING = 1.04  # lifetimes are planned for this times the capacity, so that a lull leaves little of it idle
 _PRICE_SPREAD = np.linspace(-0.15, 0.15, 5)  # in log(price)
 _LONGEST = 16  # no lifetime is more than this many times LRU's
 
@@ -48,7 +47,7 @@ class Traits(NamedTuple):
     pace: int  # 2 * log2 of the usual number of requests between two of those
     added: int  # log2 of the tokens that this turn added, in units of 128
     length: int  # log2 of the chain's tokens, in units of 128
-    place: int  # 1 in the chain's second half, 2 in its second quarter and so on, but 0 in what a later turn added
+    place: int  # 1 if its blocks are new; after a large addition, 2 more for each halving of the chain that reaches it
 
     @property
     def kind(self) -> int:
@@ -127,7 +126,7 @@ def _fit(kinds: _Ints, ages: _Ints, came_back: NDArray[np.bool_], weight: _Float
     in_last, age_cell = ages - _LIFETIMES[bucket], audience * len(_AGES) + bucket
     curves, returns = (len(_AUDIENCES), len(_AGES)), weight * came_back
     prior = np.ones(_FACTORS)
-    prior[Traits._fields.index("heat") - 1] = (1 + np.arange(_LEVELS)) ** _HEAT_POWER
+    prior[Traits._fields.index("heat") - 1] = 1 + np.arange(_LEVELS)  # what was used often lately is likelier to return
     factors, by_age = np.ones(_FACTORS), np.ones(curves)
     for _ in range(_SWEEPS):
         at_risk = weight * factors.take(cells).prod(axis=0)
@@ -135,7 +134,7 @@ def _fit(kinds: _Ints, ages: _Ints, came_back: NDArray[np.bool_], weight: _Float
         passed = ended[:, ::-1].cumsum(axis=1)[:, ::-1] - ended
         exposure = passed * _WIDTHS + _sums(age_cell, at_risk * in_last, curves)
         seen = _smoothed(_sums(age_cell, returns, curves))
-        by_age = (seen + 1e-9) / (_smoothed(exposure) + 2 * _PRIOR_BY_AGE * _WIDTHS)
+        by_age = (seen + 1e-9) / (_smoothed(exposure) + _PRIOR_BY_AGE * _WIDTHS)
         expected = at_risk * (_running(by_age * _WIDTHS)[audience, bucket] + by_age.take(age_cell) * in_last)
         for trait, cell in enumerate(cells):
             expected /= factors.take(cell)

@@ -59,6 +59,7 @@ def new_marks(visit: Visit, known: dict[int, Mark], found: int, blank: Mark, hal
         visits = turns if last and depth == deepest else here.visits if here else int(depth <= found)
         shared = visits > turns
         heat, pace = _heat_and_pace(here if shared else last, blank.born, half_life)
+        halvings = (length // depth).bit_length() if added > _LARGE_ADDITION else 0
         traits = Traits(
             audience=SHARED if shared else LATER_TURN if turns else FIRST_TURN,
             visits=min(8, (visits if shared else turns).bit_length()),
@@ -66,14 +67,14 @@ def new_marks(visit: Visit, known: dict[int, Mark], found: int, blank: Mark, hal
             pace=math.ceil(2 * math.log2(1 + pace)),
             added=0 if shared else (added // _TOKEN_UNIT).bit_length(),
             length=((depth if shared else length) * visit.block_tokens // _TOKEN_UNIT).bit_length(),
-            place=0 if shared or (turns and depth > deepest) else (length // depth).bit_length(),
+            place=0 if shared else 2 * halvings + (depth > deepest),
         )
         marks[depth] = Mark(
             serial=serial,
             key=key_id(keys[depth - 1]),
             prompt=blank.prompt,
             born=blank.born,
-            size=(depth - start) * visit.block_bytes,
+            size=visit.bytes_of(depth - start),
             kind=traits.kind,
             visits=visits + 1,
             turns=turns + 1 if depth == length and not shared else 0,
@@ -95,7 +96,7 @@ def extend_last_mark(visit: Visit, known: dict[int, Mark]) -> tuple[dict[int, Ma
     start = max(0, depth - last.blocks)
     grown = last._replace(
         key=key_id(visit.keys[-1]),
-        size=last.size + (length - depth) * visit.block_bytes,
+        size=last.size + visit.bytes_of(length - depth),
         blocks=length - start,
         probes=probes_of(visit.keys, start, length),
     )

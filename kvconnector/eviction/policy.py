@@ -34,7 +34,7 @@ _LONGEST_ADVANCE = 1 << 18  # more than any lifetime
 _SURGE = 2  # the model is fitted again early if requests are this many times larger than it expects
 _MOST_UNDER_WAY = 4096  # requests whose whole prompt has not been seen yet
 _FIT_GROWTH = 16  # in between, the model is fitted again when the clock has grown by 1 / this
-_CATCH_UP = 0.03  # the share of an evicted block's remaining lifetime by which all lifetimes are shortened
+_CATCH_UP = 0.02  # the share of an evicted block's remaining lifetime by which all lifetimes are shortened
 
 
 class Now(NamedTuple):

@@ -29,3 +29,8 @@ class Visit:
     served: range | None = None
     """The places that the engine lacked and this tier gave it. It starts after those that the engine had, even if it
     is empty. None stands for the first `found`."""
+    stored_share: float = 1.0  # of the chain's blocks; an engine may save only some of a window group's
+
+    def bytes_of(self, blocks: int) -> int:
+        """Return the memory that this many of the chain's blocks take, which is at least 1."""
+        return max(1, round(blocks * self.block_bytes * self.stored_share))

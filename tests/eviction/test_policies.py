@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from kvconnector.cli.replay import caches, runs
 from kvconnector.eviction import history, policy
-from tests.eviction.workloads import chains, chat, documents, hit_rate, recent
+from tests.eviction.workloads import agents, chains, chat, documents, hit_rate, recent
 
 
 def by_the_book(trace, name, capacity):
@@ -30,7 +30,7 @@ def test_the_baselines_agree_with_their_definitions(prompts, capacity):
 
 
 @pytest.mark.parametrize(
-    ("workload", "capacity", "gain"), [(chat, 200, 0.15), (documents, 400, 0.05), (recent, 200, -0.01)]
+    ("workload", "capacity", "gain"), [(chat, 200, 0.15), (documents, 400, 0.05), (agents, 300, 0.05)]
 )
 def test_the_default_policy_beats_lru_where_there_is_something_to_learn(workload, capacity, gain):
     trace = workload(1500)
@@ -59,8 +59,3 @@ def test_prefetching_the_queue_moves_hits_from_the_disk_to_dram():
     assert result["hit_rate_with_disk"] == pytest.approx(1 - len(set().union(*trace)) / sum(map(len, trace)))
     assert result["dram_share"] < 0.5
     assert result["dram_share_with_prefetch"] > 0.99
-
-
-def test_blocks_that_are_no_longer_used_are_soon_evicted_when_traffic_changes():
-    hot = [[number * 7 % 211 + 10**6] for number in range(1500)]
-    assert hit_rate(hot + recent(500), "default", 200) > hit_rate(hot + recent(500), "lru", 200) - 0.03

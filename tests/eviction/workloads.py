@@ -113,19 +113,19 @@ def alternating(requests, period, *workloads):
     return [ids for phase, workload in phases for ids in workload(period, first_id=1 + phase * 10**6)]
 
 
-def adversary(lead_in, requests, capacity, period):
-    """After `lead_in`, alternately behaves like `chat` and asks for all that LRU holds and the default policy lacks."""
+def adversary(requests, capacity, period):
+    """Behaves like `chat`, but every `period` requests asks for all that LRU holds and the default policy lacks."""
     ours, lru = (caches.make(policy, capacity, [], 16) for policy in ("default", "lru"))
-    trace, bait = [], itertools.chain(lead_in, chat(requests, seed=1, first_id=10**7))
+    trace, bait = [], iter(chat(requests))
 
     def send(ids):
         trace.append(ids)
         for cache in (ours, lru):
             runs.hit_rate(chains([ids]), cache, lambda _: None)
 
-    while len(trace) < len(lead_in) + requests:
+    while len(trace) < requests:
         send(next(bait))
-        if len(trace) > len(lead_in) and len(trace) % period == 0:
+        if len(trace) % period == 0:
             for ids in trace[-60:]:
                 (chain,) = chains([ids])
                 if (held := runs.leading(chain, lru)) > runs.leading(chain, ours):

@@ -7,9 +7,9 @@ import pytest
 
 import kvconnector as kvc
 from kvconnector.eviction.history import Mark
-from tests.eviction.workloads import chat, documents, hit_rate, recent
+from tests.eviction.workloads import chat, documents, hit_rate, random_returns, recent
 from tests.local import query
-from tests.support import BLOCK, Engine, chain
+from tests.support import BLOCK, MODEL, Engine, chain
 
 PAGE = 4096
 
@@ -32,6 +32,25 @@ def serve(engine, connector, trace):
     return hits / sum(map(len, trace))
 
 
+def serve_groups(trace, shards, saved, **settings):
+    """Serve `trace` with a full and a window group on each shard. The latter saves each prompt's last `saved` blocks."""
+    engines = [
+        [small_engine(shard=str(shard), group=str(window), window=window) for window in (None, 2 * BLOCK)]
+        for shard in range(shards)
+    ]
+    layouts, table, hits = [engine.cache.layout for pair in engines for engine in pair], engines[0][0].ids, 0
+    with kvc.connect(MODEL, layouts, disk_size=0, **settings) as scheduler:
+        workers = [scheduler.with_cache([engine.cache for engine in pair]) for pair in engines]
+        for ids in trace:
+            found, dropped = scheduler.lookup(prompt(ids)), max(0, len(ids) - saved)
+            for worker in workers * bool(found):
+                assert worker.load(prompt(ids).head(found), [table, table]).blocks == found
+            for worker in workers:
+                worker.save(prompt(ids), [table, [None] * dropped + table[dropped:]], found)
+            hits += found
+    return hits / sum(map(len, trace))
+
+
 def marks(store):
     return [Mark(*np.frombuffer(row[0], "<i8").tolist()) for row in query(store["dram"], "SELECT fields FROM marks")]
 
@@ -42,6 +61,38 @@ def test_the_real_store_gets_the_hits_that_replay_gives(policy, workload):
     with engine.connect(dram_size=100 * PAGE, disk_size=0, eviction=policy) as connector:
         assert serve(engine, connector, trace) == hit_rate(trace, policy, 100)
     assert hit_rate(trace, "default", 100) > hit_rate(trace, "lru", 100)
+
+
+@pytest.mark.parametrize(
+    ("workload", "requests", "shards", "saved", "pages", "gain"),
+    [
+        (random_returns, 500, 1, 3, 400, -0.005),
+        pytest.param(random_returns, 1500, 1, 128, 600, -0.005, marks=pytest.mark.slow),
+        pytest.param(random_returns, 600, 8, 128, 4800, -0.005, marks=pytest.mark.slow),
+        pytest.param(chat, 400, 8, 128, 3200, 0.05, marks=pytest.mark.slow),
+    ],
+)
+def test_shards_with_a_window_group_keep_up_with_lru(store, workload, requests, shards, saved, pages, gain):
+    ours, lru = (
+        serve_groups(
+            workload(requests), shards, saved, dram_size=pages * PAGE, dram_dir=store["dram"] / name, eviction=name
+        )
+        for name in ("default", "lru")
+    )
+    assert ours >= lru + gain
+
+
+def test_a_loss_to_lru_that_one_connector_has_seen_binds_the_next(store):
+    engine, trace = small_engine(), random_returns(60)
+    with engine.connect(dram_size=200 * PAGE, disk_size=0) as connector:
+        serve(engine, connector, chat(150, first_id=10**5))
+    slot, latest = max(enumerate(marks(store)), key=lambda item: item[1].serial)
+    assert latest.credit > 0
+    in_debt = np.array(latest._replace(credit=-(1 << 60)), "<i8")
+    query(store["dram"], f"UPDATE marks SET fields = x'{in_debt.tobytes().hex()}' WHERE slot = {slot}")
+    with engine.connect(disk_size=0) as connector:
+        serve(engine, connector, trace)
+    assert all(mark.credit < 0 for mark in marks(store) if mark.born > latest.born)
 
 
 def test_what_one_connector_has_seen_guides_the_next():

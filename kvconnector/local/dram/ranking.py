@@ -87,6 +87,7 @@ class RankWriter:
             is_prefetch=access.verb is Verb.PREFETCH,
             is_awaited=bool(access.hold_seconds),
             served=range(access.start, max(access.start, reach)),
+            stored_share=_stored_share(access, stored) if blocks.windowed else 1.0,
         )
         if access.verb not in (Verb.LOAD, Verb.SAVE):
             ranking = self._policy.rank_as_lru(visit, now)
@@ -138,6 +139,12 @@ def advance(txn: Transaction, now: Now) -> None:
     for name, value in zip(Now._fields, now, strict=True):
         if value > tables.counter(txn, name):
             tables.set_counter(txn, name, value)
+
+
+def _stored_share(access: Access, stored: list[Entries]) -> float:
+    """Return the share of the chain's blocks that are in DRAM once `access` has ended, given those `stored` now."""
+    before = sum(int(entries.places.searchsorted(access.start)) for entries in stored)
+    return max(sum(map(len, stored)), before + access.wanted) / access.end
 
 
 def _highest_rank(txn: Transaction) -> int:
