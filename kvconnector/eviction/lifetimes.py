@@ -33,7 +33,7 @@ _SWEEPS = 2  # iterations of the fit
 _USUAL_SWING = 1.5  # the bytes per request may rise by this factor before that counts as a surge
 _FADE_TURNOVERS, _FADE_AT_LEAST = 24, 500  # the half-life of old marks, so that a new workload is learned
 _CLEAR_GAIN = 0.02  # if the model predicts this gain in hit rate over LRU, it gets full weight
-_OVERBOOKING = 1.04  # lifetimes are planned for this times the capacity, so that a lull leaves little of it idle
+_OVERBOOKING = 1.02  # lifetimes are planned for this times the capacity, so that a lull leaves little of it idle
 _PRICE_SPREAD = np.linspace(-0.15, 0.15, 5)  # in log(price)
 _LONGEST = 16  # no lifetime is more than this many times LRU's
 

@@ -33,7 +33,7 @@ def serve(engine, connector, trace):
 
 
 def serve_groups(trace, shards, saved, **settings):
-    """Serve `trace` with a full and a window group on each shard. The latter saves each prompt's last `saved` blocks."""
+    """Serve `trace` with a full and a window group on each shard. The latter saves the last `saved` blocks."""
     engines = [
         [small_engine(shard=str(shard), group=str(window), window=window) for window in (None, 2 * BLOCK)]
         for shard in range(shards)
