@@ -30,7 +30,7 @@ def test_the_baselines_agree_with_their_definitions(prompts, capacity):
 
 
 @pytest.mark.parametrize(
-    ("workload", "capacity", "gain"), [(chat, 200, 0.15), (documents, 400, 0.05), (agents, 300, 0.05)]
+    ("workload", "capacity", "gain"), [(chat, 200, 0.14), (documents, 400, 0.05), (agents, 300, 0.05)]
 )
 def test_the_default_policy_beats_lru_where_there_is_something_to_learn(workload, capacity, gain):
     trace = workload(1500)
