@@ -52,6 +52,7 @@ class Access:
     verb: Verb
     request_id: int
     found: int  # how many leading blocks were already stored
+    wanted: int = 0  # how many blocks the call moves, which in a window group may be fewer than `end - start`
     hold_seconds: float = 0  # for an awaited save, how long its blocks are kept for the decode instance
     hold_id: int | None = None  # of the lease that does so
     written: int = 0  # how many DRAM slots the call has been given
@@ -67,7 +68,7 @@ class Access:
         prompt = Prompt(key_id(key), request.prompt_blocks) if key else None
         request_id = blocks.scope ^ (prompt.id if prompt else key_id(blocks.keys[0]))
         verb, end = Verb.WARM_UP if request.transient else verb, int(request.wanted[-1]) + 1
-        return cls(blocks, start, end, request.layout.block_size, prompt, verb, request_id, start)
+        return cls(blocks, start, end, request.layout.block_size, prompt, verb, request_id, start, len(request.wanted))
 
     @property
     def saves_output(self) -> bool:

@@ -96,6 +96,7 @@ def _add_tables(txn: Transaction, tier: str) -> None:
     txn.run("ALTER TABLE blocks RENAME TO old_blocks")  # from here on, every query of the old release fails
     if tier == "dram":
         txn.run("DROP TABLE pins")
+        txn.run("DELETE FROM marks")  # they have fewer fields, and the policy soon learns again
         txn.run("ALTER TABLE reservations RENAME TO old_reservations")
     for statement in tables.SINCE_FORMAT_2[tier].split(";")[:-1]:
         txn.run(statement)
