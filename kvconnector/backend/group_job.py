@@ -74,7 +74,12 @@ class GroupJob:
     @cached_property
     def keys(self) -> Sequence[bytes]:
         """The stored key at each place."""
-        return self.scope.stored_keys(self.prefix.keys[self.ratio - 1 : self.length * self.ratio : self.ratio])
+        return self.scope.stored_keys(self.prefix_keys)
+
+    @cached_property
+    def prefix_keys(self) -> Sequence[bytes]:
+        """The prefix's own key at each place, which is the same on every shard."""
+        return self.prefix.keys[self.ratio - 1 : self.length * self.ratio : self.ratio]
 
     def done(self) -> Places:
         """Return the places that some tier has found, loaded or stored."""

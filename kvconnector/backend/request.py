@@ -81,6 +81,11 @@ class Request:
         return self._job.keys
 
     @property
+    def _on_every_shard(self) -> tuple[bytes, Sequence[bytes]]:
+        """The scope's family and the chain's keys in its prefix, by which `local` evicts all shards alike."""
+        return self._job.scope._family, self._job.prefix_keys
+
+    @property
     def layout(self) -> Layout:
         return self._job.scope.layout
 

@@ -106,7 +106,8 @@ class Ranking:
         ceilings = np.full(len(places), _ANY_RANK)
         guaranteed = max(0, -(-capacity // (_GUARANTEED_SHARE * self.visit.block_bytes)) - written)
         if guaranteed < len(places) and not (self.visit.is_prefetch or self.visit.is_awaited):
-            ceilings[guaranteed:] = self.ranks(places[guaranteed:]) | _DEPTHS - 1
+            # The shards of one request have equal ranks, so each takes from another only blocks deeper than its own.
+            ceilings[guaranteed:] = self.ranks(places[guaranteed:]) | (_DEPTHS - 1) * self.visit.windowed
         return ceilings
 
 
@@ -117,6 +118,9 @@ class Policy(Protocol):
     def rank_as_lru(self, visit: Visit, now: Now) -> Ranking:
         """Rank `visit` so that its chain is kept as long as LRU would keep it. The history is not changed."""
 
+    def note(self, visit: Visit) -> None:
+        """Take note of a visit that another shard has ranked, as this one may rank the request's next."""
+
 
 class Lru:
     """Evicts the least recently used chain first."""
@@ -126,6 +130,9 @@ class Lru:
 
     def rank_as_lru(self, visit: Visit, now: Now) -> Ranking:
         return Ranking(visit, now, [len(visit.keys)], [0])
+
+    def note(self, visit: Visit) -> None:
+        pass
 
 
 class _FirstCall(NamedTuple):
@@ -145,22 +152,16 @@ class Learned:
     def __init__(self) -> None:
         self.history = History()
         self._model: ReuseModel | None = None
-        self._until_fit = 0
+        self._fitted_at = self._checked_at = 0
         self._under_way: dict[tuple[bytes, int], _FirstCall] = {}  # by unfinished prompt
 
     def rank(self, visit: Visit, now: Now, capacity: int) -> Ranking:
         if visit.prompt is None or visit.first:
             return self.rank_as_lru(visit, now.ticked())
-        request = (visit.keys[0], visit.prompt.id)
-        begun = self._under_way.pop(request, None)
-        served = range(visit.found) if visit.served is None else visit.served
-        call = begun or _FirstCall(visit.found, visit.is_load, served)
+        call, begun = self._first_call(visit, visit.prompt)
         if len(visit.keys) < visit.prompt.blocks:
             # A load of the start of a prompt, or a chunk of its prefill, does not show yet which conversation the
             # request belongs to.
-            self._under_way[request] = call
-            if len(self._under_way) > _MOST_UNDER_WAY:
-                del self._under_way[next(iter(self._under_way))]
             return self.rank_as_lru(visit, now.ticked(not begun))
         shadow = Shadow(self.history, capacity, self._model.bytes_per_request if self._model else 0)
         known, trusted = self.history.along(visit.keys), shadow.trust()
@@ -185,17 +186,29 @@ class Learned:
         horizon = self._model.horizon if self._model else 0
         return Ranking(visit, now, [len(visit.keys)], [0], shared=len(visit.keys), horizon=horizon)
 
+    def note(self, visit: Visit) -> None:
+        if visit.prompt is not None and not visit.first:
+            self._first_call(visit, visit.prompt)
+
+    def _first_call(self, visit: Visit, prompt: Prompt) -> tuple[_FirstCall, bool]:
+        """Return the first call of the request, and whether it came before `visit`. It is kept until the prompt ends."""
+        begun = self._under_way.pop(request := (visit.keys[0], prompt.id), None)
+        served = range(visit.found) if visit.served is None else visit.served
+        call = begun or _FirstCall(visit.found, visit.is_load, served)
+        if len(visit.keys) < prompt.blocks:
+            self._under_way[request] = call
+            if len(self._under_way) > _MOST_UNDER_WAY:
+                del self._under_way[next(iter(self._under_way))]
+        return call, begun is not None
+
     def _fit_if_due(self, clock: int, capacity: int) -> None:
-        self._until_fit -= 1
-        if (
-            self._model
-            and self._until_fit % _SOONEST_FIT == 0
-            and self.history.bytes_per_request(clock) > _SURGE * self._model.bytes_per_request
-        ):
-            self._until_fit = -1
-        if self._until_fit < 0 and clock >= _SOONEST_FIT:
+        is_due = clock - self._fitted_at > min(max(_SOONEST_FIT, self._fitted_at // _FIT_GROWTH), _LATEST_FIT)
+        if self._model and not is_due and clock - self._checked_at >= _SOONEST_FIT:
+            self._checked_at = clock
+            is_due = self.history.bytes_per_request(clock) > _SURGE * self._model.bytes_per_request
+        if is_due or (not self._model and clock >= _SOONEST_FIT):
             self._model = ReuseModel(self.history, clock, capacity)
-            self._until_fit = min(max(_SOONEST_FIT, clock // _FIT_GROWTH), _LATEST_FIT)
+            self._fitted_at = self._checked_at = clock
 
     def _mark_new_request(
         self, visit: Visit, prompt: Prompt, call: _FirstCall, known: dict[int, Mark], clock: int, shadow: Shadow

@@ -67,6 +67,15 @@ class Scope:
         return self.digest[:6].hex()
 
     @cached_property
+    def _family(self) -> bytes:
+        """A digest that the shards of one model share, and its cache groups if they keep the same blocks."""
+        model, layout = self.model, self.layout
+        facts = {"weights": model.weights, "config": model.config, "version": self.weights_version}
+        return encoding.digest(
+            "family", namespace=self.namespace, **facts, size=layout.block_size, window=layout.window
+        )
+
+    @cached_property
     def _key_header(self) -> bytes:
         return encoding.field("scope", self.digest) + encoding.header("block", b"b", 32)
 

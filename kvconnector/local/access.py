@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import enum
 import threading
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from kvconnector.backend import Request
@@ -51,6 +52,8 @@ class Access:
     prompt: Prompt | None
     verb: Verb
     request_id: int
+    family: int  # the same for all shards
+    prefix_keys: Sequence[bytes] = field(repr=False)  # likewise
     found: int  # how many leading blocks were already stored
     wanted: int = 0  # how many blocks the call moves, which in a window group may be fewer than `end - start`
     hold_seconds: float = 0  # for an awaited save, how long its blocks are kept for the decode instance
@@ -68,7 +71,8 @@ class Access:
         prompt = Prompt(key_id(key), request.prompt_blocks) if key else None
         request_id = blocks.scope ^ (prompt.id if prompt else key_id(blocks.keys[0]))
         verb, end = Verb.WARM_UP if request.transient else verb, int(request.wanted[-1]) + 1
-        return cls(blocks, start, end, request.layout.block_size, prompt, verb, request_id, start, len(request.wanted))
+        (family, keys), size, wanted = request._on_every_shard, request.layout.block_size, len(request.wanted)
+        return cls(blocks, start, end, size, prompt, verb, request_id, key_id(family), keys, start, wanted)
 
     @property
     def saves_output(self) -> bool:

@@ -20,7 +20,10 @@ PAGE = 4096
 
 
 def drive(read, shards, blocks):
-    """Serve the trace on every shard, and return the share of its blocks that all shards had."""
+    """Serve the trace on every shard, and return the share of its blocks that all shards had.
+
+    Each rank records its loads before any saves, as it does within a second in an engine.
+    """
     longest, size, hits = max(map(len, read.chains)), read.block_tokens, 0
     engines = [Engine(longest, 1, 8, size, shard=str(shard)) for shard in range(shards)]
     with ExitStack() as stack:
@@ -29,6 +32,8 @@ def drive(read, shards, blocks):
             tokens = b"".join(key[:4] * size for key in chain)
             prefix = kvc.Prefix.from_tokens(memoryview(tokens).cast("i"), size)
             hits += (found := min(rank.load(prefix, engines[0].ids).blocks for rank in ranks))
+            for rank in ranks:
+                rank._session.operations.tiers[0].unguarded()._writeback.commit_deferred(lambda: 60)
             for rank in ranks:
                 rank.save(prefix, engines[0].ids, found)
     return hits / sum(map(len, read.chains))

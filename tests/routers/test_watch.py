@@ -1,5 +1,6 @@
 """`Connector.watch` on a real store, which other connectors and processes change."""
 
+import os
 import random
 import shutil
 import sqlite3
@@ -160,6 +161,42 @@ def test_a_name_that_comes_to_stand_for_other_kv_is_withdrawn_first(engine, conn
     router.comes_to_know(names[:6])
 
 
+def test_other_kv_under_a_later_name_leaves_the_earlier_blocks_and_their_other_branches(engine, connector):
+    router, names = Router(connector), list(range(8))
+    old, new = (chain(8, media=[kvc.Media(5 * BLOCK, 1, digest)]) for digest in ("old", "new"))
+    for prefix, its_names in (old, names), (chain(7), [*names[:5], "a", "b"]):
+        router.follow(prefix, its_names)
+        engine.save(connector, prefix)
+    router.comes_to_know([*names, "a", "b"])
+    router.follow(new, names)
+    router.comes_to_know([*names[:5], "a", "b"])
+    engine.save(connector, new)
+    router.comes_to_know([*names, "a", "b"])
+
+
+def test_a_tier_that_fails_for_a_moment_is_announced_again_in_full(engine, connector, monkeypatch):
+    router, changes = Router(connector), JournalFeed.changes
+    for name in range(100):
+        engine.save(connector, chain(2, name))
+        router.follow(chain(2, name))
+    router.comes_to_know(stored := [key for name in range(100) for key in chain(2, name).keys])
+    monkeypatch.setattr(tree, "MOST_ABSENT_BLOCKS", 100)
+    monkeypatch.setattr(JournalFeed, "changes", lambda feed: os.close(-1))
+    router.comes_to_know()
+    monkeypatch.setattr(JournalFeed, "changes", changes)
+    router.comes_to_know(stored)
+
+
+def test_a_start_that_pieces_keep_continuing_outlasts_them(engine, connector, monkeypatch):
+    monkeypatch.setattr(tree, "MOST_BLOCKS", 100)
+    router = Router(connector)
+    for name in ["system", *"abcdef"]:
+        engine.save(connector, piece := kvc.Prefix.from_hashes([name], BLOCK))
+        router.follow(piece, [name], parent=None if name == "system" else "system")
+        eventually(lambda name=name: name in router.known("dram"))
+    router.comes_to_know(["system", "e", "f"])
+
+
 def test_repeat_announces_everything_again_and_another_model_withdraws_it(engine, connector):
     router = Router(connector)
     router.follow(chain(4))
@@ -293,5 +330,9 @@ def test_an_error_in_the_engines_callback_is_logged_and_the_watch_goes_on(engine
         watch.follow(chain(3, count), [(count, place) for place in range(3)], lambda *_: None)
         eventually(lambda count=count: len(reports) == count)
     assert "ZeroDivisionError" in caplog.text
+    watch.follow(chain(3, 1), "abc", lambda *_: 1 / 0)
+    watch.follow(chain(3, 1), "xyz", lambda *_: None)
+    eventually(lambda: len(reports) == 3)
+    assert [change.names for change in reports[2]] == [tuple("xyz")]
     with pytest.raises(ValueError, match="tail"):
         watch.follow(chain(3).tail(1), [1, 2], print)

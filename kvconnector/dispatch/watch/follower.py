@@ -56,14 +56,17 @@ class Watch:
         """Follow the blocks of `prefix`, whether they are stored yet or not.
 
         `names` are the engine's own hashes of the leading blocks, and `parent` is the hash before them if `prefix`
-        starts in the middle of a chain. `describe(first, end)` is called on the watch's thread for blocks that are not
-        followed yet, and returns what the engine will need to announce them, such as their tokens.
+        starts in the middle of a chain. A `parent` that is not followed is taken to be stored. `describe(first, end)`
+        is called on the watch's thread for blocks that are not followed yet, and returns what the engine will need to
+        announce them, such as their tokens.
 
         Raises `ValueError` for a wrong argument.
         """
         if not isinstance(prefix, Prefix) or (prefix._first_block and not prefix._is_hashed):
             raise ValueError("prefix must be a Prefix, and not the tail of one")
-        if len(self._tasks) < _MOST_WAITING and not self._closing.is_set():
+        if len(self._tasks) >= _MOST_WAITING:
+            self._warnings.warn("behind", "KV events are not keeping up, so a router misses some: add CPU cores")
+        elif not self._closing.is_set():
             self._tasks.append(partial(self._follow, self._model(), prefix, tuple(names), describe, parent))
 
     def repeat(self) -> None:
@@ -84,7 +87,7 @@ class Watch:
             while not self._closing.wait(0 if any(view.is_behind for view in self._views) else pause):
                 has_work = bool(self._tasks)
                 for _ in range(len(self._tasks)):
-                    self._tasks.popleft()()
+                    self._call(self._tasks.popleft())
                 has_work |= self._refresh()
                 pause = _SHORTEST_PAUSE if has_work else min(2 * pause, _LONGEST_PAUSE)
         finally:
@@ -104,7 +107,7 @@ class Watch:
                 for branch in self._tree.branches:
                     view.add(branch, self._scopes)
         changed = [branch for view in self._views for branch in view.refresh()] if self._tree.branches else []
-        self._tree.update(list(dict.fromkeys(changed)))
+        self._tree.update(list(dict.fromkeys(changed)), all(view.is_current for view in self._views))
         return bool(changed)
 
     def _follow(
@@ -120,7 +123,7 @@ class Watch:
             return
         ratio = self._scopes[0].layout.block_size // prefix.block_size
         keys = prefix.keys[ratio - 1 :: ratio][: len(names)] if ratio else ()
-        chain = Chain(keys, not prefix._is_hashed, names[: len(keys)], parent, partial(self._call, describe))
+        chain = Chain(keys, not prefix._is_hashed, names[: len(keys)], parent, describe)
         for branch in self._tree.add(chain):
             for view in self._views:
                 view.add(branch, self._scopes)
@@ -148,9 +151,8 @@ class Watch:
     def _deliver(self, changes: Sequence[Change]) -> None:
         self._call(self._report, changes)
 
-    def _call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+    def _call(self, function: Callable[..., None], *arguments: Any) -> None:
         try:
-            return function(*arguments)
+            function(*arguments)
         except Exception as error:  # noqa: BLE001 - the engine's code, which must not end the watch
             self._warnings.warn("watch", f"a router may miss some of the store's changes: {error!r}; please report it")
-            return None

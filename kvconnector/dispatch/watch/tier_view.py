@@ -47,6 +47,10 @@ class TierView:
     def is_behind(self) -> bool:
         return bool(self._due) and not self._is_down
 
+    @property
+    def is_current(self) -> bool:
+        return not (self._due or self._is_down)
+
     def add(self, branch: Branch, scopes: Sequence[Scope]) -> None:
         self._shards[branch] = [_Shard(branch, scope) for scope in scopes]
         self._due[branch] = None

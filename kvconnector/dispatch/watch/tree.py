@@ -14,7 +14,7 @@ from kvconnector.backend.change_feed import LEAD_BLOCKS
 from kvconnector.backend.places import Places
 from kvconnector.engine import Change
 
-MOST_BLOCKS = 1 << 20
+MOST_BLOCKS = 1 << 21
 MOST_ABSENT_BLOCKS = 1 << 18  # of those, in branches of which no tier holds any
 _BRANCH_OVERHEAD = 32  # what a branch takes besides its blocks, counted in blocks
 
@@ -53,7 +53,7 @@ class Branch:
 
     @property
     def weight(self) -> int:
-        return len(self.keys) + _BRANCH_OVERHEAD
+        return len(self.names) + _BRANCH_OVERHEAD
 
 
 class Tree:
@@ -70,32 +70,29 @@ class Tree:
         self._absent: OrderedDict[Branch, None] = OrderedDict()
         self._weight = self._absent_weight = 0
 
-    def add(self, chain: Chain) -> list[Branch]:
-        """Follow the blocks of `chain`, and return the new branches."""
-        new: list[Branch] = []
-        names, place, path = chain.names, 0, []
+    def add(self, chain: Chain) -> Iterator[Branch]:
+        """Follow the blocks of `chain`, and yield each new branch."""
+        names, place, last = chain.names, 0, None
         while place < len(names):
-            if known := self._by_name.get(names[place]):
-                start = known.names.index(names[place])
-                if common := _common_length(known, start, chain, place):
-                    path.append(known)
-                    place += common
-                else:  # the engine now stores other KV under this name, as after it has reloaded an adapter
-                    self.drop([known])
-                    return self._still_followed(new) + self.add(chain)
+            if last := self._by_name.get(names[place]):
+                start = last.names.index(names[place])
+                place += (common := _common_length(last, start, chain, place))
+                if not common:  # the engine now stores other KV under this name, as after it has reloaded an adapter
+                    self._cut(last, start)
             else:
                 # Where chains are given in pieces, a later piece may be known already.
                 rest = range(place, len(names))
-                end = rest.stop if chain.whole_chain else next((at for at in rest if names[at] in self._by_name), None)
-                new.append(self._branch(chain, place, end or rest.stop))
-                path.append(new[-1])
-                place = end or rest.stop
-        for branch in reversed(path):
-            self.branches.move_to_end(branch)
-        return new
+                end = None if chain.whole_chain else next((at for at in rest if names[at] in self._by_name), None)
+                yield (last := self._branch(chain, place, place := end or rest.stop))
+        while last:  # so a branch is never older than one that continues it, and is dropped after it
+            self.branches.move_to_end(last)
+            last = last.parent
 
-    def update(self, changed: Sequence[Branch]) -> None:
-        """Report what follows from the new `held` of the `changed` branches, and drop what is over the limits."""
+    def update(self, changed: Sequence[Branch], is_current: bool = False) -> None:
+        """Report what follows from the new `held` of the `changed` branches, and drop what is over the limits.
+
+        A branch counts as absent only if every `held` `is_current`, and so not while a tier is down.
+        """
         stored: list[Change] = []
         removed: list[Change] = []
         for root in sorted(self._still_followed(changed), key=lambda branch: branch.depth):
@@ -105,7 +102,7 @@ class Tree:
         # Stores come first, so that a block which moves to another tier is never gone in between.
         if stored or removed:
             self._report([*stored, *reversed(removed)])
-        while self._absent_weight > MOST_ABSENT_BLOCKS:
+        while is_current and self._absent_weight > MOST_ABSENT_BLOCKS:
             self.drop([next(iter(self._absent))])
         while self._weight > MOST_BLOCKS:
             self.drop([next(iter(self.branches))])
@@ -138,11 +135,33 @@ class Tree:
             self._on_drop(branch)
             branch.children.clear()  # the cycle with its children would keep their tokens until a full collection
 
+    def _cut(self, branch: Branch, length: int) -> None:
+        """Withdraw and forget the blocks of `branch` after its first `length`, with all that continues them."""
+        if not length:
+            self.drop([branch])
+            return
+        self.drop([child for fork, children in branch.children.items() if fork > length for child in children])
+        kept, removed = places.between(0, length), []
+        for tier, announced in branch.announced.items():
+            removed += _changes(branch, tier, announced & ~kept, is_stored=False)
+            branch.announced[tier] &= kept
+        if removed:
+            self._report(removed)
+        for name in branch.names[length:]:
+            del self._by_name[name]
+        self._set_absent(branch, False)
+        self._weight -= len(branch.names) - length
+        branch.keys, branch.names = branch.keys[: branch.lead + length], branch.names[:length]
+        branch.reach = min(branch.reach, length)
+        self._set_absent(branch, not branch.reach)
+
     def _branch(self, chain: Chain, first: int, end: int) -> Branch:
         parent_name = chain.names[first - 1] if first else chain.parent
         parent = self._by_name.get(parent_name)
         fork = parent.names.index(parent_name) + 1 if parent else 0
-        keys = chain.keys[first - first % LEAD_BLOCKS if chain.whole_chain else first : end]
+        keys = tuple(chain.keys[first:end])
+        if parent and chain.whole_chain:  # the parent's objects, which are in memory already
+            keys = (*parent.keys[parent.lead + fork - first % LEAD_BLOCKS : parent.lead + fork], *keys)
         depth, details = parent.depth + 1 if parent else 0, chain.describe(first, end)
         branch = Branch(chain.names[first:end], keys, chain.whole_chain, details, parent_name, parent, fork, depth)
         if parent:
@@ -158,7 +177,7 @@ class Tree:
         if branch.parent is None or branch.parent.reach >= branch.fork:
             for held in branch.held.values():
                 anywhere |= held
-        reach, gained = places.first(~anywhere), []
+        reach, gained = min(places.first(~anywhere), len(branch.names)), []
         for tier, held in branch.held.items():
             now, before = held & places.between(0, reach), branch.announced.get(tier, 0)
             gained += [(span, tier) for span in _spans(now & ~before)]

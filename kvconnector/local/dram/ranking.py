@@ -9,6 +9,7 @@ from kvconnector.eviction import policy
 from kvconnector.eviction.history import MOST_MARKS, Mark
 from kvconnector.eviction.policy import Now, Ranking, Visit
 from kvconnector.local.access import Access, RecordedRanking, Verb
+from kvconnector.local.dram.siblings import Entry, Siblings, common_keys
 from kvconnector.local.entries import Entries, stretches
 from kvconnector.local.index import runs, search, tables
 from kvconnector.local.index.database import Damaged, Transaction
@@ -38,6 +39,7 @@ class RankWriter:
     def __init__(self, store: Path, name: str) -> None:
         self._store = store
         self._policy = policy.named(name)
+        self._siblings = Siblings()
         self._read_at = 0  # this process's copy of the history is complete up to this tick
         self._growing: dict[int, tuple[bytes, RecordedRanking]] = {}  # by request: its last key, and its ranking
 
@@ -75,11 +77,12 @@ class RankWriter:
         stored = [entries for entries in batches if entries]
         # A load may have got its last blocks from the disk. Its eviction ranks are written before those are promoted.
         reach = int(stored[-1].places[-1]) + 1 if stored and access.verb is Verb.LOAD else 0
+        entry = self._siblings.entry(txn, access) if access.verb in (Verb.LOAD, Verb.SAVE) else None
         visit = Visit(
-            blocks.keys if access.end == len(blocks.keys) else blocks.keys[: access.end],
+            common_keys(access),
             blocks.depths[0],
             access.block_tokens,
-            blocks.slot,
+            entry.block_bytes if entry else blocks.slot,
             blocks.windowed,
             access.prompt,
             access.found,
@@ -89,14 +92,11 @@ class RankWriter:
             served=range(access.start, max(access.start, reach)),
             stored_share=_stored_share(access, stored) if blocks.windowed else 1.0,
         )
-        if access.verb not in (Verb.LOAD, Verb.SAVE):
+        if entry is None:
             ranking = self._policy.rank_as_lru(visit, now)
         else:
-            self._read_history(txn, tick)
-            ranking = self._policy.rank(visit, now, capacity)
-            self._write_history(txn, tick, ranking)
-        if ranking.overtakes:
-            ranking = ranking.above(_highest_rank(txn))
+            ranking = self._rank_for_all_shards(txn, entry, visit, now, tick, capacity)
+            self._siblings.record(txn, access, entry, ranking)
         advance(txn, ranking.now)
         for entries in stored:
             _set_ranks(txn, entries, ranking, tick)
@@ -106,6 +106,17 @@ class RankWriter:
         if access.verb is Verb.SAVE:
             self.lend(access, access.ranked)
         return access.ranked
+
+    def _rank_for_all_shards(
+        self, txn: Transaction, entry: Entry, visit: Visit, now: Now, tick: int, capacity: int
+    ) -> Ranking:
+        if ranking := entry.ranking(visit, now):
+            self._policy.note(visit)
+            return ranking
+        self._read_history(txn, tick)
+        ranking = self._policy.rank(visit, now, capacity)
+        self._write_history(txn, tick, ranking)
+        return ranking.above(_highest_rank(txn)) if ranking.overtakes else ranking
 
     def _read_history(self, txn: Transaction, tick: int) -> None:
         if not isinstance(self._policy, policy.Learned):

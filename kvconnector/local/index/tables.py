@@ -60,6 +60,15 @@ CREATE TABLE leases (
     serials TEXT NOT NULL
 );
 CREATE TABLE times (tick INTEGER PRIMARY KEY, second INTEGER NOT NULL);
+CREATE TABLE siblings (
+    slot INTEGER PRIMARY KEY,
+    call INTEGER NOT NULL,
+    family INTEGER NOT NULL,
+    at INTEGER NOT NULL,
+    scopes TEXT NOT NULL,
+    bytes INTEGER NOT NULL,
+    ranking TEXT NOT NULL
+);
 INSERT INTO counters VALUES ('cleaned', 0);
 """
 _DRAM = """
