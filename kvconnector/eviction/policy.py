@@ -191,7 +191,7 @@ class Learned:
             self._first_call(visit, visit.prompt)
 
     def _first_call(self, visit: Visit, prompt: Prompt) -> tuple[_FirstCall, bool]:
-        """Return the first call of the request, and whether it came before `visit`. It is kept until the prompt ends."""
+        """Return the request's first call, and whether it came before `visit`. It is kept until the prompt ends."""
         begun = self._under_way.pop(request := (visit.keys[0], prompt.id), None)
         served = range(visit.found) if visit.served is None else visit.served
         call = begun or _FirstCall(visit.found, visit.is_load, served)

@@ -1,5 +1,7 @@
 """The learned policy in the real store."""
 
+import random
+from contextlib import ExitStack
 from itertools import islice
 
 import numpy as np
@@ -63,13 +65,41 @@ def test_the_real_store_gets_the_hits_that_replay_gives(policy, workload):
     assert hit_rate(trace, "default", 100) > hit_rate(trace, "lru", 100)
 
 
+@pytest.mark.parametrize("policy", ["default", "lru"])
+def test_ranks_that_take_turns_in_any_order_hit_as_one_cache_does(policy):
+    trace, chance, hits = chat(200), random.Random(0), 0
+    engines = [small_engine(shard=str(shard)) for shard in range(3)]
+    with ExitStack() as stack:
+        settings = {"dram_size": 3 * 100 * PAGE, "disk_size": 0, "eviction": policy}
+        ranks = [stack.enter_context(engine.connect(**settings)) for engine in engines]
+        for ids in trace:
+            hits += (found := min(rank.lookup(prompt(ids)) for rank in ranks))
+            for rank in chance.sample(ranks, 3) * bool(found):
+                rank.load(prompt(ids).head(found), engines[0].ids)
+                rank._session.operations.tiers[0].unguarded()._writeback.commit_deferred(lambda: 60)
+            for rank in chance.sample(ranks, 3):
+                rank.save(prompt(ids), engines[0].ids, found)
+    assert hits / sum(map(len, trace)) == pytest.approx(hit_rate(trace, policy, 100), abs=0.01 * (policy != "lru"))
+
+
+@pytest.mark.parametrize(
+    "harm", ["ranking = 'text'", "ranking = '[0, 0, 5, 1e30]'", "scopes = 7", "bytes = -1", "at = 'x', family = x'00'"]
+)
+def test_a_shard_ranks_a_call_itself_where_anothers_ranking_is_damaged(store, harm):
+    first, second = small_engine(shard="0"), small_engine(shard="1")
+    with first.connect(disk_size=0) as connector:
+        first.save(connector, chain(5))
+        query(store["dram"], f"UPDATE siblings SET {harm}")
+        other = connector.with_cache(second.cache)
+        assert second.save(other, chain(5)).blocks == first.load(connector, chain(5)).blocks == 5
+
+
 @pytest.mark.parametrize(
     ("workload", "requests", "shards", "saved", "pages", "gain"),
     [
         (random_returns, 500, 1, 3, 400, -0.005),
         pytest.param(random_returns, 1500, 1, 128, 600, -0.005, marks=pytest.mark.slow),
-        # This loses 0.0065, which is more than the aim of 0.005.
-        pytest.param(random_returns, 600, 8, 128, 4800, -0.007, marks=pytest.mark.slow),
+        pytest.param(random_returns, 600, 8, 128, 4800, -0.005, marks=pytest.mark.slow),
         pytest.param(chat, 400, 8, 128, 3200, 0.05, marks=pytest.mark.slow),
     ],
 )
