@@ -18,7 +18,7 @@ from kvconnector.keys.prefix import Prefix
 from kvconnector.keys.scope import Scope
 from kvconnector.telemetry.logs import Warnings
 
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.2, 1.0  # seconds between two looks at the tiers: after a change, and when idle
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.2, 2.0  # seconds between two looks at the tiers: after a change, and when idle
 _MOST_WAITING = 4096
 _CLOSE_SECONDS = 1.0
 
@@ -41,7 +41,7 @@ class Watch:
         self._scopes: Sequence[Scope] = ()
         self._tasks: deque[Task] = deque()
         self._warnings = Warnings()
-        self._closing, self._closed = threading.Event(), threading.Event()
+        self._wake, self._closing, self._closed = threading.Event(), threading.Event(), threading.Event()
         if not start_thread("watch", self._run):
             self._closed.set()
 
@@ -67,11 +67,11 @@ class Watch:
         if len(self._tasks) >= _MOST_WAITING:
             self._warnings.warn("behind", "KV events are not keeping up, so a router misses some: add CPU cores")
         elif not self._closing.is_set():
-            self._tasks.append(partial(self._follow, self._model(), prefix, tuple(names), describe, parent))
+            self._add(partial(self._follow, self._model(), prefix, tuple(names), describe, parent))
 
     def repeat(self) -> None:
         """Report every announced block as removed, and then as stored, for a router that has forgotten them."""
-        self._tasks.append(self._repeat)
+        self._add(self._repeat)
 
     def close(self) -> None:
         """Report every announced block as removed, and end the watch. This waits for at most a second."""
@@ -79,17 +79,27 @@ class Watch:
 
     def _end(self, seconds: float) -> None:
         self._closing.set()
+        self._wake.set()
         self._closed.wait(seconds)
+
+    def _add(self, task: Task) -> None:
+        self._tasks.append(task)
+        self._wake.set()
 
     def _run(self) -> None:
         pause = _SHORTEST_PAUSE
         try:
-            while not self._closing.wait(0 if any(view.is_behind for view in self._views) else pause):
-                has_work = bool(self._tasks)
+            while not self._closing.is_set():
+                self._wake.clear()
                 for _ in range(len(self._tasks)):
                     self._call(self._tasks.popleft())
-                has_work |= self._refresh()
-                pause = _SHORTEST_PAUSE if has_work else min(2 * pause, _LONGEST_PAUSE)
+                pause = _SHORTEST_PAUSE if self._refresh() else min(2 * pause, _LONGEST_PAUSE)
+                if any(view.is_behind for view in self._views):
+                    continue
+                # A request ends a long pause, but the watch's thread runs no more often for many requests.
+                if pause > _SHORTEST_PAUSE and not self._closing.is_set() and not self._wake.wait(pause):
+                    continue
+                self._closing.wait(_SHORTEST_PAUSE)
         finally:
             self._closing.set()
             self._forget()
