@@ -28,11 +28,12 @@ _AGES, _WIDTHS = _LIFETIMES[1:], np.diff(_LIFETIMES)  # the end and the width of
 # The product of a stretch's factors is rounded to one of these. With its audience, that is its grade.
 _PRODUCTS = 2 ** np.linspace(-4, 4, 49)
 _PRIOR_BY_AGE, _PRIOR_BY_TRAIT = 1.0, 16.0  # the reuses after which the data weigh as much as the prior
-_SIZE_POWER = 0.5  # of a mark's weight in the fit; weighted by plain size, a few long chains would decide it
+_SIZE_POWER = 0.7  # of a mark's weight in the fit; weighted by plain size, a few long chains would decide it
 _SWEEPS = 2  # iterations of the fit
 _USUAL_SWING = 1.5  # the bytes per request may rise by this factor before that counts as a surge
 _FADE_TURNOVERS, _FADE_AT_LEAST = 24, 500  # the half-life of old marks, so that a new workload is learned
 _CLEAR_GAIN = 0.02  # if the model predicts this gain in hit rate over LRU, it gets full weight
+_ENOUGH_REQUESTS = 128  # a model of fewer gets less weight
 _OVERBOOKING = 1.02  # lifetimes are planned for this times the capacity, so that a lull leaves little of it idle
 _PRICE_SPREAD = np.linspace(-0.15, 0.15, 5)  # in log(price)
 _LONGEST = 16  # no lifetime is more than this many times LRU's
@@ -93,6 +94,8 @@ class ReuseModel:
         gain = _total(hits, best, arriving) - float(np.interp(_total(held, best, arriving), filled, earned))
         # When the predicted gain is small, errors in the model cost more than it gains.
         self._confidence = min(1.0, max(0.0, gain / self.bytes_per_request / _CLEAR_GAIN))
+        # A loss from a guess at the very start would keep the store on LRU for long.
+        self._confidence *= min(1.0, requests / _ENOUGH_REQUESTS) ** 2
 
     def lifetimes(self, kinds: list[int], trust: float) -> list[int]:
         """Return for how many requests to keep a stretch of each of `kinds`. As `trust` falls to 0, they near LRU's."""

@@ -10,8 +10,8 @@ from kvconnector.eviction.marking import Branch
 from kvconnector.eviction.visit import Visit
 
 # The credit counts thousandths of a byte. These are thousandths of `Shadow`'s scale:
-_GRACE = 45  # the store may fall this far behind before it follows LRU
-_FULL_TRUST = 75  # with this much more credit than that, it follows the model in full
+_GRACE = 25  # the store may fall this far behind before it follows LRU
+_FULL_TRUST = 55  # with this much more credit than that, it follows the model in full
 _MOST_CREDIT = 300  # so that old gains do not pay for a long run of losses
 _MOST_DEBT = 1000  # so that old losses do not rule out the model for good
 _ALLOWANCE = 2  # thousandths of each request's bytes are credited, which pays for trying the model again

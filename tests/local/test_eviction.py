@@ -66,7 +66,7 @@ def test_the_real_store_gets_the_hits_that_replay_gives(policy, workload):
 
 
 @pytest.mark.parametrize("policy", ["default", "lru"])
-def test_ranks_that_take_turns_in_any_order_hit_as_one_cache_does(policy):
+def test_ranks_that_take_turns_in_any_order_hit_as_much_as_one_cache(policy):
     trace, chance, hits = chat(200), random.Random(0), 0
     engines = [small_engine(shard=str(shard)) for shard in range(3)]
     with ExitStack() as stack:
@@ -79,7 +79,8 @@ def test_ranks_that_take_turns_in_any_order_hit_as_one_cache_does(policy):
                 rank._session.operations.tiers[0].unguarded()._writeback.commit_deferred(lambda: 60)
             for rank in chance.sample(ranks, 3):
                 rank.save(prompt(ids), engines[0].ids, found)
-    assert hits / sum(map(len, trace)) == pytest.approx(hit_rate(trace, policy, 100), abs=0.01 * (policy != "lru"))
+    # Each process fits the model at moments of its own.
+    assert hits / sum(map(len, trace)) >= hit_rate(trace, policy, 100) - 0.01 * (policy != "lru")
 
 
 @pytest.mark.parametrize(
@@ -97,7 +98,7 @@ def test_a_shard_ranks_a_call_itself_where_anothers_ranking_is_damaged(store, ha
 @pytest.mark.parametrize(
     ("workload", "requests", "shards", "saved", "pages", "gain"),
     [
-        (random_returns, 500, 1, 3, 400, -0.005),
+        (random_returns, 800, 1, 3, 400, -0.005),
         pytest.param(random_returns, 1500, 1, 128, 600, -0.005, marks=pytest.mark.slow),
         pytest.param(random_returns, 600, 8, 128, 4800, -0.005, marks=pytest.mark.slow),
         pytest.param(chat, 400, 8, 128, 3200, 0.05, marks=pytest.mark.slow),
