@@ -54,7 +54,7 @@ check-locks: environments
 	touch $@
 
 .venv/test.done: $(BUILD)
-	scripts/venv.sh --torch .venv --reinstall-package kvconnector --editable '.[bench,plot,s3,transformers,valkey]' --group test
+	scripts/venv.sh --torch .venv --reinstall-package kvconnector --editable '.[bench,encryption,plot,s3,transformers,valkey]' --group test
 	touch $@ .venv/demo.done
 
 .venv-wheels/test.done: $(BUILD)

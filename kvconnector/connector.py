@@ -271,7 +271,7 @@ class Connector:
         return self._session.watch(lambda: self._model_scopes, report)
 
     def clear(self) -> bool:
-        """Remove every model's blocks in this namespace. Returns False if any backend could not."""
+        """Erase every model's blocks in this namespace, and end the saves in flight. False if any backend could not."""
         return self._session.clear()
 
     def close(self, *, timeout: float | None = None) -> None:
@@ -309,8 +309,11 @@ class Connector:
         audit: bool = False,
         awaited: bool = False,
     ) -> Call[Transfer]:
-        if isinstance(prefix, Prefix) and not self._session.settings.cache_output:
-            prefix = prefix._without_output()
+        if isinstance(prefix, Prefix):
+            if not self._session.settings.cache_output:
+                prefix = prefix._within(prefix._prompt_length)
+            if limits := prefix._limits:  # the rest are for reading, which copying to a later tier does too
+                prefix = prefix._within(limits.max_offload_tokens)._with_limits(None)
         span = self._span(prefix, start, None, aligned=False, tables=self._tables(block_ids))
         self._trace("save", span)
         if awaited or self._session.settings.role == "prefill":
@@ -349,6 +352,8 @@ class Connector:
             raise ValueError(f"start must fall between two blocks of every group: a multiple of {step}, not {start}")
         start = min(start, -(-len(prefix.keys) // step) * step)
         last = len(prefix.keys) if limit is None else min(len(prefix.keys), whole_number("limit", limit))
+        if prefix._limits and prefix._limits.max_load_tokens is not None:
+            last = min(last, start + prefix._limits.max_load_tokens // prefix.block_size)
         last = last // step * step if aligned else last
         jobs, scopes = [], self._model_scopes.scopes()
         for number, scope in enumerate(scopes.full[: len(tables) or None]):

@@ -34,7 +34,9 @@ from kvconnector.telemetry.logs import logger, printable
 
 __all__ = ["EngineInfo", "EnvSettings", "Flag", "Seconds", "Settings", "Size", "parse_size", "read_config_file"]
 
-_SIZE = re.compile(r"([0-9]{1,20}(?:\.[0-9]{0,20})?|\.[0-9]{1,20})\s*(?:([kmgt])i?)?b?")
+_NUMBER = r"([0-9]{1,20}(?:\.[0-9]{0,20})?|\.[0-9]{1,20})\s*"
+_SIZE = re.compile(_NUMBER + "(?:([kmgt])i?)?b?")
+_UNIT_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _ADDRESS = re.compile(r"(?:(?:\[(.*)\]|([^:]*)):)?([0-9]{1,5})")
 _SECRET = re.compile(r"PASSWORD|PASSWD|SECRET|CREDENTIAL|(?:^|_)(?:PASS|PWD|AUTH|TOKEN|KEY|APIKEY)$")
 _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
@@ -47,6 +49,23 @@ def parse_size(value: object) -> int:
     if match is None or size is None or (not match[2] and size.denominator != 1) or size >= 1 << 60:
         raise ValueError("use a number of bytes, or a size such as 512m, 4GB or 1.5 TiB")
     return int(size)
+
+
+def _parse_quota(value: object) -> str:
+    if match := re.fullmatch(_NUMBER + "%", str(value).strip()):
+        if Fraction(match[1]) <= 100:
+            return f"{match[1]}%"
+    else:
+        with suppress(ValueError):
+            return str(parse_size(value))
+    raise ValueError("use a size such as 512m or 4GB, or a percentage of each tier up to 100%")
+
+
+def _parse_age(value: object) -> float:
+    match = re.fullmatch(_NUMBER + "([smhd]?)", str(value).strip().lower())
+    if not (match and 0.001 <= (seconds := float(match[1]) * _UNIT_SECONDS[match[2]]) <= 36500 * 86400):
+        raise ValueError("use a time such as 90s, 30m, 12h or 7d, of more than 0 and at most 36500d")
+    return seconds
 
 
 def _parse_flag(value: object) -> bool:
@@ -94,6 +113,7 @@ def _parse_address(value: object) -> str:
 
 _Lower = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 _Path = Annotated[Path, BeforeValidator(_parse_path)]
+_Quota = Annotated[str, BeforeValidator(_parse_quota)]
 
 Size = Annotated[int, BeforeValidator(parse_size)]
 """Bytes, typed as `4096`, `512m`, `4GB` or `1.5 TiB`. Every unit is a power of 1024."""
@@ -227,6 +247,10 @@ class Settings(EnvSettings):
     s3_url: str | None = None
     group: Annotated[int, BeforeValidator(_parse_group)] | None = None
     allow_shrink: Flag | None = None
+    max_age: Annotated[float, BeforeValidator(_parse_age)] | None = None
+    quota: _Quota | None = None
+    salt_quota: _Quota | None = None
+    encryption_key_file: _Path | None = None
     eviction: Annotated[Literal["default", "lru"], _Lower] = "default"
     timeout: Seconds = 10.0
     prefetch_timeout: Seconds = 60.0

@@ -5,11 +5,15 @@ from __future__ import annotations
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from kvconnector.backend.places import Places
 from kvconnector.backend.result import Reason
+from kvconnector.base import clock
 from kvconnector.base.lazy import cached_property
 from kvconnector.keys.prefix import Prefix
 from kvconnector.keys.scope import Scope
@@ -28,6 +32,30 @@ class Hint:
     token_bytes: float  # what one token takes in all the groups that have no window
     given: float = field(default_factory=time.monotonic)
     withdrawn: Future[None] = field(default_factory=Future)
+
+
+enclosing_save = ContextVar("enclosing_save", default=0)
+"""When the save began that this thread is serving, for a backend that stores through a connector of its own."""
+
+
+@dataclass(eq=False)
+class Dates:
+    """When a call began, and when each of its blocks was computed, by `clock.now`. Derived jobs share one."""
+
+    began: int = field(default_factory=lambda: enclosing_save.get() or clock.now())
+    is_loaded: bool = False  # the blocks come from a tier. Otherwise the engine has just computed them.
+    _loaded: list[tuple[Any, Any]] = field(default_factory=list)
+
+    def note_born(self, places: Any, times: Any) -> None:
+        """Record when the blocks that were loaded at `places` were computed, for the tiers that get a copy."""
+        self._loaded.append((places, times))
+
+    def born(self, length: int) -> Int64s:
+        """Return when each of a chain's first `length` blocks was computed."""
+        born = np.full(length, clock.UNKNOWN if self.is_loaded else self.began)
+        for places, times in tuple(self._loaded):
+            born[places] = times
+        return born
 
 
 @dataclass(eq=False)
@@ -50,6 +78,8 @@ class GroupJob:
     awaited: bool = False  # another instance is waiting for this save
     is_exact: bool = False  # a lookup may not take a block to be stored because those around it are
     is_copy: bool = False  # part of a copy between tiers, which uses none of the engine's memory
+    is_own: bool = False  # its blocks hold the core's own records, and no KV
+    dates: Dates = field(default_factory=Dates)
     tiers: dict[str, Places] = field(default_factory=dict)
     failures: dict[Reason, Places] = field(default_factory=dict)  # in the order of occurrence, without misses
 
@@ -113,13 +143,25 @@ class GroupJob:
 
     def only(self, wanted: Places) -> GroupJob:
         """Return a job for the `wanted` places of the same chain, with no results recorded yet."""
-        other = GroupJob(self.scope, self.prefix, self.length, wanted, self.cache, self.table, self.ready, self.start)
-        other.awaited, other.is_copy, other.keys = self.awaited, self.is_copy, self.keys
+        other = GroupJob(
+            self.scope,
+            self.prefix,
+            self.length,
+            wanted,
+            self.cache,
+            self.table,
+            self.ready,
+            self.start,
+            dates=self.dates,
+        )
+        other.awaited, other.is_copy, other.is_own, other.keys = self.awaited, self.is_copy, self.is_own, self.keys
         return other
 
     def as_copy(self, wanted: Places, is_exact: bool = True) -> GroupJob:
         """Return a job for a copy between tiers of the same chain's `wanted` places. It has no memory yet."""
-        return GroupJob(self.scope, self.prefix, self.length, wanted, start=self.start, is_exact=is_exact, is_copy=True)
+        other = GroupJob(self.scope, self.prefix, self.length, wanted, dates=Dates(self.dates.began, is_loaded=True))
+        other.start, other.is_exact, other.is_copy = self.start, is_exact, True
+        return other
 
 
 def give_up(jobs: Sequence[GroupJob], reason: Reason) -> None:

@@ -7,7 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
 from kvconnector.backend.change_feed import ChangeFeed
-from kvconnector.backend.inventory import Inventory
+from kvconnector.backend.erasure import Erasure
+from kvconnector.backend.inventory import Inventory, Pinned
 from kvconnector.backend.request import Request
 from kvconnector.keys.scope import Scope
 from kvconnector.settings import Settings
@@ -44,6 +45,9 @@ class Backend(ABC):
     """Set by the core before `__init__` when `connect` got layouts alone. Warm-up still saves and loads a block."""
 
     _is_packed = False  # each round trip takes long and has a price, so lookups ask for little, and for shards at once
+
+    _keeps_dates = False  # it applies KVC_MAX_AGE itself. For any other, the core stores a date beside each block.
+    _encrypts = False  # it applies KVC_ENCRYPTION_KEY_FILE itself. Any other is given only encrypted blocks.
 
     def __init__(self, settings: Settings) -> None:
         """Open the store. Raise `ConfigError` for a wrong setting, and `BackendUnavailable` if it cannot be reached."""
@@ -102,6 +106,16 @@ class Backend(ABC):
         needed: the core warms it up, and closes it afterwards. It raises `BackendUnavailable` if the store is down.
         """
         return ()
+
+    def _announce(self, erasure: Erasure, scopes: Sequence[Scope]) -> None:  # noqa: B027
+        """Tell the other clients of a shared store to take back their saves in flight. The erasure itself follows.
+
+        `scopes` are those that it covers, if it is of one model.
+        """
+
+    def _pin(self, chains: Sequence[Request], is_pinned: bool) -> list[Pinned]:
+        """Pin or unpin one prompt, which has a chain in each scope, and return the result for each tier."""
+        raise NotImplementedError("it cannot pin blocks")
 
     def _change_feeds(self) -> Sequence[ChangeFeed]:
         """Return a new feed for each tier that can tell what any process adds to it and removes from it."""

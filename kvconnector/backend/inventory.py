@@ -1,9 +1,12 @@
 """The optional part of the backend contract: what the commands may ask about a store's contents."""
 
+import builtins
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 
+from kvconnector.backend.erasure import Erasure
 from kvconnector.backend.request import Status
 from kvconnector.keys.scope import Scope
 
@@ -19,6 +22,20 @@ class BlockCount:
     blocks: int
     bytes: int
     bad_blocks: int = 0
+    _: KW_ONLY
+    _salt_digest: builtins.bytes | None = field(
+        default=None, repr=False, compare=False
+    )  # None where the store cannot tell
+    _pinned_bytes: int = field(default=0, repr=False, compare=False)
+
+
+@dataclass(frozen=True)
+class Pinned:
+    """How many blocks of a prompt one tier has pinned or unpinned, or the reason why it has refused."""
+
+    tier: str
+    blocks: int
+    refusal: str | None = None
 
 
 @dataclass(frozen=True)
@@ -44,6 +61,9 @@ class Inventory:
 
     can_remove = False
     """Whether `remove` works. Without it, `kvconnector clear` calls `Backend.clear`, and refuses `--model`."""
+
+    _knows_salts = False  # `_erase` can remove the blocks of one salt
+    _is_in_the_clear = False  # the tier is in DRAM, which is not encrypted
 
     def __init__(self, tier: str, folder: Path | None = None) -> None:
         self.tier = tier
@@ -86,9 +106,36 @@ class Inventory:
         """Delete the blocks of the chosen scopes, and yield a count for each batch."""
         raise NotImplementedError("it cannot remove one model's blocks")
 
+    def expire(self) -> Iterable[BlockCount]:
+        """Delete the blocks of `settings.namespace` that are older than `settings.max_age`, a batch at a time."""
+        raise NotImplementedError("it cannot find its expired blocks, which stay until it evicts them")
+
     def health(self) -> Health | None:
         """Check the tier for `kvconnector doctor`. Raise `ConfigError` or `OSError` if an engine could not use it."""
         return None
+
+    def _erasing(self, erasure: Erasure) -> AbstractContextManager[object]:
+        """Keep the tier from taking any block of `erasure`, now or later from a call that began before this ends."""
+        return nullcontext()
+
+    def _erase(self, erasure: Erasure) -> Iterable[BlockCount]:
+        """Do what `remove` does, for an erasure that may be of one salt."""
+        return self.remove(erasure.covers)
+
+    def _scrub(self) -> None:
+        """Destroy what the tier's files still hold of any removed or evicted block."""
+
+    def _has_erased(self, erasure: Erasure) -> bool:
+        """Say whether `erasure` was begun here lately, so that it is no mistake to find none of its blocks."""
+        return False
+
+    def _unpin(self, is_chosen: Callable[[Scope], bool]) -> int:
+        """Unpin every block of the chosen scopes, and return how many there were."""
+        return 0
+
+    def _resize(self, size: int) -> None:
+        """Set the tier's capacity. Raises `ValueError` if that cannot be done."""
+        raise NotImplementedError("it cannot be resized")
 
     def _samples(self) -> dict[Scope, list[bytes]]:
         """Return the records of `kvconnector.recording.sample` by scope and file. Only `local` keeps any."""

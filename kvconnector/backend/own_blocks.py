@@ -3,11 +3,14 @@
 Their sizes are part of the stored format. The commands leave objects of these sizes out of their counts.
 """
 
+from dataclasses import replace
+
 import numpy as np
 from numpy.typing import NDArray
 
 from kvconnector.backend import places
 from kvconnector.backend.group_job import GroupJob
+from kvconnector.keys import salts
 from kvconnector.keys.identity import ModelIdentity
 from kvconnector.keys.prefix import Prefix
 from kvconnector.keys.scope import Scope
@@ -16,6 +19,7 @@ from kvconnector.memory.cache import PagedCache
 BLOCK_SIZE = 16
 CLAIM_BYTES = 64
 CATALOG_BYTES = 1021  # odd, so that no block made of an equally large K and V has this size
+DATE_BYTES = 11  # likewise
 
 
 def job(
@@ -26,4 +30,5 @@ def job(
     regions = [(rows.ctypes.data, size, size)]
     cache = PagedCache.from_addresses(regions, BLOCK_SIZE, num_blocks=count, dtype="uint8", window=window, owner=rows)
     scope = Scope(namespace, model, None, cache.layout)
-    return GroupJob(scope, prefix, count, places.between(0, count), cache, np.arange(count, dtype=np.int64))
+    table, prefix = np.arange(count, dtype=np.int64), replace(prefix, _salt_digest=salts.NONE)
+    return GroupJob(scope, prefix, count, places.between(0, count), cache, table, is_own=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import enum
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -69,7 +70,7 @@ class Request:
         self.transient = transient
         """True for a block that the core moves for itself, as in warm-up. Evict nothing to make room for it."""
         self._job, self._gate, self._mover, self._tier = job, gate, mover, tier
-        self._verb = verb
+        self._verb, self._scope, self._keys = verb, job.scope, job.keys
         self._verified: Places = 0
         self._follows = False  # a lookup for blocks that another shard was just found to have
         self._rest_in = ""
@@ -78,7 +79,7 @@ class Request:
     @property
     def keys(self) -> Sequence[bytes]:
         """The chain of 32-byte stored keys, each bound to the namespace, model, layout and all earlier tokens."""
-        return self._job.keys
+        return self._keys
 
     @property
     def _on_every_shard(self) -> tuple[bytes, Sequence[bytes]]:
@@ -86,8 +87,29 @@ class Request:
         return self._job.scope._family, self._job.prefix_keys
 
     @property
+    def _salt_digest(self) -> bytes:
+        return self._job.prefix._salt_digest
+
+    @property
+    def _began(self) -> int:
+        """When the engine's call began. An erasure that ended later covers the call's blocks."""
+        return self._job.dates.began
+
+    def _born(self, places: Integers) -> NDArray[np.int64]:
+        """Return when the blocks to save at `places` were computed, by `clock.now`."""
+        dates = self._job.dates
+        return dates.born(self._job.length)[places] if dates.is_loaded else np.full(len(places), dates.began)
+
+    def _note_born(self, places: Integers, times: Integers) -> None:
+        """Say when the blocks that were loaded at `places` were computed."""
+        self._job.dates.note_born(places, times)
+
+    def _may_read(self, tier: str) -> bool:
+        return not (limits := self._job.prefix._limits) or limits.reads(tier)
+
+    @property
     def layout(self) -> Layout:
-        return self._job.scope.layout
+        return self._scope.layout
 
     @property
     def namespace(self) -> str:
@@ -96,12 +118,12 @@ class Request:
     @property
     def scope(self) -> bytes:
         """A digest of the namespace, model and layout."""
-        return self._job.scope.digest
+        return self._scope.digest
 
     @property
     def description(self) -> str:
         """The namespace, model and layout as JSON, for tools to show."""
-        return self._job.scope.description
+        return self._scope.description
 
     @property
     def first_block(self) -> int:
@@ -218,6 +240,13 @@ class Request:
         if not (seconds := self.remaining):
             raise TimeoutError("the deadline has passed")
         return seconds
+
+    def _narrowed(self, among: Places, job: GroupJob | None = None) -> Request:
+        """Return this request for only some of its places. Its results go to `job`, if that is given."""
+        other = copy.copy(self)
+        other._job, other._allowed, other._verified = job or self._job, self._allowed & among, 0
+        other.wanted = sets.listed(other._allowed)
+        return other
 
     def _finish_here(self) -> None:
         """Do on this thread what `continue_in` has left."""

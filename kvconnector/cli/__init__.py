@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from kvconnector.cli import clear, doctor, explain, node_agent, stats, verify
+from kvconnector.cli import clear, doctor, expire, explain, node_agent, pin, resize, stats, verify
 from kvconnector.cli.bench.command import bench
 from kvconnector.cli.replay.command import replay
 from kvconnector.telemetry.logs import printable
@@ -17,6 +17,10 @@ app.command()(stats.stats)
 app.command()(explain.explain)
 app.command()(verify.verify)
 app.command()(clear.clear)
+app.command()(expire.expire)
+app.command()(pin.pin)
+app.command()(pin.unpin)
+app.command()(resize.resize)
 app.command()(bench)
 app.command()(replay)
 app.command("node-agent")(node_agent.node_agent)

@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from kvconnector.base import units
+from kvconnector.cli import prompt_flags as flags
 from kvconnector.cli import terminal
 from kvconnector.diagnose import differences, explanation, prompts, scope_names
 from kvconnector.keys.scope import Scope
@@ -14,19 +15,15 @@ _MOST_NAMES = 10
 
 
 def explain(
-    model: Annotated[str, typer.Argument(help="A model's folder or Hub id, or a model or identity in `stats`.")],
+    model: flags.Model,
     other: Annotated[str | None, typer.Argument(help="A second model or identity, to compare with the first.")] = None,
-    prompt: Annotated[str | None, typer.Option(help="The prompt's text.")] = None,
-    prompt_file: Annotated[str | None, typer.Option(help="A file with the text, or - for standard input.")] = None,
-    token_ids: Annotated[str | None, typer.Option(help="The prompt as 1,2,3, or - for standard input.")] = None,
-    chat: Annotated[
-        bool, typer.Option("--chat", help="Apply the chat template to the text, or to a JSON list of messages.")
-    ] = False,
-    salt: Annotated[str | None, typer.Option(help="The request's cache salt.")] = None,
-    extra_key: Annotated[str | None, typer.Option(help="The request's extra_key in SGLang.")] = None,
-    lora: Annotated[
-        str | None, typer.Option(help="The request's LoRA adapter as the server was given it: PATH or NAME=PATH.")
-    ] = None,
+    prompt: flags.Prompt = None,
+    prompt_file: flags.PromptFile = None,
+    token_ids: flags.TokenIds = None,
+    chat: flags.Chat = False,
+    salt: flags.Salt = None,
+    extra_key: flags.ExtraKey = None,
+    lora: flags.Lora = None,
     as_json: terminal.AsJson = False,
 ) -> None:
     """Say how far a prompt's stored prefix reaches and why it stops, and how stored identities differ."""

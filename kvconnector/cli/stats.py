@@ -1,4 +1,4 @@
-"""Implements `kvconnector stats`, which shows what is stored by tier, namespace and model."""
+"""Implements `kvconnector stats`, which shows what is stored by tier, namespace, tenant and model."""
 
 from typing import Annotated, Any
 
@@ -14,6 +14,7 @@ from kvconnector.keys.scope import Scope
 from kvconnector.settings import Settings
 
 _INTERVALS = (0.1, 3600.0)
+_MOST_TENANTS = 20
 
 
 def stats(
@@ -25,7 +26,7 @@ def stats(
         float | None, typer.Option(help="Seconds between the reports of --watch.", show_default="2")
     ] = None,
 ) -> None:
-    """Show what the configured backends hold, by tier, namespace and model."""
+    """Show what the configured backends hold, by tier, namespace, tenant and model."""
     if interval is not None and not (watches and _INTERVALS[0] <= interval <= _INTERVALS[1]):
         raise typer.BadParameter("give {:g} to {:g} seconds, with --watch".format(*_INTERVALS), param_hint="--interval")
     settings = Settings.load()
@@ -58,6 +59,18 @@ def _show(report: dict[str, Any], scopes: list[Scope]) -> None:
         return
     if tiers:
         terminal.table(["Namespace", *tiers], ([row["namespace"], *sizes(row)] for row in report["namespaces"]))
+    tenants = report["tenants"]
+    if any(row["salt_digest"] not in ("none", "not recorded") or any(row["pinned_bytes"].values()) for row in tenants):
+        terminal.table(
+            ["Namespace", "Salt's digest", *tiers, "Pinned"],
+            (
+                [row["namespace"], row["salt_digest"], *sizes(row), units.size(max(row["pinned_bytes"].values()))]
+                for row in tenants[:_MOST_TENANTS]
+            ),
+        )
+        if more := len(tenants[_MOST_TENANTS:]):
+            terminal.say(f"--json also lists the {units.counted(more, 'smaller tenant')}.")
+            terminal.say()
     if scopes:
         terminal.table(
             ["Namespace", "Model", *tiers], ([row["namespace"], row["model"], *sizes(row)] for row in report["models"])

@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kvconnector.keys.layout import Layout
+from kvconnector.backend.encryption import scope_under
+from kvconnector.keys.layout import ENCRYPTED, NO_KEY, Layout
 from kvconnector.keys.scope import Scope
 from kvconnector.telemetry.logs import printable
 
@@ -36,7 +37,10 @@ def between(there: Scope, here: Scope) -> list[Difference]:
 
     A likely cause, such as the dtype, comes before its effects, such as the tensors' shapes.
     """
+    key_ids = there.layout._key_id, here.layout._key_id
+    there, here = scope_under(there, None), scope_under(here, None)
     pairs = {
+        "encryption_key": key_ids,
         "namespace": (there.namespace, here.namespace),
         "weights_version": (there.weights_version, here.weights_version),
         "dtype": (dtype_of(there.layout), dtype_of(here.layout)),
@@ -80,7 +84,7 @@ def phrases(differences: Sequence[Difference]) -> str:
 
 def dtype_of(layout: Layout) -> str:
     """Return the dtype of the layout's tensors, or their several dtypes joined by `+`."""
-    return "+".join(dict.fromkeys(piece.dtype for piece in layout._pieces))
+    return "+".join(dict.fromkeys(piece.dtype for piece in layout._pieces if not piece.dtype.startswith(ENCRYPTED)))
 
 
 def _follows(difference: Difference, fields: dict[str, Difference]) -> bool:
@@ -108,6 +112,11 @@ def _phrase(difference: Difference, fields: dict[str, Difference]) -> str:
     field, sides = difference.field, [_shown(difference.there), _shown(difference.here)]
     if field == "weights":
         return f"other weights (or {'the same ones, cast' if 'dtype' in fields else 'another KVC_FINGERPRINT'})"
+    if field == "encryption_key":
+        key_id = difference.there or difference.here
+        if key_id == NO_KEY:
+            return "not encrypted, though KVC_ENCRYPTION_KEY_FILE is set"
+        return printable(f"encrypted with key {key_id}, which is not in KVC_ENCRYPTION_KEY_FILE")
     if field == "dtype":
         return printable(f"{difference.there} there and {difference.here} here")
     if field == "variant":

@@ -9,7 +9,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from kvconnector.backend import Inventory, registry
+from kvconnector.backend import Inventory, encryption, registry
 from kvconnector.base import defaults, mounts
 from kvconnector.base.errors import BackendUnavailable, ConfigError
 from kvconnector.base.private_folder import Audience
@@ -128,6 +128,9 @@ def _read_settings(report: Report) -> tuple[Settings | None, list[str]]:
     if settings and settings.lock_file:
         with report.checking():
             _check_lock_file(settings.lock_file)
+    if settings:
+        with report.checking():
+            _check_keys(report, settings)
     usable = []
     for name in (settings.backend if settings else given.text("KVC_BACKEND") or "local").lower().split(","):
         with report.checking():
@@ -143,6 +146,11 @@ def _read_settings(report: Report) -> tuple[Settings | None, list[str]]:
                 raise failures[0]
             usable.append(name)
     return settings, usable
+
+
+def _check_keys(report: Report, settings: Settings) -> None:
+    if encryption.keys_of(settings) and (path := settings.encryption_key_file) and path.stat().st_mode & 0o004:
+        report.add("warning", f"every user can read the keys in {str(path)!r}: run chmod o-r on it")
 
 
 def _check_lock_file(path: Path) -> None:

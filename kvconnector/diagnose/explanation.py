@@ -98,7 +98,7 @@ def explain(
         raise ValueError("--lora needs a prompt: use it with --prompt, --prompt-file or --token-ids")
     models, coverage = [Model(name, settings) for name in names], Coverage()
     with open_stores(settings) as stores:
-        stored = _stored_scopes(stores, coverage)
+        stored = stored_scopes(stores, coverage)
         from_catalog = [store.name for store in stores if store.name not in coverage.reasons and store.uses_catalog]
         found = [model.among(stored) for model in models]
         for model, scopes in zip(models, found, strict=True):
@@ -107,7 +107,7 @@ def explain(
         owners = {scope: model for model, scopes in zip(models, found, strict=True) for scope in scopes}
         if isinstance(prompt, str):
             is_needed = not all(why_underivable(scope, request) for scope in owners)
-            prompt = _tokenize(prompt, models[0], found[0], chat) if is_needed else prompts.Tokens([])
+            prompt = tokenize(prompt, models[0], found[0], chat) if is_needed else prompts.Tokens([])
         search = prompt and Search(prompt, request, stores, settings, coverage)
         reaches = {scope: search.reach(scope) for scope in owners} if search else {}
     findings = [_finding(scope, model, reaches.get(scope), request) for scope, model in owners.items()]
@@ -118,7 +118,7 @@ def explain(
     return Explanation(prompt_tokens, findings, comparisons, stored, coverage, from_catalog)
 
 
-def _stored_scopes(stores: Sequence[Store], coverage: Coverage) -> list[Scope]:
+def stored_scopes(stores: Sequence[Store], coverage: Coverage) -> list[Scope]:
     scopes: set[Scope] = set()
     for store in stores:
         with coverage.asking(store):
@@ -127,7 +127,7 @@ def _stored_scopes(stores: Sequence[Store], coverage: Coverage) -> list[Scope]:
     return sorted(scopes, key=scope_names.order)
 
 
-def _tokenize(text: str, model: Model, scopes: list[Scope], chat: bool) -> prompts.Tokens:
+def tokenize(text: str, model: Model, scopes: list[Scope], chat: bool) -> prompts.Tokens:
     by_id = [scope for scope in scopes if scope_names.id_of(scope) == model.name]
     if by_id and not by_id[0].model.name:
         raise ValueError(f"the identity {model.name} names no model whose tokenizer could be used: use --token-ids")

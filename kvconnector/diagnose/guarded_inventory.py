@@ -1,13 +1,15 @@
 """Wraps a backend's `Inventory`, so that whatever it raises ends a command with one sentence and no traceback."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
-from kvconnector.backend import BlockCount, Health, Inventory, Scope, Status, printable
+from kvconnector.backend import BlockCount, Inventory, Scope, dates, printable
+from kvconnector.backend.inventory_wrapper import InventoryWrapper
 from kvconnector.base.errors import BackendUnavailable
 from kvconnector.dispatch import adoption, catalog
 
-_CORE_MODELS = {(model, model.name) for model in (adoption.CLAIMS_MODEL, catalog.MODEL)}
+_CORE_MODELS = {(model, model.name) for model in (adoption.CLAIMS_MODEL, catalog.MODEL, dates.MODEL)}
 
 
 @contextmanager
@@ -25,53 +27,20 @@ def guarding(backend: str) -> Iterator[None]:
         raise OSError(f"the {backend} backend failed with {type(error).__name__}: {printable(error)}") from error
 
 
-class GuardedInventory(Inventory):
+class GuardedInventory(InventoryWrapper):
     """Passes each question on to `inventory`, which belongs to the backend called `backend`."""
 
     def __init__(self, backend: str, inventory: Inventory) -> None:
-        super().__init__(inventory.tier, inventory.folder)
-        self.can_remove = inventory.can_remove
-        self._backend, self._inventory = backend, inventory
+        super().__init__(inventory, partial(guarding, backend))
 
     def scopes(self, limit: int | None = None) -> list[Scope]:
-        with guarding(self._backend):
-            return [scope for scope in self._inventory.scopes(limit) if not _is_of_the_core(scope)]
-
-    def holds(self, scope: Scope) -> bool:
-        with guarding(self._backend):
-            return self._inventory.holds(scope)
-
-    def capacity(self) -> int | None:
-        with guarding(self._backend):
-            return self._inventory.capacity()
-
-    def usage(self) -> Iterator[BlockCount]:
-        return self._counts(self._inventory.usage)
-
-    def verify(self, drop: bool) -> Iterator[BlockCount]:
-        return self._counts(lambda: self._inventory.verify(drop))
-
-    def verify_keys(self, scope: Scope, keys: Sequence[bytes]) -> list[Status]:
-        with guarding(self._backend):
-            return list(self._inventory.verify_keys(scope, keys))
-
-    def has_successor(self, scope: Scope, depth: int, parent: bytes | None) -> bool:
-        with guarding(self._backend):
-            return self._inventory.has_successor(scope, depth, parent)
-
-    def remove(self, is_chosen: Callable[[Scope], bool]) -> Iterator[BlockCount]:
-        return self._counts(lambda: self._inventory.remove(is_chosen))
-
-    def health(self) -> Health | None:
-        with guarding(self._backend):
-            return self._inventory.health()
+        return [scope for scope in super().scopes(limit) if not _is_of_the_core(scope)]
 
     def _samples(self) -> dict[Scope, list[bytes]]:
-        with guarding(self._backend):
-            return {scope: files for scope, files in self._inventory._samples().items() if not _is_of_the_core(scope)}
+        return {scope: files for scope, files in super()._samples().items() if not _is_of_the_core(scope)}
 
     def _counts(self, ask: Callable[[], Iterable[BlockCount]]) -> Iterator[BlockCount]:
-        with guarding(self._backend):
+        with self._around():
             for count in ask():
                 if not isinstance(count, BlockCount):
                     raise TypeError(f"its inventory gave a {type(count).__name__} in place of a BlockCount")
@@ -80,5 +49,5 @@ class GuardedInventory(Inventory):
 
 
 def _is_of_the_core(scope: Scope | None) -> bool:
-    """Say whether a scope holds the core's claims or its catalog, which are not a model's blocks."""
+    """Say whether a scope holds the core's claims, dates or catalog, which are not a model's blocks."""
     return scope is not None and (scope.model, scope.model.name) in _CORE_MODELS

@@ -40,6 +40,7 @@ class Model:
     def differences(self, scope: Scope) -> list[Difference]:
         """List what would keep an engine with the present settings and model files from using the blocks of `scope`."""
         pairs = {
+            "encryption_key": (scope.layout._key_id, None),
             "namespace": (scope.namespace, self.settings.namespace),
             "weights_version": (scope.weights_version, self.settings.weights_version),
         }

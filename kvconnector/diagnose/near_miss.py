@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from concurrent.futures import wait
 from dataclasses import replace
 
+from kvconnector.backend import encryption
 from kvconnector.base.threads import in_background
-from kvconnector.diagnose import differences
+from kvconnector.diagnose import decrypted, differences
 from kvconnector.dispatch.guarded_backend import GuardedBackend
 from kvconnector.keys.scope import Scope
 from kvconnector.settings import Settings
@@ -32,6 +33,7 @@ def _search(
     settings: Settings, backends: Sequence[GuardedBackend], scopes: Sequence[Scope], sampled: Sequence[Scope]
 ) -> None:
     tiers = [tier for each in backends for tier in each.backend_class.open_inventories(settings, each.unguarded)]
+    tiers = [decrypted.with_keys(tier, encryption.keys_of(settings)) for tier in tiers]
     if any(tier.holds(scope) for tier in tiers for scope in {*scopes, *sampled}):
         return
     stored = {scope for tier in tiers for scope in tier.scopes(_MOST_SCOPES)}

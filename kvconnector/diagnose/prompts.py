@@ -39,8 +39,8 @@ def read(prompt: str | None, prompt_file: str | None, token_ids: str | None, cha
     if chat and prompt is None and prompt_file is None:
         raise ValueError("--chat needs a text: use it with --prompt or --prompt-file")
     if token_ids is not None:
-        return Tokens(_ids(_file("-", "--token-ids", _IDS_MIB) if token_ids == "-" else token_ids))
-    return prompt if prompt_file is None else _file(prompt_file, "--prompt-file", _TEXT_MIB)
+        return Tokens(_ids(from_file("-", "--token-ids", _IDS_MIB) if token_ids == "-" else token_ids))
+    return prompt if prompt_file is None else from_file(prompt_file, "--prompt-file", _TEXT_MIB)
 
 
 def tokenize(text: str, model: str, chat: bool) -> Tokens:
@@ -83,7 +83,7 @@ def _messages(text: str) -> list[Any]:
     return [{"role": "user", "content": text}]
 
 
-def _file(name: str, flag: str, most_mib: int) -> str:
+def from_file(name: str, flag: str, most_mib: int) -> str:
     try:
         return read_text(sys.stdin.buffer if name == "-" else Path(os.path.expanduser(name)), most_mib)
     except ValueError as error:

@@ -65,18 +65,24 @@ class Search:
 
     def reach(self, scope: Scope) -> Reach:
         """Return how far the prompt is stored in `scope`. Raises `ConfigError` for a bad option of the request."""
+        if scope.layout._key_id:
+            return Reach("unknown", "these blocks cannot be found with the present KVC_ENCRYPTION_KEY_FILE")
         try:
-            rule, block_size = self._rule_in_use(scope)
-            job = _job(scope, rule, rule.prefix(self.tokens.ids, block_size))
+            rule, job = self.find(scope)
         except NotImplementedError as error:
             return Reach("unknown", _underivable(error))
-        self._find(job)
         size = scope.layout.block_size
         cut = cuts.restorable([job], 0, job.length * job.ratio, job.ratio)
         needed = cuts.needed_at(job, cut)
         by_tier = {tier: (held & needed).bit_count() * size for tier, held in job.tiers.items() if held & needed}
         blocks = cut // job.ratio
         return Reach(*self._why(job, blocks, rule.lookahead), blocks * size, by_tier)
+
+    def find(self, scope: Scope) -> tuple[KeyRule, GroupJob]:
+        """Return the prompt's rule in `scope`, and a job with its stored blocks. Raises what `engines.rules` does."""
+        rule, block_size = self._rule_in_use(scope)
+        self._find(job := _job(scope, rule, rule.prefix(self.tokens.ids, block_size)))
+        return rule, job
 
     def _rule_in_use(self, scope: Scope) -> tuple[KeyRule, int]:
         """Return the first rule and prefix block size that find a block of the prompt, or else the likeliest ones.
@@ -99,7 +105,8 @@ class Search:
             if store not in self._silent and job.pending():
                 self._silent.add(store)
                 with self.coverage.asking(store):
-                    if not _verify(store, job) and job.scope.namespace == self.settings.namespace:
+                    can_verify = store.keeps_dates or not self.settings.max_age
+                    if not (can_verify and _verify(store, job)) and job.scope.namespace == self.settings.namespace:
                         _look_up(store, job, self.settings.timeout)
                     self._silent.remove(store)
 
@@ -130,7 +137,8 @@ class Search:
                 f"the stored prompts all differ from it within {block}, "
                 "or had another chat template, a salt, an adapter or media"
             )
-        return "ends", f"the block of {block} was never saved, or has been evicted"
+        lost = "has expired or been evicted" if self.settings.max_age else "has been evicted"
+        return "ends", f"the block of {block} was never saved, or {lost}"
 
 
 def _job(scope: Scope, rule: KeyRule, prefix: Prefix) -> GroupJob:

@@ -4,6 +4,7 @@ import os
 from typing import Any
 
 from kvconnector.diagnose import differences, engines
+from kvconnector.keys.layout import NO_KEY
 from kvconnector.keys.scope import Scope
 
 
@@ -45,6 +46,7 @@ def identity(scope: Scope) -> dict[str, Any]:
         "block_size": layout.block_size,
         "shard": layout.shard,
         "group": layout.group,
+        **({"encryption_key": layout._key_id} if layout._key_id else {}),
     }
 
 
@@ -52,5 +54,6 @@ def form_of(scope: Scope) -> str:
     """Return the scope's engine and layout as one line of text."""
     layout = scope.layout
     window = f"window of {layout.window:,}" if layout.window else None
+    key = layout._key_id and ("not encrypted" if layout._key_id == NO_KEY else f"encrypted with key {layout._key_id}")
     parts = engines.engine_of(scope), differences.dtype_of(layout), f"blocks of {layout.block_size}", layout.shard
-    return ", ".join(filter(None, (*parts, layout.group[:20], window)))
+    return ", ".join(filter(None, (*parts, layout.group[:20], window, key)))

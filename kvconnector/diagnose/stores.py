@@ -5,8 +5,9 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 
-from kvconnector.backend import Backend, Inventory, Scope, registry
+from kvconnector.backend import Backend, Inventory, Scope, encryption, registry
 from kvconnector.base.errors import BackendUnavailable, ConfigError
+from kvconnector.diagnose import decrypted
 from kvconnector.diagnose.guarded_inventory import GuardedInventory, guarding
 from kvconnector.dispatch import catalog
 from kvconnector.dispatch.guarded_backend import GuardedBackend
@@ -43,6 +44,11 @@ class Store:
         """Whether `scopes` comes from the core's catalog, which can lack a scope that has blocks."""
         return not self._class.lists_scopes
 
+    @property
+    def keeps_dates(self) -> bool:
+        """Whether its inventories leave expired blocks out of their answers about keys."""
+        return self._class._keeps_dates
+
     def countable_tiers(self) -> Sequence[Inventory]:
         """Return the tiers that `stats` and `verify` report for this store. Raises `NotImplementedError` without any.
 
@@ -64,7 +70,8 @@ class Store:
             return {scope for inventory in self.inventories for scope in inventory.scopes()}
         if self.inventories and all(tier.folder and not tier.capacity() for tier in self.inventories):
             return set()  # its folders have no store yet, and opening the backend would create one
-        return catalog.read(self.backend, self._settings.namespace, self._settings.timeout)
+        listed = catalog.read(self.backend, self._settings.namespace, self._settings.timeout)
+        return {decrypted.as_seen(scope, self.backend.keys) for scope in listed}
 
     @cached_property
     def _class(self) -> type[Backend]:
@@ -121,9 +128,10 @@ def open_inventories(
     name: str, kind: type[Backend], settings: Settings, opener: Callable[[], Backend]
 ) -> list[Inventory]:
     """Return the guarded inventories of the backend `name`, whose class is `kind` and which `opener` opens."""
+    keys = encryption.keys_of(settings)
     with guarding(name):
         tiers = kind.open_inventories(settings.model_copy(update={"backend": name}), opener)
-        return [GuardedInventory(name, tier) for tier in tiers]
+        return [decrypted.with_keys(GuardedInventory(name, tier), keys) for tier in tiers]
 
 
 @contextmanager

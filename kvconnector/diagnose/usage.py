@@ -1,4 +1,4 @@
-"""Counts what the stores hold, by tier, namespace, model and scope, for `kvconnector stats`."""
+"""Counts what the stores hold, by tier, namespace, tenant, model and scope, for `kvconnector stats`."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -9,6 +9,10 @@ from typing import Any
 from kvconnector.backend import Inventory, Scope
 from kvconnector.diagnose import scope_names
 from kvconnector.diagnose.stores import Coverage, Store
+from kvconnector.keys import salts
+
+_Tenant = tuple[str, bytes]  # a namespace, and a salt's digest
+_AMOUNTS = ("blocks", "bytes", "pinned_bytes")
 
 
 @dataclass
@@ -20,6 +24,7 @@ class TierUsage:
     blocks: Counter[Scope | None] = field(default_factory=Counter)
     samples: dict[Scope, list[bytes]] = field(default_factory=dict)
     bytes: Counter[Scope | None] = field(default_factory=Counter)
+    by_tenant: dict[_Tenant, Counter[str]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, inventory: Inventory) -> "TierUsage":
@@ -27,6 +32,9 @@ class TierUsage:
         for count in inventory.usage():
             usage.blocks[count.scope] += count.blocks
             usage.bytes[count.scope] += count.bytes
+            if count.scope and count._salt_digest is not None:
+                held = usage.by_tenant.setdefault((count.scope.namespace, count._salt_digest), Counter())
+                held.update(blocks=count.blocks, bytes=count.bytes, pinned_bytes=count._pinned_bytes)
         return usage
 
 
@@ -83,6 +91,7 @@ class Usage:
                 for tier in self.tiers
             ],
             "namespaces": [{"namespace": name, **self._sum(namespaces[name])} for name in sorted(namespaces)],
+            "tenants": self._tenants(),
             "models": [
                 {"namespace": namespace, "model": model, **self._sum(list(some))}
                 for (namespace, model), some in groupby(scopes, lambda scope: scope_names.order(scope)[:2])
@@ -93,6 +102,16 @@ class Usage:
             ],
             **self.coverage.as_json(),
         }
+
+    def _tenants(self) -> list[dict[str, Any]]:
+        """Return a row for each tenant, largest first, with the tiers that record salts."""
+        tiers = {tier.inventory.tier: tier.by_tenant for tier in self.tiers if tier.inventory._knows_salts}
+        rows: list[dict[str, Any]] = [
+            {"namespace": tenant[0], "salt_digest": salts.shown(tenant[1])}
+            | {name: {tier: held.get(tenant, Counter())[name] for tier, held in tiers.items()} for name in _AMOUNTS}
+            for tenant in sorted({tenant for held in tiers.values() for tenant in held})
+        ]
+        return sorted(rows, key=lambda row: -sum(row["bytes"].values()))
 
     def _sum(self, scopes: Sequence[Scope | None]) -> dict[str, dict[str, int]]:
         """Add up by tier. A tier is left out if its blocks of unknown scope make its share unknown."""

@@ -17,7 +17,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kvconnector.backend import own_blocks, places
+from kvconnector.backend import encryption, own_blocks, places
 from kvconnector.backend.group_job import GroupJob
 from kvconnector.backend.own_blocks import BLOCK_SIZE, CATALOG_BYTES
 from kvconnector.backend.request import Request, Verb
@@ -110,7 +110,8 @@ class CatalogWriter:
             _call_directly(self._tier, verb, job, gate, transient=False)
 
         if self._tier.is_up("save"):
-            _add_entry(_Blocks(scope.namespace, call), scope, self._tier.can_remove)
+            stored = encryption.scope_under(scope, self._tier.keys[0].id) if self._tier.keys else scope
+            _add_entry(_Blocks(scope.namespace, call), stored, self._tier.can_remove)
 
 
 def read(tier: GuardedBackend, namespace: str, seconds: float) -> set[Scope]:

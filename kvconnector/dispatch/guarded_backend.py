@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import logging
 import math
 import random
@@ -14,8 +15,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
-from kvconnector.backend import Backend
-from kvconnector.backend.group_job import GroupJob, count_corrupt, give_up
+from kvconnector.backend import Backend, encryption
+from kvconnector.backend.erasure import Erasure
+from kvconnector.backend.group_job import GroupJob, count_corrupt, enclosing_save, give_up
 from kvconnector.backend.places import Places
 from kvconnector.backend.registry import backend_class
 from kvconnector.backend.request import Request, Verb
@@ -23,8 +25,9 @@ from kvconnector.backend.result import Reason
 from kvconnector.base.errors import BackendUnavailable, ConfigError
 from kvconnector.base.parallel import for_each
 from kvconnector.base.threads import ThreadPool, in_background
-from kvconnector.dispatch import cuts, warmup
+from kvconnector.dispatch import cuts, encrypted, warmup
 from kvconnector.dispatch.breaker import Breaker
+from kvconnector.dispatch.dated import Dated
 from kvconnector.memory.gate import Gate
 from kvconnector.memory.mover import Mover
 from kvconnector.settings import Settings
@@ -72,6 +75,8 @@ class Step:
         return "fill" if self.fill_seconds else "copy" if self.jobs and self.jobs[0].is_copy else self.verb
 
     def has_work(self) -> bool:
+        if self.jobs and (limits := self.jobs[0].prefix._limits) and not limits.reads(self.tier.name):
+            return False
         return self.extra_work is not None or any(map(GroupJob.pending, self.jobs))
 
 
@@ -86,6 +91,9 @@ class GuardedBackend:
         self.name = name
         self.backend_class = backend_class(name)
         self._settings, self._mover, self._metrics, self._lookup_only = settings, mover, metrics, lookup_only
+        self.keys = () if self.backend_class._encrypts else encryption.keys_of(settings)
+        """The keys under which the core encrypts this backend's blocks."""
+        self._max_age = None if self.backend_class._keeps_dates else settings.max_age
         self._backend: Backend | None = None
         self._opening: Future[None] | None = None
         self._closed = False
@@ -119,7 +127,9 @@ class GuardedBackend:
             details = backend.describe() if (backend := self._backend) else "down"
         except Exception:  # noqa: BLE001 - the backend boundary
             details = ""
-        return f"{self.name} ({details})" if details and isinstance(details, str) else self.name
+        said = [details] if details and isinstance(details, str) else []
+        said += [f"encrypted with key {key.id}" for key in self.keys[:1]]
+        return f"{self.name} ({', '.join(said)})" if said else self.name
 
     def round_trip(self) -> dict[Verb, float]:
         """Warm up again, and return the seconds that each step took. A full store gets no load."""
@@ -174,8 +184,12 @@ class GuardedBackend:
 
     def clear(self) -> bool:
         """Empty the namespace, and say whether that worked."""
-        backend = self._backend
-        return backend is not None and self._finish("clear", backend.clear, max(self._settings.timeout, _TO_CLEAR))
+
+        def clear() -> bool:
+            (backend := self.unguarded())._announce(Erasure(self._settings.namespace), ())
+            return backend.clear()
+
+        return self._backend is not None and self._finish("clear", clear, max(self._settings.timeout, _TO_CLEAR))
 
     def close(self, seconds: float = _LEAST_TO_SET_UP) -> None:
         """Drain the backend and close it, and abandon whatever is not over within `seconds`."""
@@ -251,7 +265,11 @@ class GuardedBackend:
             try:
                 if request.wanted:
                     gate.check()
-                    getattr(backend, verb)(request)
+                    if verb == "save" and not backend._keeps_dates:
+                        (context := contextvars.copy_context()).run(enclosing_save.set, request._began)
+                        context.run(self._pass_on, backend, request)
+                    else:
+                        self._pass_on(backend, request)
                 if verb not in ("lookup", "load"):
                     request._finish_here()
                 return request
@@ -259,6 +277,20 @@ class GuardedBackend:
                 if not (gate.remaining and (pause := next(pauses, 0))):
                     raise
             time.sleep(min(gate.remaining, random.uniform(0, pause)))
+
+    def _pass_on(self, backend: Backend, request: Request) -> None:
+        """Call the backend's method for `request`, with encryption and expiry where it does not have its own."""
+        if request._job.is_own or not (self.keys or self._max_age):
+            getattr(backend, request._verb)(request)
+            return
+
+        def directly(each: Request) -> None:
+            each._gate.check()
+            getattr(backend, each._verb)(each)
+            each._finish_here()
+
+        call = Dated(directly, self._max_age, backend.can_remove, self._copier) if self._max_age else directly
+        encrypted.serve(self.keys, call, request) if self.keys else call(request)
 
     def _guarded(
         self, work: Callable[[], None], jobs: Sequence[GroupJob], gate: Gate, verb: Verb | None, part: str = MAIN

@@ -72,6 +72,8 @@ class Operations:
     def load(self, span: Span) -> Operation[Transfer]:
         began, jobs, goal = time.monotonic(), span.jobs, span.end
         reason: Reason = "miss"
+        for job in jobs:
+            job.dates.is_loaded = True
         if self.fetcher:
             self.fetcher.note_load(span)
         if any(job.window_blocks for job in jobs):
@@ -96,7 +98,7 @@ class Operations:
             for lacking, job in zip(fill.jobs, jobs, strict=True):
                 lacking.wanted &= cuts.needed_at(job, cut)
             yield from self._steps.take(replace(fill, fill_seconds=seconds))
-        if jobs[0].prefix._is_hashed and cut > span.start:
+        if jobs[0].prefix._is_hashed and cut > span.start and not jobs[0].prefix._limits:
             self._check_later_tiers(span, jobs, cut)
         reused = loaded.head(max(0, jobs[0].prefix.reusable(cut) - span.start))
         for counter, transfer in ((self.metrics.loaded, loaded), (self.metrics.reused, reused)):

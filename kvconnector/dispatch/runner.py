@@ -94,7 +94,7 @@ class Session:
         self._check_usable()  # before the lock, which a fork may have copied while it was held
         with self._lock:
             self._check_usable()
-            return Call(self, operation, seconds, timeout)
+            return Call(self, operation, seconds, timeout, verb)
 
     def pool(self, step: Step, part: str) -> ThreadPool:
         key = step.tier, part, (kind := step.kind)
@@ -109,11 +109,18 @@ class Session:
 
     def clear(self) -> bool:
         self._check_usable()
+        until = time.monotonic() + _AMPLE
+        for call in self.live.copy():
+            if call.verb == "save":
+                call.end_by(until)
         for feed in self.feeds.values():
             feed.forget()
         for catalog in self.catalogs.values():
             catalog.settle()  # or an entry could arrive after the store has been cleared
-        cleared = [tier.clear() for tier in self._tiers]
+        # The first tier is cleared before the others, so that no process can copy from it to them, and again after
+        # them, as one may have copied the other way.
+        first, *later = self._tiers
+        cleared = [tier.clear() for tier in (first, *reversed(later), *[first] * bool(later))]
         for catalog in self.catalogs.values():
             catalog.forget()
         return all(cleared)
@@ -154,7 +161,7 @@ class Session:
 
     def _start_copy(self, operation: Operation[_T], seconds: float) -> Call[_T]:
         """Start background work between the tiers, which goes on while the session closes."""
-        return Call(self, operation, _STEPS_OF_A_COPY * seconds, seconds, is_copy=True)
+        return Call(self, operation, _STEPS_OF_A_COPY * seconds, seconds, None)
 
     def _check_usable(self) -> None:
         if os.getpid() != self._pid:
@@ -170,9 +177,9 @@ class Call(Generic[_T]):
     """
 
     def __init__(
-        self, session: Session, operation: Operation[_T], seconds: float, timeout: float | None, is_copy: bool = False
+        self, session: Session, operation: Operation[_T], seconds: float, timeout: float | None, verb: Verb | None
     ) -> None:
-        self.is_copy = is_copy
+        self.verb, self.is_copy = verb, verb is None
         self.future: futures.Future[_T] = futures.Future()
         self._session, self._operation, self._timeout = session, operation, timeout
         self._deadline = time.monotonic() + seconds

@@ -12,6 +12,10 @@ from kvconnector.base.lazy import cached_property
 from kvconnector.keys.encoding import canonical_json
 
 MAX_BLOCK_BYTES = 1 << 30
+ENCRYPTED = "aes-gcm:"
+"""With a key's id after it, the dtype of the piece that encryption adds to the end of a block."""
+NO_KEY = "none"
+"""The id under which the commands show unencrypted blocks to someone who has a key. It is never stored."""
 
 
 class Piece(NamedTuple):
@@ -57,6 +61,12 @@ class Layout:
     def block_bytes(self) -> int:
         """The size of one block in bytes, over all tensors."""
         return sum(piece.item_bytes * math.prod(piece.shape) for piece in self._pieces)
+
+    @property
+    def _key_id(self) -> str | None:
+        """The id of the key under which blocks of this layout are encrypted, if they are."""
+        last = self._pieces[-1].dtype
+        return last.removeprefix(ENCRYPTED) if last.startswith(ENCRYPTED) else None
 
     def to_json(self) -> str:
         """Return the canonical text that keys are derived from."""

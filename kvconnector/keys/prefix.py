@@ -16,7 +16,8 @@ from numpy.typing import NDArray
 
 from kvconnector.base.errors import whole_number
 from kvconnector.base.tensors import is_tensor
-from kvconnector.keys import digest_pairs, encoding
+from kvconnector.keys import digest_pairs, encoding, salts
+from kvconnector.keys.limits import Limits
 from kvconnector.keys.media import Media
 
 MAX_TOKENS = 1 << 24
@@ -47,6 +48,8 @@ class Prefix:
     _sampled: Prefix | None = field(default=None, compare=False)  # the same chain under their sampled digests
     _is_hashed: bool = field(default=False, compare=False)  # made by `from_hashes`
     _root: bytes = field(default=b"", compare=False)  # what stands for the parent of block 0 in a chain of tokens
+    _salt_digest: bytes = field(default=salts.NONE, compare=False)
+    _limits: Limits | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         blocks = min(len(self.keys), self._prompt_tokens // self.block_size - self._first_block)
@@ -72,12 +75,16 @@ class Prefix:
         adapter: str | None = None,
         media: Iterable[Media] | None = None,
         prompt_length: int | None = None,
+        tenant: str | None = None,
     ) -> Prefix:
         """Return the prefix made of the full blocks of `token_ids`, each of `block_size` tokens.
 
         For a save, pass only tokens whose KV has been computed. Requests share blocks only if they have the same
         `salt`, `adapter` and `media`. `adapter` identifies a LoRA adapter by its content. Tokens from `prompt_length`
         on are generated output, which is saved only if KVC_CACHE_OUTPUT is on.
+
+        Quotas and erasure go by `salt`. If that is not the request's own cache salt, give this as `tenant`, or an empty
+        string if the request has none. `tenant` does not enter the keys.
 
         Raises `ValueError` for a wrong argument, or for more than 16,777,216 tokens.
         """
@@ -86,12 +93,14 @@ class Prefix:
         tokens = _token_array(token_ids, items)
         if _is_paired(adapter):
             options: dict[str, Any] = {"salt": salt, "media": items, "prompt_length": prompt_length}
+            options.update(tenant=tenant)
             return _under_both(adapter, lambda name: cls.from_tokens(tokens, block_size, adapter=name, **options))
         root = _root("tokens", block_size, salt, adapter)
         keys = _chain(root, tokens, block_size, items, 0)
         plain = salt is None and adapter is None and not items
         prompt_length = _optional("prompt_length", prompt_length)
-        return cls(block_size, keys, _compact(tokens), items, len(tokens), prompt_length, plain, _root=root)
+        origin: dict[str, Any] = {"_root": root, "_salt_digest": _salt_digest(salt or "", tenant)}
+        return cls(block_size, keys, _compact(tokens), items, len(tokens), prompt_length, plain, **origin)
 
     @classmethod
     def from_hashes(
@@ -106,6 +115,7 @@ class Prefix:
         token_count: int | None = None,
         first_block: int = 0,
         parent: bytes | str | None = None,
+        tenant: str | None = None,
     ) -> Prefix:
         """Return a prefix from an engine's own block hashes, each of which must cover all tokens up to its block's end.
 
@@ -114,7 +124,8 @@ class Prefix:
         `token_count` (the request's length, by default the end of the last block) still count from the request's first
         token.
 
-        The other arguments and the errors are those of `from_tokens`.
+        The other arguments and the errors are those of `from_tokens`. The hashes may cover a cache salt, so without
+        `salt` or `tenant` the blocks count as those of an unknown one.
         """
         block_size = within_a_prefix("block_size", block_size, 1)
         first_block = within_a_prefix("first_block", first_block)
@@ -125,7 +136,7 @@ class Prefix:
         items = _ordered(media)
         if _is_paired(adapter):
             options: dict[str, Any] = {"salt": salt, "media": items, "prompt_length": prompt_length}
-            options.update(token_count=token_count, first_block=first_block, parent=parent)
+            options.update(token_count=token_count, first_block=first_block, parent=parent, tenant=tenant)
             return _under_both(adapter, lambda name: cls.from_hashes(hashes, block_size, adapter=name, **options))
         overlapping = _media_by_block(items, block_size, end)
         context = _root("hashes", block_size, salt, adapter)
@@ -144,7 +155,29 @@ class Prefix:
         tokens = end * block_size if token_count is None else whole_number("token_count", token_count, end * block_size)
         prompt_length = _optional("prompt_length", prompt_length)
         place: dict[str, Any] = {"_first_block": first_block, "_parent": parent_key, "_is_hashed": True}
+        place["_salt_digest"] = _salt_digest(salt, tenant)
         return cls(block_size, tuple(keys), _NO_TOKENS, items, tokens, prompt_length, False, **place)
+
+    def limited(
+        self,
+        *,
+        max_offload_tokens: int | None = None,
+        max_load_tokens: int | None = None,
+        load_tiers: Iterable[str] | None = None,
+    ) -> Prefix:
+        """Return this prefix with limits for one request, in place of any that it has. None stands for no limit.
+
+        A save stores only the blocks within the request's first `max_offload_tokens` tokens. A lookup, a prefetch and a
+        load cover at most `max_load_tokens` tokens from their `start` on, and read only DRAM and the `load_tiers`,
+        which are named as in `Transfer.by_tier`. Raises `ValueError` for a wrong argument.
+        """
+        limits = Limits.checked(max_offload_tokens, max_load_tokens, load_tiers)
+        return self._with_limits(None if limits == Limits() else limits)
+
+    def _with_limits(self, limits: Limits | None) -> Prefix:
+        if limits == self._limits:
+            return self
+        return replace(self, _limits=limits, _sampled=self._sampled and self._sampled._with_limits(limits))
 
     def extended(self, token_ids: Iterable[int]) -> Prefix:
         """Return what `from_tokens` would give with `token_ids` after the request's tokens. Only new blocks are hashed.
@@ -215,10 +248,9 @@ class Prefix:
                 cut = item.offset // size * size
         return max(0, cut // size - self._first_block)
 
-    def _without_output(self) -> Prefix:
-        if self._prompt_length is None:
-            return self
-        return self.head(max(0, self._prompt_length // self.block_size - self._first_block))
+    def _within(self, tokens: int | None) -> Prefix:
+        """Return the blocks that lie within the request's first `tokens` tokens, or all for None."""
+        return self if tokens is None else self.head(max(0, tokens // self.block_size - self._first_block))
 
     def __getstate__(self) -> dict[str, Any]:
         state = vars(self) | {"keys": b"".join(self.keys), "_tokens": (self._tokens.tobytes(), self._tokens.dtype.str)}
@@ -294,6 +326,13 @@ def _root(source: str, block_size: int, salt: str | None, adapter: str | None) -
         if value is not None and not isinstance(value, str):
             raise ValueError(f"{name} must be a string or None, not {type(value).__name__}")
     return encoding.digest(source, block_size=block_size, salt=salt, adapter=adapter)
+
+
+def _salt_digest(salt: str | None, tenant: str | None) -> bytes:
+    if tenant is not None and not isinstance(tenant, str):
+        raise ValueError(f"tenant must be a string or None, not {type(tenant).__name__}")
+    name = salt if tenant is None else tenant
+    return salts.UNKNOWN if name is None else salts.digest(name)
 
 
 def _hashed_key(context: bytes, value: bytes | str) -> bytes:

@@ -5,16 +5,19 @@ import mmap
 from abc import abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, TypeVar
 
-from kvconnector.backend import Backend, Inventory
+from kvconnector.backend import Backend, Inventory, Scope
+from kvconnector.backend.erasure import Erasure
 from kvconnector.backend.request import Request, Status
 from kvconnector.base.threads import ThreadPool
 from kvconnector.keyvalue import objects
 from kvconnector.keyvalue.inventory import KeyValueInventory
 from kvconnector.keyvalue.leases import Leases
+from kvconnector.keyvalue.notices import ValueNotices
 from kvconnector.keyvalue.pipeline import meanwhile, run_concurrently
+from kvconnector.keyvalue.recall import Recall
 from kvconnector.keyvalue.staging import Batch, Batches, Move, Staging
 from kvconnector.settings import Settings
 
@@ -79,6 +82,8 @@ class KeyValueBackend(Backend):
         self.__transfers = ThreadPool("transfer", _TRANSFER_THREADS, _TRANSFER_THREADS)
         has_leases = type(self).renew_leases is not KeyValueBackend.renew_leases
         self.__leases = Leases(self.__renew, settings.timeout) if has_leases else None
+        can_clear = type(self).clear is not Backend.clear and self.can_remove
+        self.__recall = Recall(ValueNotices(self, self.__saving)) if can_clear else None
 
     @abstractmethod
     def exists(self, names: Sequence[str], seconds: float) -> Iterable[bool]:
@@ -153,10 +158,14 @@ class KeyValueBackend(Backend):
     def save(self, request: Request) -> None:
         with self.__using(request) as used:
             places = self.__lacking(used) if self.can_remove else request.wanted
-            if places and self.puts_in_flight > 1:
-                places = self.__save_concurrently(used, places)
-            if places:
-                self.__save_in_turn(used, places)
+            if not places:
+                return
+            take_back = functools.partial(self.__delete_keys, request.keys, places)
+            with self.__recall.saving(request, take_back) if self.__recall else nullcontext():
+                if self.puts_in_flight > 1:
+                    places = self.__save_concurrently(used, places)
+                if places:
+                    self.__save_in_turn(used, places)
 
     def remove(self, request: Request) -> None:
         for places in _slices(request.wanted):
@@ -168,12 +177,20 @@ class KeyValueBackend(Backend):
         can_list = cls.list_object_sizes is not KeyValueBackend.list_object_sizes
         return [KeyValueInventory(settings, open_backend, can_list)]
 
+    def _announce(self, erasure: Erasure, scopes: Sequence[Scope]) -> None:
+        if self.__recall:
+            self.__recall.announce(erasure, scopes)
+
     def drain(self, seconds: float) -> bool:
+        if self.__recall:
+            self.__recall.flush()
         if self.__leases:
             self.__leases.flush(min(seconds, _LAST_RENEWAL))
         return False
 
     def close(self) -> None:
+        if self.__recall:
+            self.__recall.close()
         if self.__leases:
             self.__leases.close()
         self.__transfers.close()
@@ -188,6 +205,10 @@ class KeyValueBackend(Backend):
         finally:
             if self.__leases and used.end and request.layout.window is None:
                 self.__leases.record_use(request.keys[: used.end], request.parent)
+
+    def __delete_keys(self, keys: Sequence[bytes], places: Sequence[int]) -> None:
+        for some in _slices(places):
+            self.delete([self.name_prefix + keys[place].hex() for place in some], self.settings.timeout)
 
     def __renew(self, groups: Sequence[Sequence[bytes]], seconds: float) -> None:
         self.renew_leases([[self.name_prefix + key.hex() for key in group] for group in groups], seconds)

@@ -7,7 +7,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from typing import TYPE_CHECKING
 
-from kvconnector.backend import BlockCount, Inventory, Scope, Status, own_blocks
+import numpy as np
+
+from kvconnector.backend import BlockCount, Inventory, Scope, Status, dates, own_blocks
+from kvconnector.base import clock
 from kvconnector.base.lazy import cached_property
 from kvconnector.keys.layout import MAX_BLOCK_BYTES
 from kvconnector.keyvalue import objects
@@ -20,13 +23,17 @@ if TYPE_CHECKING:
 
 _PAGE_NAMES = 1024
 _BATCH_BYTES = 32 << 20
-_OWN_SIZES = {size + objects.TRAILER_BYTES for size in (own_blocks.CLAIM_BYTES, own_blocks.CATALOG_BYTES)}
+_DATE_SIZE = own_blocks.DATE_BYTES + objects.TRAILER_BYTES
+_OWN_SIZES = {
+    _DATE_SIZE,
+    *(size + objects.TRAILER_BYTES for size in (own_blocks.CLAIM_BYTES, own_blocks.CATALOG_BYTES)),
+}
 
 
 class KeyValueInventory(Inventory):
     """Answers for the objects of one namespace. A name does not say its scope, so no count has one.
 
-    The core's claims and its catalog are not counted as blocks, unless `verify` finds one of them damaged.
+    The core's claims, dates and catalog are not counted as blocks, unless `verify` finds one of them damaged.
     """
 
     def __init__(self, settings: Settings, open_backend: Callable[[], KeyValueBackend], can_list: bool) -> None:
@@ -50,6 +57,30 @@ class KeyValueInventory(Inventory):
         prefix = self._backend.name_prefix if is_ours else objects.name_prefix(scope.namespace)
         with closing(Caller(self._settings.timeout)) as caller:
             return self._check(caller, [prefix + key.hex() for key in keys], scope.layout.block_bytes, Status.CORRUPT)
+
+    def expire(self) -> Iterator[BlockCount]:
+        """Delete each block whose date is old or missing, and each old date."""
+        if not (self._can_list and self._backend.can_remove):
+            yield from super().expire()
+        backend, oldest = self._backend, clock.oldest(self._settings.max_age)
+        with closing(Caller(self._settings.timeout)) as caller:
+            for page in self._pages(caller):
+                dated_by = {name: name for name, size in page.items() if size == _DATE_SIZE}
+                if blocks := [name for name, size in page.items() if size not in _OWN_SIZES]:
+                    job, _ = dates.job(self._settings.namespace, [objects.key_of(name) for name in blocks])
+                    dated_by |= zip(blocks, (backend.name_prefix + key.hex() for key in job.keys), strict=True)
+                born = self._read_dates(caller, list(set(dated_by.values())))
+                if old := [name for name, date in dated_by.items() if born.get(date, clock.UNKNOWN) < oldest]:
+                    caller.call(lambda: backend.delete(old, caller.seconds))
+                    sizes = [page[name] for name in old if page[name] != _DATE_SIZE]
+                    yield BlockCount(None, len(sizes), sum(sizes))
+
+    def _read_dates(self, caller: Caller, names: Sequence[str]) -> dict[str, int]:
+        return {
+            name: int(np.frombuffer(value, dates.DATE, 1)["born"][0])
+            for name, value, status in self._read(caller, names, own_blocks.DATE_BYTES)
+            if status is Status.OK and objects.is_intact(name, value)
+        }
 
     @cached_property
     def _backend(self) -> KeyValueBackend:
@@ -84,14 +115,16 @@ class KeyValueInventory(Inventory):
 
     def _check(self, caller: Caller, names: Sequence[str], block_bytes: int, other_size: Status) -> list[Status]:
         """Read each object, and return OK, MISS or CORRUPT for it. One that has another size gets `other_size`."""
+        return [_verdict(*each, other_size) for each in self._read(caller, names, block_bytes)]
+
+    def _read(self, caller: Caller, names: Sequence[str], size: int) -> Iterator[tuple[str, memoryview, Status]]:
+        """Yield each object for a block of `size` bytes with its status. A value is valid only until the next."""
         backend = self._backend
-        statuses: list[Status] = []
-        with self._staging.batches(block_bytes, range(len(names)), caller.seconds) as batches:
+        with self._staging.batches(size, range(len(names)), caller.seconds) as batches:
             for batch in batches:
                 some = [names[place] for place in batch.places]
                 caller.call(lambda: batch.transfer(backend.get, some, caller.seconds))  # noqa: B023 - called at once
-                statuses += map(_verdict, some, batch.values, batch.statuses, itertools.repeat(other_size))
-        return statuses
+                yield from zip(some, batch.values, batch.statuses, strict=True)
 
 
 def _verdict(name: str, value: memoryview, status: Status, other_size: Status) -> Status:

@@ -15,9 +15,9 @@ _KEY = re.compile("[0-9a-f]{64}")
 TRAILER_BYTES = _TRAILER.size
 
 
-def name_prefix(namespace: str) -> str:
+def name_prefix(namespace: str, purpose: str = "namespace") -> str:
     """Return the prefix of a namespace's names. It holds a digest, so it is safe in any path or pattern."""
-    return f"kvc{_VERSION}-{encoding.digest('namespace', name=namespace)[:16].hex()}-"
+    return f"kvc{_VERSION}-{encoding.digest(purpose, name=namespace)[:16].hex()}-"
 
 
 def is_block_name(name: str, prefix: str) -> bool:
@@ -25,9 +25,13 @@ def is_block_name(name: str, prefix: str) -> bool:
     return name.startswith(prefix) and _KEY.fullmatch(name, len(prefix)) is not None
 
 
+def key_of(name: str) -> bytes:
+    return bytes.fromhex(name[-64:])
+
+
 def is_intact(name: str, value: memoryview) -> bool:
     """Say whether an object's trailer is undamaged, and has the checksum of its bytes under the key in its name."""
-    return checksum_of(value) == checksum_under_key(bytes.fromhex(name[-64:]), value[:-TRAILER_BYTES])
+    return checksum_of(value) == checksum_under_key(key_of(name), value[:-TRAILER_BYTES])
 
 
 def seal(value: memoryview, checksum: int) -> None:

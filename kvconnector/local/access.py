@@ -13,6 +13,7 @@ from kvconnector.eviction.history import key_id
 from kvconnector.eviction.policy import Prompt, Ranking
 from kvconnector.local.blocks import Blocks
 from kvconnector.local.entries import Tail
+from kvconnector.settings import Settings
 
 _MOST_ACCESSES = 1024
 _MOST_KEYS = 1 << 18
@@ -66,8 +67,8 @@ class Access:
     ended: int = 0  # when the call ended, by `leases.now`
 
     @classmethod
-    def of(cls, request: Request, verb: Verb) -> Access:
-        blocks, key, start = Blocks.of(request), request.prompt_key, request.start
+    def of(cls, request: Request, verb: Verb, settings: Settings) -> Access:
+        blocks, key, start = Blocks.of(request, settings), request.prompt_key, request.start
         prompt = Prompt(key_id(key), request.prompt_blocks) if key else None
         request_id = blocks.scope ^ (prompt.id if prompt else key_id(blocks.keys[0]))
         verb, end = Verb.WARM_UP if request.transient else verb, int(request.wanted[-1]) + 1

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from kvconnector.backend import Backend, Inventory, Occupancy, Request, Scope, Status
+from kvconnector.backend import Backend, Inventory, Occupancy, Request, Scope, Status, encryption
+from kvconnector.backend.inventory import Pinned
 from kvconnector.base.errors import ConfigError
 from kvconnector.base.threads import in_background
 from kvconnector.local import occupancy, samples, staging
@@ -16,13 +17,16 @@ from kvconnector.local.blocks import Blocks, clock_of, scope_id, wanted_places, 
 from kvconnector.local.capacity import Wish
 from kvconnector.local.change_feed import JournalFeed
 from kvconnector.local.claims import record
+from kvconnector.local.clearing import erase_namespace
 from kvconnector.local.disk.store import Disk
 from kvconnector.local.dram.allocation import Evict
 from kvconnector.local.dram.store import Dram, Written
 from kvconnector.local.entries import NO_ENTRIES, leading, without
+from kvconnector.local.expiry import Expiry
 from kvconnector.local.folder import Folder
-from kvconnector.local.index import runs, tables, upgrade
+from kvconnector.local.index import tables, upgrade
 from kvconnector.local.other_users import visible_in
+from kvconnector.local.pinning import Pinning
 from kvconnector.local.prefetch import Prefetcher
 from kvconnector.local.reader import Load, Reader
 from kvconnector.local.recovery import RecoveringStore, raise_if_all_down
@@ -34,21 +38,23 @@ from kvconnector.telemetry.logs import logger, printable
 _WRITE_BYTES = 256 << 20
 _OPEN_SECONDS = 4.0
 _HUNG_SECONDS = 5.0
-_CLEAR_SECONDS = 280.0
 
 
 class LocalBackend(Backend):
     """Serves each request from DRAM and disk. If one tier fails, the fault is counted and the other tier is used."""
 
-    can_remove = lists_scopes = True
+    can_remove = lists_scopes = _keeps_dates = _encrypts = True
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         _enabled_tiers(settings)
         dram, disk = Folder.of(settings, "dram"), Folder.of(settings, "disk")
-        self._disk = RecoveringStore(Disk, disk, Wish.of(settings, "disk"), self.count_fault)
+        self._keys = encryption.keys_of(settings)
+        self._disk = RecoveringStore(Disk, disk, Wish.of(settings, "disk"), self.count_fault, keys=self._keys)
         self._disk_opening: Future[None] | None = None
         disk_id = self._open_disk(disk) if self._disk.enabled else 0
+        if disk_id and self._keys:  # so that only a process with the same key writes these blocks back
+            disk_id += 1 << 49 | int(self._keys[0].id, 16) << 17
         self._dram = RecoveringStore(
             Dram, dram, Wish.of(settings, "dram"), self.count_fault, disk=disk_id, eviction=settings.eviction
         )
@@ -56,16 +62,18 @@ class LocalBackend(Backend):
         raise_if_all_down(self._dram, self._disk)
         for cause in filter(None, (self._dram.given_up, self._disk.given_up)):
             logger.warning("%s", printable(cause))
-        self._writeback = Writeback(self._dram, self._disk, stands=not self.lookup_only)
+        expiry = Expiry(settings, self._dram, self._disk)
+        self._writeback = Writeback(self._dram, self._disk, expiry, stands=not self.lookup_only)
         self._reader = Reader(self._dram, self._disk, self._writeback)
-        self._prefetcher = Prefetcher(self._dram, self._reader, self._writeback)
+        self._prefetcher = Prefetcher(self._dram, self._reader, self._writeback, settings)
         self._sampler = samples.Sampler(lambda: self._dram.folder, settings.eviction)
 
     def describe(self) -> str:
-        return f"{self._dram.describe()}, {self._disk.describe()}"
+        encrypted = f", encrypted with key {self._keys[0].id}" if self._keys and self._disk.enabled else ""
+        return f"{self._dram.describe()}, {self._disk.describe()}{encrypted}"
 
     def lookup(self, request: Request) -> None:
-        blocks, wanted, remaining = Blocks.of(request), request.wanted, clock_of(request)
+        blocks, wanted, remaining = Blocks.of(request, self.settings), request.wanted, clock_of(request)
         rest = wanted  # from the first place that DRAM lacks
         for first, end in self._dram.attempt(lambda dram: dram.stored(blocks, wanted, remaining), remaining) or ():
             if first == rest[0]:
@@ -85,7 +93,7 @@ class LocalBackend(Backend):
         self._continue(request, look_further if rest else None)
 
     def load(self, request: Request) -> None:
-        load, places = Load(request, Access.of(request, Verb.LOAD)), wanted_places(request)
+        load, places = Load(request, Access.of(request, Verb.LOAD, self.settings)), wanted_places(request)
         blocks, remaining = load.access.blocks, clock_of(request)
         # The load continues after a corrupt block. Corruption is found only by reading, and a later save replaces only
         # the blocks that are known to be corrupt.
@@ -107,7 +115,7 @@ class LocalBackend(Backend):
             self._end_load(load)
 
     def save(self, request: Request) -> None:
-        access, remaining = Access.of(request, Verb.SAVE), clock_of(request)
+        access, remaining = Access.of(request, Verb.SAVE, self.settings), clock_of(request)
         if request.awaited and not access.saves_output:
             access.hold_seconds = self.settings.prefetch_timeout
         blocks = access.blocks
@@ -138,11 +146,11 @@ class LocalBackend(Backend):
             self._sampler.note(request, is_load=False)
 
     def remove(self, request: Request) -> None:
-        blocks, places, remaining = Blocks.of(request), wanted_places(request), clock_of(request)
+        blocks, places, remaining = Blocks.of(request, self.settings), wanted_places(request), clock_of(request)
 
         def remove_from(store: Dram | Disk) -> int:
             removed = 0
-            for _ in range(2):  # the disk can hold a second copy
+            for _ in range(2 * max(1, len(self._keys))):  # the disk can hold a second copy, under each key
                 store.to_remove.add(serials := store.find(blocks, places, remaining).serials)
                 store.commit_deferred(remaining)
                 removed += len(serials)
@@ -163,27 +171,8 @@ class LocalBackend(Backend):
         return self.settings.prefetch_timeout if operation == "prefetch" else None
 
     def clear(self) -> bool:
-        remaining = within(_CLEAR_SECONDS)
-        query = "SELECT * FROM runs WHERE scope IN (SELECT value FROM json_each(:scopes)) LIMIT 1024"
-
-        def clear(store: Dram | Disk) -> bool:
-            while remaining():  # in batches, so that running engines can take the write lock in between
-                with store.database.writing(remaining) as txn:
-                    tables.prune_scopes(txn)
-                    serials = runs.serials_of(txn, query, scopes=tables.scopes_in(txn, self.settings.namespace))
-                store.to_remove.add(serials)
-                store.commit_deferred(remaining)
-                if not len(serials):
-                    return True
-            return False
-
-        def clear_disk(disk: Disk) -> bool:
-            disk.count_removal(remaining)
-            return clear(disk)
-
-        samples.remove(self._dram.folder, lambda scope: scope.namespace == self.settings.namespace)
-        outcomes = [self._dram.attempt(clear, remaining), self._disk.attempt(clear_disk, remaining)]
-        return outcomes.count(True) == self._dram.enabled + self._disk.enabled
+        tiers: list[RecoveringStore[Any]] = [tier for tier in (self._dram, self._disk) if tier.enabled]
+        return erase_namespace(tiers, self.settings, self.count_fault)
 
     def drain(self, seconds: float) -> bool:
         return self._writeback.drain(seconds)
@@ -197,7 +186,7 @@ class LocalBackend(Backend):
     @classmethod
     def open_inventories(cls, settings: Settings, open_backend: Callable[[], Backend]) -> list[Inventory]:
         tiers = _enabled_tiers(settings)
-        return [each for tier in tiers for each in visible_in(Folder.of(settings, tier), Wish.of(settings, tier))]
+        return [each for tier in tiers for each in visible_in(Folder.of(settings, tier), settings)]
 
     @classmethod
     def occupancy_readers(cls, settings: Settings) -> dict[str, Callable[[], list[Occupancy]]]:
@@ -215,6 +204,12 @@ class LocalBackend(Backend):
             return False  # the failed tier may hold a claim by another digest
         # The claim is recorded even in an empty store, because an engine of an older release may be about to fill it.
         return record([tier.folder for tier in tiers], claims) and any(seen)
+
+    def _pin(self, chains: Sequence[Request], is_pinned: bool) -> list[Pinned]:
+        wanted = [(Access.of(request, Verb.PREFETCH, self.settings), wanted_places(request)) for request in chains]
+        return Pinning(self._dram, self._disk, self._reader, self._writeback).run(
+            wanted, is_pinned, clock_of(chains[0])
+        )
 
     def _change_feeds(self) -> list[JournalFeed]:
         tiers: list[RecoveringStore[Any]] = [self._dram, self._disk]
@@ -248,7 +243,7 @@ class LocalBackend(Backend):
 
     def _continue(self, request: Request, rest: Callable[[], None] | None) -> bool:
         """Leave the `rest` of a request, which needs the disk, to the disk's threads. Says whether it did."""
-        if rest and self._disk.enabled:
+        if rest and self._disk.enabled and request._may_read("disk"):
             request.continue_in("disk", rest)
             return True
         raise_if_all_down(self._dram, self._disk)
@@ -270,12 +265,12 @@ class LocalBackend(Backend):
 
         If the blocks that must be evicted are not on the disk yet, they are written there first.
         """
-        remaining, done = clock_of(request), 0
+        remaining, done, born = clock_of(request), 0, request._born(places)
         dirty = self._disk.enabled and not request.transient
 
         def write(dram: Dram) -> Written:
             evict = Evict.NONE if request.transient else Evict.CLEAN if self._writeback.is_keeping_up() else Evict.ANY
-            return dram.write(access, places[done:], request.gather, remaining, dirty=dirty, evict=evict)
+            return dram.write(access, places[done:], born[done:], request.gather, remaining, dirty=dirty, evict=evict)
 
         while done < len(places) and (written := self._dram.attempt(write, remaining)):
             request.report(places[done : done + written.blocks], Status.OK, "dram")
@@ -295,14 +290,14 @@ class LocalBackend(Backend):
 
         def write(disk: Disk) -> int:
             done = 0
-            for batch in blocks.batches(
-                places[: max(0, disk.usable_bytes() // blocks.slot - earlier)], staging.BATCH_BYTES
-            ):
+            room = disk.room_for(blocks, remaining)
+            for batch in blocks.batches(places[: max(0, room - earlier)], staging.BATCH_BYTES):
                 stored = disk.far_from_eviction(blocks, batch, remaining)
                 if len(waiting := without(batch, stored)):
                     with staging.staged(blocks, waiting) as staged:
                         crcs = np.array(request.gather(waiting, staged.addresses(waiting)), dtype=np.int64)
-                        added = disk.append(blocks, waiting, crcs, staged, remaining, evict=not request.transient)
+                        born, evict = request._born(waiting), not request.transient
+                        added = disk.append(blocks, waiting, crcs, born, staged, remaining, evict=evict)
                     stored = np.union1d(stored, added)
                 request.report(stored, Status.OK, "disk")
                 if len(stored) < len(batch):

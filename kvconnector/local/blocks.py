@@ -10,9 +10,12 @@ from typing import Any, TypeVar
 import numpy as np
 
 from kvconnector.backend import Request
+from kvconnector.base import clock
 from kvconnector.base.pages import whole_pages
 from kvconnector.local.entries import Entries, Span, spans
+from kvconnector.local.tenant import NOBODY, Tenant
 from kvconnector.memory.kernel import Int64s, Mask
+from kvconnector.settings import Settings
 
 BATCH_BLOCKS = 2048  # the most blocks in one batch
 SECTION_BLOCKS = 64  # part of the stored format
@@ -73,9 +76,11 @@ class Blocks:
     parent_of: Callable[[int], bytes | None] = field(repr=False)
     depths: Sequence[int] = field(repr=False)
     section_of: Callable[[int], Span] = field(repr=False)
+    tenant: Tenant = NOBODY
+    began: int = field(default_factory=clock.now)  # an erasure that ended after this covers them
 
     @classmethod
-    def of(cls, request: Request) -> Blocks:
+    def of(cls, request: Request, settings: Settings) -> Blocks:
         keys, first, parent, layout = request.keys, request.first_block, request.parent, request.layout
         length = SECTION_BLOCKS if request.whole_chain else 1
         return cls(
@@ -87,12 +92,17 @@ class Blocks:
             parent_of=lambda place: keys[place - 1] if place else parent,
             depths=range(first, first + len(keys)),
             section_of=lambda place: (start := place - place % length, start + length),
+            tenant=Tenant.of(settings, request._salt_digest),
+            began=request._began,
         )
 
     @property
     def slot(self) -> int:
         """The bytes that one block takes in a file: its size, rounded up to whole pages."""
         return whole_pages(self.size)
+
+    def unexpired(self, entries: Entries) -> Entries:
+        return entries[entries.born >= self.tenant.oldest()] if self.tenant.max_age else entries
 
     def keys_at(self, places: Int64s) -> list[bytes]:
         return [key for first, end in spans(places) for key in self.keys[first:end]]

@@ -61,7 +61,7 @@ def _blocks(question: Question) -> Blocks:
     keys, length = question.keys, SECTION_BLOCKS if question.whole_chain else 1
     return Blocks(
         scope=scope_id(question.scope.digest),
-        description="",
+        description=question.scope.description,
         size=question.scope.layout.block_bytes,
         windowed=False,
         keys=keys,

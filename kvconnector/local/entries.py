@@ -22,7 +22,7 @@ class Tail(NamedTuple):
 
 
 class Entries:
-    """The place, serial number, position and checksum of some blocks in one tier, as the four rows of `table`.
+    """The place, serial number, position, checksum and time of computing of some blocks in one tier, as five rows.
 
     A tier never gives a serial number to another block. That is how a reader notices that its block was replaced during
     the copy.
@@ -59,8 +59,12 @@ class Entries:
     def crcs(self) -> Int64s:
         return self.table[3]  # type: ignore[no-any-return]
 
+    @property
+    def born(self) -> Int64s:
+        return self.table[4]  # type: ignore[no-any-return]
 
-NO_ENTRIES = Entries(np.empty((4, 0), dtype=np.int64))
+
+NO_ENTRIES = Entries(np.empty((5, 0), dtype=np.int64))
 
 
 def stretches(continues: Mask) -> list[Span]:

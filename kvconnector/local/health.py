@@ -7,7 +7,6 @@ from contextlib import suppress
 
 from kvconnector.backend import Health
 from kvconnector.base import cgroups, defaults, mounts
-from kvconnector.base.pages import whole_pages
 from kvconnector.base.units import size
 from kvconnector.local import placement
 from kvconnector.local.capacity import Wish
@@ -29,10 +28,10 @@ def check(folder: Folder, index: IndexQueries | None, wish: Wish) -> Health:
     if index:
         index.locked(lambda _: None)  # raises if a stopped process holds the write lock, which blocks all saves
         stored = index.capacity()
-        used = sum(count * whole_pages(scope.layout.block_bytes) for scope, count in index.counts().items())
+        used = sum(count.bytes for count in index.counts())
         for path in index.store.iterdir():
             with suppress(FileNotFoundError):  # evicted meanwhile
-                allocated += path.stat().st_size
+                allocated += min((seen := path.stat()).st_size, seen.st_blocks * 512)
     default = defaults.default_dram_size if folder.tier == "dram" else defaults.default_disk_size
     usage, wish = shutil.disk_usage(place), wish.as_allowed_in(folder)
     capacity = wish.granted(stored) or default(place)

@@ -12,10 +12,11 @@ from kvconnector.local.index.run import POSITION
 _USED = {
     "dram": (
         "SELECT value - (SELECT coalesce(sum(slot), 0) FROM holes) "
+        "- (SELECT value FROM counters WHERE name = 'released') "
         f"- (SELECT coalesce(sum(slot * length(positions) / {POSITION.itemsize}), 0) FROM reservations) AS used "
         "FROM counters WHERE name = 'end'"
     ),
-    "disk": "SELECT coalesce(sum(size), 0) AS used FROM segments",
+    "disk": "SELECT coalesce(sum(size - freed), 0) AS used FROM segments",
 }
 
 

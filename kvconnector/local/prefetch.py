@@ -18,6 +18,7 @@ from kvconnector.local.reader import Reader
 from kvconnector.local.recovery import RecoveringStore
 from kvconnector.local.writeback import Writeback
 from kvconnector.memory.kernel import Int64s
+from kvconnector.settings import Settings
 
 _POLL_SECONDS = 0.05  # how often a waiting prefetch checks whether there is room for its lease
 _MOST_LOADS = 4096
@@ -26,8 +27,8 @@ _MOST_LOADS = 4096
 class Prefetcher:
     """Runs prefetches in order. The core sends one at a time, so one that waits for room delays the later ones."""
 
-    def __init__(self, dram: RecoveringStore[Dram], reader: Reader, writeback: Writeback) -> None:
-        self._dram, self._reader, self._writeback = dram, reader, writeback
+    def __init__(self, dram: RecoveringStore[Dram], reader: Reader, writeback: Writeback, settings: Settings) -> None:
+        self._dram, self._reader, self._writeback, self._settings = dram, reader, writeback, settings
         self._load_ended: OrderedDict[int, float] = OrderedDict()  # by request id, oldest first
         self._noting = threading.Lock()
 
@@ -44,7 +45,7 @@ class Prefetcher:
 
     def prefetch(self, request: Request) -> None:
         """Wait for room in the lease budget, then bring the stored blocks of `request` to DRAM and lease them."""
-        hint, access = request.hint, Access.of(request, Verb.PREFETCH)
+        hint, access = request.hint, Access.of(request, Verb.PREFETCH, self._settings)
         assert hint is not None
 
         def remaining() -> float:
@@ -83,7 +84,7 @@ class Prefetcher:
         places = wanted_places(request)
         held = self._dram.attempt(lambda dram: dram.find(blocks, places, remaining, to_read=False), remaining)
         if not held or len(held) < len(places):
-            located = list(self._reader.locate(blocks, places, remaining))
+            located = list(self._reader.locate(blocks, places, remaining, on_disk_too=request._may_read("disk")))
             places = np.sort(np.concatenate([tier.places for batch in located for tier in batch]))
             held = Entries.joined([in_dram for in_dram, _ in located])
         places = places[-window_blocks:]

@@ -53,7 +53,9 @@ class Reader:
                 return
             yield found
 
-    def locate(self, blocks: Blocks, places: Int64s, remaining: Clock) -> Iterator[tuple[Entries, Entries]]:
+    def locate(
+        self, blocks: Blocks, places: Int64s, remaining: Clock, *, on_disk_too: bool = True
+    ) -> Iterator[tuple[Entries, Entries]]:
         """Yield, for each batch of `places`, the entries in DRAM and the disk's entries for the rest.
 
         It stops at the first block that neither tier has, unless the cache group has a window. Raises `OSError` if
@@ -61,7 +63,8 @@ class Reader:
         """
         for batch in blocks.batches(places):
             in_dram = self._dram.find(blocks, batch, remaining)
-            on_disk = self._disk.find(blocks, rest := without(batch, in_dram.places), remaining)
+            rest = without(batch, in_dram.places)
+            on_disk = self._disk.find(blocks, rest if on_disk_too else rest[:0], remaining)
             raise_if_all_down(self._dram, self._disk)
             if len(on_disk) < len(rest) and not blocks.windowed:
                 gap = rest[count := leading(rest, on_disk.places)]
@@ -77,7 +80,8 @@ class Reader:
             read = partial(Dram.read, blocks=blocks, entries=some, sink=request.scatter, remaining=remaining)
             if verdicts := self._dram.attempt(read, remaining):
                 load.loaded[some.places], load.corrupt[some.places] = verdicts
-                request.report(some.places[verdicts[0]], Status.OK, "dram")
+                request._note_born(good := some.places[verdicts[0]], some.born[verdicts[0]])
+                request.report(good, Status.OK, "dram")
 
     def read_disk(self, load: Load, places: Int64s) -> None:
         """Load `places` from the disk into the engine, report them, and promote them if that can be done at once."""
@@ -86,12 +90,15 @@ class Reader:
         def read(disk: Disk) -> None:
             entries = disk.find(blocks, places[~load.loaded[places]], remaining)
             load.note_found(entries.places)
-            for staged, whole in readahead.batches(disk, blocks, entries):
+            for staged, whole, forged in readahead.batches(disk, blocks, entries):
                 good = np.array(
                     request.scatter(whole.places, staged.addresses(whole.places), whole.crcs), dtype=np.bool_
                 )
-                disk.to_remove.add(whole.serials[~good])
-                load.loaded[whole.places[good]] = load.corrupt[whole.places[~good]] = True
+                if bad := Entries.joined([whole[~good], forged]):
+                    load.corrupt[bad.places[~disk.were_dropped(blocks, bad, remaining)]] = True
+                    disk.to_remove.add(bad.serials)
+                load.loaded[whole.places[good]] = True
+                request._note_born(whole.places[good], whole.born[good])
                 request.report(whole.places[good], Status.OK, "disk")
                 if not request.transient:
                     briefly = within(min(BRIEF_SECONDS, remaining() / 10))
@@ -102,9 +109,10 @@ class Reader:
 
     def promote(self, access: Access, places: Int64s, remaining: Clock) -> None:
         """Copy `places` from the disk to DRAM, for as long as there is room and time."""
+        blocks = access.blocks
 
         def read(disk: Disk) -> None:
-            for staged, whole in readahead.batches(disk, access.blocks, disk.find(access.blocks, places, remaining)):
+            for staged, whole, _ in readahead.batches(disk, blocks, disk.find(blocks, places, remaining)):
                 if access.overflowed or not remaining():
                     return
                 self._writeback.promote(access, whole, staged, remaining)

@@ -96,6 +96,12 @@ class RecoveringStore(Generic[_S]):
         found = self.attempt(lambda store: store.find(blocks, places, remaining), remaining) if len(places) else None
         return found or NO_ENTRIES
 
+    def start_again(self, cause: str) -> bool:
+        """Delete the open store, which the caller has found damaged. Returns False if none is open."""
+        if store := self._store:
+            self._discard(store, cause)
+        return store is not None
+
     def close(self) -> None:
         self.enabled, self._store = False, None
 

@@ -14,6 +14,7 @@ from kvconnector.memory import kernel
 from kvconnector.memory.kernel import Checksums, Int64s, Mask
 
 BATCH_BYTES = 8 << 20
+_BUFFER_BYTES = BATCH_BYTES + (2 << 20)  # so that most batches fit once they are encrypted too
 _KEPT = 6  # the most spare buffers that are kept for reuse
 _spare: list[mmap.mmap] = []
 
@@ -30,6 +31,10 @@ class Staged:
 
     def addresses(self, places: Int64s) -> Int64s:
         return self._base + self._slots(places) * self._blocks.slot
+
+    def views(self, places: Int64s) -> list[memoryview]:
+        starts = (self._slots(places) * self._blocks.slot).tolist()
+        return [self._bytes[start : start + self._blocks.size].data for start in starts]
 
     def read(self, descriptor: int, places: Int64s, offsets: Int64s) -> Mask:
         """Fill each of `places` from the matching offset of the file, and say which were read completely."""
@@ -87,12 +92,12 @@ class Staged:
 
 @contextmanager
 def staged(blocks: Blocks, places: Int64s) -> Iterator[Staged]:
-    """Lend a buffer for `places`, which must take at most `BATCH_BYTES` or be a single block."""
-    size = max(BATCH_BYTES, len(places) * blocks.slot)
+    """Lend a buffer for `places`, which should take about `BATCH_BYTES` at most, or be a single block."""
+    size = max(_BUFFER_BYTES, len(places) * blocks.slot)
     try:
-        memory = _spare.pop() if size == BATCH_BYTES else map_private(size)
+        memory = _spare.pop() if size == _BUFFER_BYTES else map_private(size)
     except IndexError:
         memory = map_private(size)
     yield Staged(memory, blocks, places)
-    if size == BATCH_BYTES and len(_spare) < _KEPT:
+    if size == _BUFFER_BYTES and len(_spare) < _KEPT:
         _spare.append(memory)

@@ -1,7 +1,8 @@
 """Moves blocks between the tiers: writes dirty blocks from DRAM to the disk, and promotes disk blocks to DRAM.
 
 A dirty block is one that is in DRAM and still has to be written to the disk. One elected process does that for all, on
-a background thread. In every process, that thread also commits the index updates that calls have deferred.
+a background thread. In every process, that thread also commits the index updates that calls have deferred, and
+removes expired blocks.
 """
 
 import threading
@@ -19,6 +20,7 @@ from kvconnector.local.disk.store import Disk
 from kvconnector.local.dram.allocation import Evict
 from kvconnector.local.dram.store import Dram
 from kvconnector.local.entries import Entries, among
+from kvconnector.local.expiry import Expiry
 from kvconnector.local.recovery import RecoveringStore
 from kvconnector.local.staging import Staged
 from kvconnector.memory.kernel import Int64s
@@ -41,8 +43,10 @@ class Writeback:
     A process that only looks up does not stand for election, since it is usually an engine's scheduler.
     """
 
-    def __init__(self, dram: RecoveringStore[Dram], disk: RecoveringStore[Disk], *, stands: bool) -> None:
-        self._dram, self._disk, self._stands = dram, disk, stands
+    def __init__(
+        self, dram: RecoveringStore[Dram], disk: RecoveringStore[Disk], expiry: Expiry, *, stands: bool
+    ) -> None:
+        self._dram, self._disk, self._expiry, self._stands = dram, disk, expiry, stands
         self._both = dram.enabled and disk.enabled
         self._flushing = threading.Lock()  # without it, two threads would write the same blocks
         self._accesses = Backlog()
@@ -58,6 +62,9 @@ class Writeback:
         """Queue `access` for the background thread, which records it in the indexes. This never waits for a lock."""
         if dram := self._dram.opened:
             dram.note_access(access)
+        for store in (dram, self._disk.opened):
+            if store:
+                store.activity.note(access.blocks.tenant)
         self._stands |= access.verb is Verb.SAVE
         if self._both and access.found and not access.saves_output:  # the calls for its prompt have done that
             self._accesses.add(access, supersedes=True)
@@ -96,7 +103,8 @@ class Writeback:
         def write(dram: Dram) -> bool:
             waiting = entries.places
             while True:
-                written = dram.write(access, waiting, source, remaining, dirty=False, evict=Evict.CLEAN)
+                born = entries.born[len(entries) - len(waiting) :]
+                written = dram.write(access, waiting, born, source, remaining, dirty=False, evict=Evict.CLEAN)
                 waiting = waiting[written.blocks :]
                 # Only a prefetch has the time to write dirty blocks to the disk to make room. A load has a caller
                 # waiting.
@@ -145,7 +153,8 @@ class Writeback:
                 self._wanted.clear()
                 while not self._stopped.is_set():
                     self._write_deferred(lambda: not self._stopped.is_set())
-                    if not (self._is_elected() and self._flush(within(_BACKGROUND_SECONDS))):
+                    has_more = self._expiry.step()
+                    if not ((self._is_elected() and self._flush(within(_BACKGROUND_SECONDS))) or has_more):
                         break
         self._resign()
 
@@ -180,7 +189,7 @@ class Writeback:
                     dram.dirty.make_dirty(clean.serials[~among(clean.places, safe)], remaining)
 
         # Only as many as fit in half of the disk tier: rewriting a longer chain would evict its own blocks each time.
-        fit = (self._disk.attempt(Disk.usable_bytes, remaining) or 0) // 2 // blocks.slot
+        fit = (self._disk.attempt(lambda disk: disk.room_for(blocks, remaining), remaining) or 0) // 2
         for places in blocks.batches(np.arange(min(end, fit))):
             self._dram.attempt(partial(refresh, places=places), remaining)
 
@@ -225,7 +234,7 @@ class Writeback:
         """Copy `entries` to the disk for as long as there is time, and mark them clean together, so runs stay whole."""
         done, went_through = 0, None
         for batch in blocks.batches(entries, staging.BATCH_BYTES):
-            if not (went_through := self._copy_to_disk(dram, blocks, batch, remaining)):
+            if not (went_through := self.copy_to_disk(dram, blocks, batch, remaining)):
                 break
             done += len(batch)
             if not remaining():
@@ -234,7 +243,7 @@ class Writeback:
             dram.dirty.make_clean(entries.serials[:done], within(max(BRIEF_SECONDS, remaining())))
         return None if went_through is None else done
 
-    def _copy_to_disk(self, dram: Dram, blocks: Blocks, entries: Entries, remaining: Clock) -> bool | None:
+    def copy_to_disk(self, dram: Dram, blocks: Blocks, entries: Entries, remaining: Clock) -> bool | None:
         """Verify blocks in DRAM, and append the good ones to the disk. Returns None if the disk failed.
 
         Returns False if a removal happened meanwhile. Nothing was written then, and the batch must be chosen again.
@@ -247,7 +256,7 @@ class Writeback:
                 return True
 
             def append(disk: Disk) -> bool:
-                stored = disk.append(blocks, good.places, good.crcs, staged, remaining, removals=removals)
+                stored = disk.append(blocks, good.places, good.crcs, good.born, staged, remaining, removals=removals)
                 return bool(len(stored)) or disk.removals(remaining) == removals
 
             return self._disk.attempt(append, remaining)

@@ -122,7 +122,10 @@ class RequestTrace:
 
     def _write(self, model: ModelIdentity, prefix: Prefix, arrived: float) -> None:
         assert self._writer is not None
-        keys, size = (prefix if self._settings.cache_output else prefix._without_output()).keys, prefix.block_size
+        keys, size = (
+            (prefix if self._settings.cache_output else prefix._within(prefix._prompt_length)).keys,
+            prefix.block_size,
+        )
         self._writer.file.append(
             model_digest(self._settings, model), keys, prefix._prompt_tokens // size, size, arrived
         )

@@ -23,6 +23,7 @@ class EmbeddedDriver(Driver):
     def __init__(self, core: Settings, own: AttentionStoreSettings) -> None:
         # The engine's lock does not cover staging. A blank value unsets a setting, while None would read the variable.
         settings = {**core.model_dump(), "backend": "local", "lock_file": " ", "metrics_address": " "}
+        settings["encryption_key_file"] = " "  # the records are encrypted already
         # Under the real model, `connect` would take the stored records for near misses of this placeholder layout.
         self._connector = kvc.connect(kvc.ModelIdentity("placeholder"), _cache(1, False).layout, **settings)
         self._connector.switch_model(inner_model(own))

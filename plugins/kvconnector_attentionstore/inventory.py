@@ -8,8 +8,8 @@ from kvconnector.settings import Settings
 from kvconnector_attentionstore import embedded, staging
 from kvconnector_attentionstore.settings import AttentionStoreSettings
 
-# The record size and windowing of the core's claims and of its catalog, whose sizes docs/format.md gives.
-_CORE_RECORDS = {(staging.record_bytes(64), False), (staging.record_bytes(1021), True)}
+# The record size and windowing of the core's claims, catalog and dates, whose sizes docs/format.md gives.
+_CORE_RECORDS = {(staging.record_bytes(size), windowed) for size, windowed in ((64, False), (1021, True), (11, True))}
 _NO_LISTING = "its blocks cannot be counted or verified, as the AttentionStore SDK has no known call that lists them"
 
 
@@ -49,6 +49,9 @@ class EmbeddedInventory(Inventory):
 
     def verify(self, drop: bool) -> Iterator[BlockCount]:
         return self._ours(self._local_tier.verify(drop), drop)
+
+    def expire(self) -> Iterator[BlockCount]:
+        return self._ours(self._local_tier.expire())
 
     def _ours(self, counts: Iterable[BlockCount], dropping: bool = False) -> Iterator[BlockCount]:
         for count in counts:

@@ -121,7 +121,7 @@ class KeyStore:
 
     def _prefix(self, names: Sequence[str], before: Sequence[str] = ()) -> kvc.Prefix:
         parent = before[-1] if before else None
-        return kvc.Prefix.from_hashes(names, self._layout.block_size, first_block=len(before), parent=parent)
+        return kvc.Prefix.from_hashes(names, self._layout.block_size, first_block=len(before), parent=parent, tenant="")
 
     def _before(self, first: Block) -> list[str]:
         """Return the names of the blocks before `first` in this thread's last query.

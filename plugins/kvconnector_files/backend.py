@@ -15,7 +15,7 @@ from kvconnector import BackendUnavailable, ConfigError
 from kvconnector.backend import Health, Occupancy, Request
 from kvconnector.keyvalue import PackedBackend
 from kvconnector.settings import Settings
-from kvconnector_files import occupancy, packs, renewal
+from kvconnector_files import drafts, occupancy, packs, renewal
 from kvconnector_files.background import in_background
 from kvconnector_files.errors import translated, unusable
 from kvconnector_files.ledger import Ledger
@@ -99,6 +99,10 @@ class FilesBackend(PackedBackend):
     def renew_leases(self, groups: Sequence[Sequence[str]], seconds: float) -> None:
         with self._entered() as root:
             renewal.renew(root, groups, seconds)
+
+    def discard_drafts(self, seconds: float) -> None:
+        with suppress(FileNotFoundError), self._entered() as root:
+            drafts.delete_all(root)  # the next scan finds their room
 
     def health(self) -> Health:
         with self._entered(create=True) as root:

@@ -107,6 +107,12 @@ def inspect(root: int, now: int) -> tuple[int, list[str]]:
     return announced, abandoned
 
 
+def delete_all(root: int) -> None:
+    """Delete every draft. Its name does not say whose blocks it has, and a live writer then writes it again."""
+    for name in filter(_NAME.fullmatch, names_in(root, DRAFTS, ABSENT)):
+        delete(root, name)
+
+
 def delete(root: int, name: str) -> None:
     """Delete an abandoned draft. Its writer, if it was only stopped, then fails to publish it."""
     with ignoring(*GONE), opened(root, DRAFTS) as drafts:

@@ -49,6 +49,9 @@ class ValkeyInventory(Inventory):
     def verify_keys(self, scope: Scope, keys: Sequence[bytes]) -> Sequence[Status]:
         return self._blocks.verify_keys(scope, keys)
 
+    def expire(self) -> Iterable[BlockCount]:
+        return self._blocks.expire()
+
     def capacity(self) -> int | None:
         return health.capacity_bytes if (health := self.health()) else None
 

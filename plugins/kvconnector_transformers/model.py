@@ -7,6 +7,7 @@ import json
 import logging
 import random
 import threading
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -20,6 +21,8 @@ from kvconnector_transformers.weights.identity import Weights
 logger = logging.getLogger("kvconnector")
 
 _CHAINED = frozenset({"bfloat16", "cpu", "cuda", "double", "eval", "float", "half", "requires_grad_", "to", "train"})
+_EXPECTED = dict.fromkeys(("max_offload_tokens", "max_load_tokens"), "a whole number from 0 up")
+_EXPECTED["load_tiers"] = "a list of the names of tiers"
 _DRAWS = random.SystemRandom()  # independent of the program's seed and random state
 
 
@@ -57,12 +60,25 @@ class CachedModel:
         generation_config: Any = None,
         *_later: Any,
         salt: str | None = None,
+        max_offload_tokens: int | None = None,
+        max_load_tokens: int | None = None,
+        load_tiers: Iterable[str] | None = None,
         **arguments: Any,
     ) -> Any:
         """Take the arguments of `model.generate`, and return its result. Calls with different `salt` share no KV.
 
-        A call whose KV depends on more than its tokens, such as one with images, runs without the store.
+        A call whose KV depends on more than its tokens, such as one with images, runs without the store. The limits
+        are those of `Prefix.limited`, for each row. A bad one is ignored with a warning.
         """
+        limits = self._sound(
+            max_offload_tokens=max_offload_tokens, max_load_tokens=max_load_tokens, load_tiers=load_tiers
+        )
+
+        def prefix_of(tokens: Any, prompt_length: int | None = None) -> kvc.Prefix:
+            return kvc.Prefix.from_tokens(tokens, self._block_size, salt=salt, prompt_length=prompt_length).limited(
+                **limits
+            )
+
         input_ids = arguments.pop("inputs", None) if input_ids is None else input_ids
         arguments = call.by_name(self.model, generation_config, _later, arguments)
         with self._lock:
@@ -74,12 +90,12 @@ class CachedModel:
                 self._warn(f"a call to generate runs without kvconnector, because {reason}")
                 self._ran_uncached = True
                 return self.model.generate(input_ids, **arguments)
-            cache, audited = self._restore(asked, salt)
+            cache, audited = self._restore(asked, prefix_of)
             arguments |= caches.arguments(self.model, input_ids, asked.mask, cache) | asked.overrides
             with self._weights.generating():
                 output = self.model.generate(input_ids, **arguments)
             try:
-                self._store(cache, getattr(output, "sequences", output), asked, salt, audited)
+                self._store(cache, getattr(output, "sequences", output), asked, prefix_of, audited)
             except call.Uncacheable as reason:
                 self._warn(f"the KV of a call to generate is not saved, because {reason}")
                 self.saved = [kvc.Transfer(0, 0, {}, None) for _ in self.loaded]
@@ -130,6 +146,19 @@ class CachedModel:
             self._warned.add(message)
             logger.warning("%s", message)
 
+    def _sound(self, **limits: Any) -> dict[str, Any]:
+        """Return those of `limits` that are valid."""
+        sound: dict[str, Any] = {}
+        for name, value in limits.items():
+            if value is not None:
+                try:
+                    given: dict[str, Any] = {name: list(value) if isinstance(value, Iterator) else value}
+                    kvc.Prefix.from_tokens((), self._block_size).limited(**given)
+                    sound |= given
+                except ValueError:
+                    self._warn(f"generate ignores a {name} that is not {_EXPECTED[name]}")
+        return sound
+
     def _connect(self) -> None:
         support.check(self.model)
         restore = attributes.checkpoint(self.model)
@@ -169,14 +198,14 @@ class CachedModel:
             self._connector.switch_model(self._weights.identity)
         return self._weights.identity
 
-    def _restore(self, asked: call.Call, salt: str | None) -> tuple[Any, list[bool]]:
+    def _restore(self, asked: call.Call, prefix_of: Callable[..., kvc.Prefix]) -> tuple[Any, list[bool]]:
         """Load the leading columns that are stored or padding in every row.
 
         Returns a transformers cache with those columns, and for each row whether it is being audited.
         """
         size, sample, paddings = self._block_size, self._probe.sample, asked.padding
         rows = zip(asked.input_ids, paddings, strict=True)
-        prefixes = [kvc.Prefix.from_tokens(tokens[padding:], size, salt=salt) for tokens, padding in rows]
+        prefixes = [prefix_of(tokens[padding:]) for tokens, padding in rows]
         matched = [prefix.reusable(self._connector.lookup(prefix)) for prefix in prefixes]
         columns = min(padding + blocks * size for padding, blocks in zip(paddings, matched, strict=True))
         needed = [max(0, -((padding - columns) // size)) for padding in paddings]
@@ -199,7 +228,9 @@ class CachedModel:
             cache.batch_repeat_interleave(asked.copies)
         return cache, [False] * len(paddings)
 
-    def _store(self, cache: Any, sequences: Any, asked: call.Call, salt: str | None, audited: list[bool]) -> None:
+    def _store(
+        self, cache: Any, sequences: Any, asked: call.Call, prefix_of: Callable[..., kvc.Prefix], audited: list[bool]
+    ) -> None:
         kv, length, width = caches.read(cache), cache.get_seq_length(), asked.input_ids.shape[1]
         batch, sample = len(asked.padding) * asked.copies, self._probe.sample
         expected = [((batch, tensor.shape[1], length, tensor.shape[3]), tensor.dtype) for tensor in sample.kv]
@@ -213,6 +244,6 @@ class CachedModel:
             # has no KV yet.
             tokens = (asked.input_ids[row] if asked.beams else sequences[row * asked.copies])[padding:length].tolist()
             end = next((place for place, token in enumerate(tokens) if token in self._probe.unsafe), None)
-            prefix = kvc.Prefix.from_tokens(tokens[:end], self._block_size, salt=salt, prompt_length=width - padding)
+            prefix = prefix_of(tokens[:end], width - padding)
             own = [tensor[row * asked.copies, :, padding:] for tensor in kv]
             self.saved.append(self._pages.save(self._connector, prefix, own, loaded.blocks, audit))

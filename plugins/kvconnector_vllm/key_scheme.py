@@ -55,11 +55,10 @@ def request_prefix(
     The KV that an EAGLE or MTP draft model computes at one position depends on the next `lookahead` tokens. The chain
     therefore starts that many tokens late, so that each block's key covers them. The skipped tokens go into the salt.
     """
+    options: dict[str, Any] = {"adapter": adapter, "media": media, "prompt_length": prompt_length, "tenant": salt or ""}
     if lookahead:
         salt = json.dumps([salt, token_ids[:lookahead]])
-    return kvc.Prefix.from_tokens(
-        token_ids[lookahead:end], block_size, salt=salt, adapter=adapter, media=media, prompt_length=prompt_length
-    )
+    return kvc.Prefix.from_tokens(token_ids[lookahead:end], block_size, salt=salt, **options)
 
 
 def model_config(checkpoint_config: str, options: str) -> str:

@@ -46,7 +46,7 @@ test-lowest-transformers: .venv-lowest-transformers/test.done wheels
 	scripts/test-wheel.sh .venv-lowest-transformers $(LOWEST_TRANSFORMERS_TESTS) $(ARGS)
 
 .venv-lowest/test.done: $(BUILD) scripts/lowest.sh
-	scripts/lowest.sh .venv-lowest $(OLDEST) bench mooncake-cpu plot s3 testing torch valkey
+	scripts/lowest.sh .venv-lowest $(OLDEST) bench encryption mooncake-cpu plot s3 testing torch valkey
 	touch $@
 
 # transformers needs a later torch and safetensors than the core does, so it has an environment of its own.

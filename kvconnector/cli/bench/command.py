@@ -85,7 +85,9 @@ def _measure(shapes: list[str], size: int, rounds: int, threads: int, device: st
     for number, shape in enumerate(shapes):
         rig = Rig(shape, size, device)
         yield from copies.measure(rig, rounds, threads)
-        for measure in (processes.measure, store.disk, store.long_lookup) if full and not number else ():
+        for measure in (
+            (processes.measure, store.disk, store.encrypted_disk, store.long_lookup) if full and not number else ()
+        ):
             yield from measure(rig, rounds, threads)
     if full:
         yield from store.large_index(rounds, threads)

@@ -91,5 +91,6 @@ def scratch(**overrides: Any) -> Iterator[dict[str, Any]]:
             "disk_size": 0,
             "timeout": 120,
             "trace_file": os.devnull,
+            **dict.fromkeys(("max_age", "quota", "salt_quota"), " "),  # a blank unsets one
             **overrides,
         }

@@ -1,11 +1,16 @@
 """Times the `local` backend's disk tier, and how its index scales with long prompts and many blocks."""
 
+import importlib.util
 import os
 import random
+import secrets
+import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -29,14 +34,10 @@ def disk(rig: Rig, rounds: int, threads: int) -> Iterator[Figure]:
     ):
         stored = prefix(0, rig.blocks)
         require_complete(connector.save(stored, rig.ids))
-        segments = sorted(Path(settings["disk_dir"]).rglob("segment-*"))
+        segments = _segments(settings)
         buffer = map_private(_READ_BYTES)  # the baseline reads into the same kind of memory as the load
 
-        def drop_page_cache() -> None:
-            for path in segments:
-                with path.open("rb") as file:
-                    os.fsync(file.fileno())
-                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        drop_page_cache = partial(_drop_page_cache, segments)
 
         def read_directly() -> None:
             for path in segments:
@@ -49,6 +50,27 @@ def disk(rig: Rig, rounds: int, threads: int) -> Iterator[Figure]:
         rig.check_round_trip(connector, stored)
     name, limit = "load from disk, page cache dropped", "a direct sequential read"
     yield speed(rig.name, name, seconds["load"], limit, seconds["direct"], rig.size)
+
+
+def encrypted_disk(rig: Rig, rounds: int, threads: int) -> Iterator[Figure]:
+    """Yield the speed of a load from an encrypted disk tier, relative to a plain one. Nothing without cryptography."""
+    if not importlib.util.find_spec("cryptography"):
+        return
+    stored, contenders = prefix(0, rig.blocks), {}
+    with ExitStack() as stack:
+        key_file = stack.enter_context(tempfile.NamedTemporaryFile("w"))
+        print(secrets.token_hex(32), file=key_file, flush=True)
+        for name, keys in (("plain", " "), ("encrypted", key_file.name)):
+            sizes = {"dram_size": 0, "disk_size": 16 * rig.size}
+            settings = stack.enter_context(scratch(backend="local", threads=threads, encryption_key_file=keys, **sizes))
+            connector = stack.enter_context(kvc.connect(MODEL, rig.cache, **settings))
+            require_complete(connector.save(stored, rig.ids))
+            load = partial(lambda each: require_complete(each.load(stored, rig.ids)), connector)
+            contenders[name] = Contender(load, partial(_drop_page_cache, _segments(settings)))
+        seconds = time_interleaved(contenders, rounds)
+        rig.check_round_trip(connector, stored)
+    name = "encrypted load from disk, page cache dropped"
+    yield speed(rig.name, name, seconds["encrypted"], "an unencrypted one", seconds["plain"], rig.size)
 
 
 def long_lookup(rig: Rig, rounds: int, threads: int) -> Iterator[Figure]:
@@ -105,6 +127,17 @@ def large_index(rounds: int, threads: int) -> Iterator[Figure]:
         seconds = time_interleaved({"few": filled(_FEW), "many": filled(_MANY)}, rounds)
     name = f"lookup and load, {_MANY:,} blocks stored"
     yield cost("4 KiB blocks", name, seconds["many"], f"that with {_FEW:,}", seconds["few"])
+
+
+def _segments(settings: dict[str, Any]) -> list[Path]:
+    return sorted(Path(settings["disk_dir"]).rglob("segment-*"))
+
+
+def _drop_page_cache(paths: list[Path]) -> None:
+    for path in paths:
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def _small_cache(blocks: int) -> kvc.PagedCache:

@@ -6,10 +6,12 @@ import itertools
 from abc import abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import TypeVar
 
 from kvconnector.backend import Backend, Health, Inventory, Request, Scope, Status
+from kvconnector.backend.erasure import Erasure
+from kvconnector.base import clock
 from kvconnector.base.buffers import Buffers
 from kvconnector.base.parallel import for_each
 from kvconnector.base.threads import ThreadPool
@@ -17,8 +19,10 @@ from kvconnector.keyvalue.packed import loading, packs, saving, search
 from kvconnector.keyvalue.packed.chain import Chain, Section
 from kvconnector.keyvalue.packed.folder import Folder
 from kvconnector.keyvalue.packed.inventory import PackInventory
+from kvconnector.keyvalue.packed.notices import ObjectNotices
 from kvconnector.keyvalue.packed.packs import Damaged
 from kvconnector.keyvalue.packed.renewal import Renewal
+from kvconnector.keyvalue.recall import Recall
 from kvconnector.settings import Settings
 
 _LOADING_BYTES, _SAVING_BYTES = 256 << 20, 192 << 20
@@ -40,7 +44,7 @@ class PackedBackend(Backend):
     when the store fails.
     """
 
-    can_remove = lists_scopes = write_behind = _is_packed = True
+    can_remove = lists_scopes = write_behind = _is_packed = _keeps_dates = True
 
     gets_in_flight = 16
     """How many objects one load may be reading at a time."""
@@ -54,6 +58,7 @@ class PackedBackend(Backend):
         self.__gaps: deque[bytes] = deque(maxlen=_MOST_GAPS)  # the first keys of sections that loads found lacking
         has_leases = type(self).renew_leases is not PackedBackend.renew_leases
         self.__renewal = Renewal(self.renew_leases, settings.timeout) if has_leases else None
+        self.__recall = Recall(ObjectNotices(self))
 
     @abstractmethod
     def open_object(self, name: str, offset: int, size: int, seconds: float) -> io.RawIOBase:
@@ -91,6 +96,12 @@ class PackedBackend(Backend):
         """
         raise NotImplementedError
 
+    def discard_drafts(self, seconds: float) -> None:
+        """Delete the data of unfinished writes, if the store keeps any. A `clear` calls this.
+
+        A `write_object` that is still running should then raise `FileNotFoundError`, and is tried again.
+        """
+
     def health(self) -> Health | None:
         """Return the store's room for `kvconnector doctor` and `stats`, or None if that is unknown."""
         return None
@@ -126,9 +137,12 @@ class PackedBackend(Backend):
             # A lookup takes a chain whose last section is there to be whole, so that section is written last.
             last = len(sections) - (request.layout.window is None and sections[-1].end == len(chain.keys))
             save = functools.partial(saving.save, request, chain)
-            for_each(self.__pools["put"], sections[:last], save, self.puts_in_flight)
-            if sections[last:] and all(section.is_complete() for section in sections[:last]):
-                save(sections[last])
+            lacking = [section for section in sections if not section.is_complete()]
+            take_back = functools.partial(self.__delete_sections, chain.folder.name, chain.keys, lacking)
+            with self.__recall.saving(request, take_back) if lacking else nullcontext():
+                for_each(self.__pools["put"], sections[:last], save, self.puts_in_flight)
+                if sections[last:] and all(section.is_complete() for section in sections[:last]):
+                    save(sections[last])
 
     def remove(self, request: Request) -> None:
         chain, unwanted = self.__chain(request), {request.keys[place] for place in request.wanted}
@@ -146,7 +160,7 @@ class PackedBackend(Backend):
         request.report(request.wanted, Status.OK)
 
     def clear(self) -> bool:
-        seconds = self.settings.timeout
+        self.discard_drafts(seconds := self.settings.timeout)
         for folder in list(self.list_folders(packs.namespace_folder(self.settings.namespace), seconds)):
             listing = iter(self.list_object_sizes(folder, seconds))
             while names := [name for name, _ in itertools.islice(listing, _NAMES_TO_DELETE)]:
@@ -161,12 +175,17 @@ class PackedBackend(Backend):
     def open_inventories(cls: type[_B], settings: Settings, open_backend: Callable[[], _B]) -> Sequence[Inventory]:
         return [PackInventory(settings, open_backend)]
 
+    def _announce(self, erasure: Erasure, scopes: Sequence[Scope]) -> None:
+        self.__recall.announce(erasure, scopes)
+
     def drain(self, seconds: float) -> bool:
+        self.__recall.flush()
         if self.__renewal:
             self.__renewal.leases.flush(min(seconds, _LAST_RENEWAL))
         return False
 
     def close(self) -> None:
+        self.__recall.close()
         if self.__renewal:
             self.__renewal.leases.close()
         for pool in self.__pools.values():
@@ -177,8 +196,15 @@ class PackedBackend(Backend):
     def __chain(self, request: Request) -> Chain:
         size = request.layout.block_bytes
         name = packs.scope_folder(request.namespace, request.scope, size)
-        folder = Folder(self, name, size, _compressed(request.description), self.__saving, request._seconds)
+        oldest = clock.oldest(self.settings.max_age)
+        folder = Folder(self, name, size, _compressed(request.description), self.__saving, request._seconds, oldest)
         return Chain(folder, request.keys, request.first_block, request.whole_chain)
+
+    def __delete_sections(self, folder: str, keys: Sequence[bytes], sections: Sequence[Section]) -> None:
+        """Delete the packs that a save found or wrote, and any whose write failed and may still have arrived."""
+        for section in sections:
+            starts = [*(pack.start for pack in section.packs), *[section.reach] * (section.reach < section.end)]
+            self.delete([folder + keys[start].hex() for start in starts], self.settings.timeout)
 
     @contextmanager
     def __using(self, request: Request, renews: bool = True) -> Iterator[tuple[Chain, list[Section]]]:

@@ -24,11 +24,20 @@ class Pack:
     start: int
     end: int
     header: Header
+    oldest: int  # a block that was computed before this has expired
+
+    @property
+    def numbers(self) -> dict[int, int]:
+        """For each place whose block it has, unless that has expired, how many blocks come before it in the pack."""
+        return {
+            self.start + entry: number
+            for number, entry in enumerate(self.header.stored)
+            if self.start + entry < self.end and self.header.born[entry] >= self.oldest
+        }
 
     @property
     def stored(self) -> list[int]:
-        """The places whose blocks it has."""
-        return [self.start + entry for entry in self.header.stored if self.start + entry < self.end]
+        return list(self.numbers)
 
 
 @dataclass(eq=False)
@@ -104,4 +113,4 @@ class Chain:
 
     def pack_at(self, start: int, header: Header) -> Pack:
         same = map(bytes.__eq__, header.keys, self.keys[start : start + len(header.keys)])
-        return Pack(start, start + len(list(itertools.takewhile(bool, same))), header)
+        return Pack(start, start + len(list(itertools.takewhile(bool, same))), header, self.folder.oldest)

@@ -7,15 +7,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from kvconnector.backend import checksum
+from kvconnector.backend import Request, checksum
+from kvconnector.base import clock
 from kvconnector.base.buffers import Buffers, address_of
+from kvconnector.keys import salts
 from kvconnector.keyvalue.packed import packs
 from kvconnector.keyvalue.packed.packs import Header, Reader
 
 if TYPE_CHECKING:
     from kvconnector.keyvalue.packed.backend import PackedBackend
-
-Gather = Callable[[Sequence[int], Sequence[int]], Sequence[int]]
 
 
 class Draft:
@@ -24,31 +24,35 @@ class Draft:
     def __init__(self, keys: Sequence[bytes], block_bytes: int, buffer: memoryview) -> None:
         self.keys, self._block_bytes, self._buffer = keys, block_bytes, buffer
         self.checksums: list[int | None] = [None] * len(keys)
+        self._born, self._salt_digest = [clock.UNKNOWN] * len(keys), salts.NONE
         self._end = packs.header_bytes(len(keys))
         self._reserved: list[tuple[int, int, int]] = []
 
-    def copy(self, entry: int, reader: Reader, number: int, expected: int | None) -> None:
-        """Take the stored block `number` of another pack for `entry`, unless it is damaged."""
-        block = self._buffer[self._end : self._end + self._block_bytes]
+    def copy(self, entry: int, reader: Reader, number: int, theirs: int) -> None:
+        """Take for `entry` the stored block `number` of another pack, at its entry `theirs`, unless it is damaged."""
+        block, expected = self._buffer[self._end : self._end + self._block_bytes], reader.header.checksums[theirs]
         if reader.read(number, block) and checksum(self.keys[entry], block) == expected:
             self.checksums[entry], self._end = expected, self._end + self._block_bytes
+            self._born[entry], self._salt_digest = reader.header.born[theirs], reader.header.salt_digest
 
     def reserve(self, entry: int, place: int) -> None:
         """Keep room at `entry` for the engine's block at `place`."""
         self._reserved.append((entry, place, self._end))
         self._end += self._block_bytes
 
-    def finish(self, gather: Gather | None, described: bytes) -> memoryview:
-        """Fill the reserved room with `gather`, and return the whole pack."""
-        if self._reserved and gather:
+    def finish(self, save: Request | None, described: bytes) -> tuple[Header, memoryview]:
+        """Fill the reserved room with the blocks of `save`, and return the header and the whole pack."""
+        if self._reserved and save:
             entries, places, offsets = zip(*self._reserved, strict=True)
             base = address_of(self._buffer)
-            for entry, each in zip(entries, gather(list(places), [base + at for at in offsets]), strict=True):
-                self.checksums[entry] = each
-        header = Header(self.keys, self.checksums, len(described))
+            checksums = save.gather(list(places), [base + at for at in offsets])
+            for entry, each, born in zip(entries, checksums, save._born(list(places)).tolist(), strict=True):
+                self.checksums[entry], self._born[entry] = each, born
+            self._salt_digest = save._salt_digest
+        header = Header(self.keys, self.checksums, len(described), self._born, self._salt_digest)
         self._buffer[: header.size] = header.to_bytes()
         self._buffer[self._end : self._end + len(described)] = described
-        return self._buffer[: self._end + len(described)]
+        return header, self._buffer[: self._end + len(described)]
 
 
 @dataclass(frozen=True)
@@ -65,6 +69,7 @@ class Folder:
     described: bytes
     buffers: Buffers
     seconds: Callable[[], float]
+    oldest: int = clock.UNKNOWN  # a block that was computed before this has expired
 
     @contextmanager
     def open(self, key: bytes, blocks: int | None = None) -> Iterator[Reader]:
@@ -77,12 +82,12 @@ class Folder:
     def delete(self, key: bytes) -> None:
         self.store.delete([self.name + key.hex()], self.seconds())
 
-    def create(self, keys: Sequence[bytes], places: Mapping[int, int], gather: Gather, *, replace: bool) -> Header:
+    def create(self, keys: Sequence[bytes], places: Mapping[int, int], save: Request, *, replace: bool) -> Header:
         """Write a pack with the engine's block at `places[entry]` for some of its entries, and holes for the others."""
         with self._draft(keys, len(places)) as draft:
             for entry, place in places.items():
                 draft.reserve(entry, place)
-            return self._write(draft, gather, replace)
+            return self._write(draft, save, replace)
 
     def rewrite(
         self,
@@ -90,22 +95,22 @@ class Folder:
         *,
         drop: Collection[bytes] = (),
         add: Mapping[bytes, int] | None = None,
-        gather: Gather | None = None,
+        save: Request | None = None,
     ) -> Header:
-        """Replace a pack by one without its damaged blocks and those of `drop`, and return the new header.
+        """Replace a pack by one without its damaged and expired blocks and those of `drop`, and return its header.
 
-        `add` gives the places in the engine of blocks with which to fill holes. Raises what `open` does.
+        `add` gives the places in `save` of blocks with which to fill holes. Raises what `open` does.
         """
         with self.open(key) as reader, self._draft(reader.header.keys, len(reader.header.keys)) as draft:
             old, added = reader.header, False
             numbers = {entry: number for number, entry in enumerate(old.stored)}
             for entry, each in enumerate(old.keys):
-                if entry in numbers and each not in drop:
-                    draft.copy(entry, reader, numbers[entry], old.checksums[entry])
+                if entry in numbers and each not in drop and old.born[entry] >= self.oldest:
+                    draft.copy(entry, reader, numbers[entry], entry)
                 if add and each in add and draft.checksums[entry] is None:
                     draft.reserve(entry, add[each])
                     added = True
-            return self._write(draft, gather, True) if added or draft.checksums != old.checksums else old
+            return self._write(draft, save, True) if added or draft.checksums != old.checksums else old
 
     def merge(self, parts: Sequence[tuple[Header, int]]) -> Header | None:
         """Replace the first of some packs on one chain by a pack with so many leading entries of each.
@@ -137,7 +142,7 @@ class Folder:
                         return None
                     for number, entry in enumerate(reader.header.stored):
                         if entry in entries:
-                            draft.copy(first + entry - entries.start, reader, number, reader.header.checksums[entry])
+                            draft.copy(first + entry - entries.start, reader, number, entry)
                 first += len(entries)
             return self._write(draft, None, replace)
 
@@ -147,7 +152,7 @@ class Folder:
         with self.buffers.lend(size, self.seconds()) as buffer:
             yield Draft(keys, self.block_bytes, buffer)
 
-    def _write(self, draft: Draft, gather: Gather | None, replace: bool) -> Header:
-        data = draft.finish(gather, self.described)
+    def _write(self, draft: Draft, save: Request | None, replace: bool) -> Header:
+        header, data = draft.finish(save, self.described)
         self.store.write_object(self.name + draft.keys[0].hex(), data, self.seconds(), replace=replace)
-        return Header(draft.keys, draft.checksums, len(self.described))
+        return header

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, TypeVar, cast
 
 from kvconnector.backend import BlockCount, Health, Inventory, Scope, Status, checksum
+from kvconnector.backend.erasure import Erasure
+from kvconnector.base import clock
 from kvconnector.base.buffers import Buffers
 from kvconnector.base.lazy import cached_property
 from kvconnector.base.parallel import for_each
@@ -35,7 +39,7 @@ _BUFFER_BYTES = 128 << 20
 class PackInventory(Inventory):
     """Answers for the packs of one namespace. A block that merging has left in two packs is counted twice."""
 
-    can_remove = True
+    can_remove = _knows_salts = True
 
     def __init__(self, settings: Settings, open_backend: Callable[[], PackedBackend]) -> None:
         super().__init__(settings.backend)
@@ -55,15 +59,42 @@ class PackInventory(Inventory):
 
     def usage(self) -> Iterator[BlockCount]:
         for folder, scope in self._folders():
-            yield from (self._count(folder, scope, page) for page in self._pages(folder))
+            for page in self._pages(folder):
+                by_salt: dict[bytes | None, list[BlockCount]] = {}
+                for count in self._count(folder, scope, page).values():
+                    by_salt.setdefault(count._salt_digest, []).append(count)
+                yield from (replace(_total(scope, some), _salt_digest=salt) for salt, some in by_salt.items())
 
     def remove(self, is_chosen: Callable[[Scope], bool]) -> Iterator[BlockCount]:
         for folder, scope in self._folders():
             # The commands choose None, for packs too damaged to name their scope, when they clear a whole namespace.
             for page in self._pages(folder) if is_chosen(cast(Scope, scope)) else ():
-                count, names = self._count(folder, scope, page), [folder.name + key.hex() for key in page]
-                self._call(lambda: self._backend.delete(names, self._settings.timeout))  # noqa: B023 - called at once
-                yield count
+                yield self._delete(folder, scope, self._count(folder, scope, page))
+
+    def expire(self) -> Iterator[BlockCount]:
+        for folder, scope in self._folders():
+            for page in self._pages(folder):
+                yield _total(scope, self._map(partial(_expire, folder, scope), list(page), _PACKS_IN_FLIGHT))
+
+    @contextmanager
+    def _erasing(self, erasure: Erasure) -> Iterator[None]:
+        scopes = list(filter(erasure.covers, self.scopes())) if erasure.is_model else []
+        self._call(lambda: self._backend._announce(erasure, scopes))
+        yield
+
+    def _erase(self, erasure: Erasure) -> Iterator[BlockCount]:
+        if erasure.salt_digest is None:
+            yield from self.remove(erasure.covers)
+            return
+        for folder, scope in self._folders():
+            for page in self._pages(folder) if erasure.covers(scope) else ():
+                counts = self._count(folder, scope, page).items()
+                # A pack with a damaged header could be anyone's, and is of no use to them.
+                chosen = {key: count for key, count in counts if count._salt_digest in (erasure.salt_digest, None)}
+                yield self._delete(folder, scope, chosen)
+
+    def _scrub(self) -> None:
+        self._call(lambda: self._backend.discard_drafts(self._settings.timeout))
 
     def verify(self, drop: bool) -> Iterator[BlockCount]:
         for folder, scope in self._folders():
@@ -73,8 +104,9 @@ class PackInventory(Inventory):
         chain, statuses = Chain(self._folder_of(scope), keys), [Status.MISS] * len(keys)
 
         def read(pack: Pack, reader: Reader) -> None:
-            for place, is_intact in zip(pack.stored, self._check(chain.folder, reader), strict=False):
-                statuses[place] = Status.OK if is_intact else Status.CORRUPT
+            verdicts = list(self._check(chain.folder, reader))
+            for place, number in pack.numbers.items():
+                statuses[place] = Status.OK if verdicts[number] else Status.CORRUPT
 
         def walk(section: Section) -> None:
             chain.walk(section, read)
@@ -90,7 +122,8 @@ class PackInventory(Inventory):
 
     def _folder(self, name: str, block_bytes: int, scope: Scope | None = None) -> Folder:
         described = packs.compress(scope.description) if scope else b""
-        return Folder(self._backend, name, block_bytes, described, self._buffers, lambda: self._settings.timeout)
+        seconds, oldest = self._settings.timeout, clock.oldest(self._settings.max_age)
+        return Folder(self._backend, name, block_bytes, described, self._buffers, lambda: seconds, oldest)
 
     def _folder_of(self, scope: Scope) -> Folder:
         size = scope.layout.block_bytes
@@ -127,17 +160,24 @@ class PackInventory(Inventory):
             if sizes := {key: size for name, size in page if (key := packs.key_of(name, folder.name))}:
                 yield sizes
 
-    def _count(self, folder: Folder, scope: Scope | None, sizes: dict[bytes, int]) -> BlockCount:
+    def _count(self, folder: Folder, scope: Scope | None, sizes: dict[bytes, int]) -> dict[bytes, BlockCount]:
         def count(key: bytes) -> BlockCount:
             try:
                 with folder.open(key, 0) as reader:
-                    return BlockCount(scope, len(reader.header.stored), sizes[key])
+                    return BlockCount(
+                        scope, len(reader.header.stored), sizes[key], _salt_digest=reader.header.salt_digest
+                    )
             except Damaged:
                 return BlockCount(scope, max(1, sizes[key] // folder.block_bytes), sizes[key])
             except FileNotFoundError:
                 return BlockCount(scope, 0, 0)
 
-        return _total(scope, self._map(count, list(sizes), _HEADERS_IN_FLIGHT))
+        return dict(self._map(lambda key: (key, count(key)), list(sizes), _HEADERS_IN_FLIGHT))
+
+    def _delete(self, folder: Folder, scope: Scope | None, counts: dict[bytes, BlockCount]) -> BlockCount:
+        if names := [folder.name + key.hex() for key in counts]:
+            self._call(lambda: self._backend.delete(names, self._settings.timeout))
+        return _total(scope, list(counts.values()))
 
     def _verify(self, folder: Folder, scope: Scope | None, sizes: dict[bytes, int], drop: bool) -> BlockCount:
         def verify(key: bytes) -> BlockCount:
@@ -173,6 +213,23 @@ class PackInventory(Inventory):
         ):
             for_each(pool, items, lambda item: results.append(caller.call(lambda: function(item))), threads)
         return results
+
+
+def _expire(folder: Folder, scope: Scope | None, key: bytes) -> BlockCount:
+    """Delete a pack whose blocks have all expired, or whose header cannot say, and rewrite one where some have."""
+    expired = 0
+    with suppress(FileNotFoundError):
+        try:
+            with folder.open(key, 0) as reader:
+                header = reader.header
+            expired = sum(header.born[entry] < folder.oldest for entry in header.stored)
+            if expired == len(header.stored):
+                folder.delete(key)
+            elif expired:
+                folder.rewrite(key)
+        except Damaged:
+            folder.delete(key)
+    return BlockCount(scope, expired, expired * folder.block_bytes)
 
 
 def _total(scope: Scope | None, counts: Sequence[BlockCount]) -> BlockCount:

@@ -21,13 +21,15 @@ def load(request: Request, chain: Chain, section: Section, buffers: Buffers) -> 
     damaged: set[bytes] = set()
 
     def read(pack: Pack, reader: Reader) -> None:
-        stored = pack.stored
-        for numbers in _runs([number for number, place in enumerate(stored) if place in wanted], batch):
-            places = stored[numbers.start : numbers.stop]
+        by_number = {number: place for place, number in pack.numbers.items() if place in wanted}
+        for numbers in _runs(list(by_number), batch):
+            places = [by_number[number] for number in numbers]
             whole = places[: reader.read(numbers.start, buffer[: len(places) * size])]
             checksums = [pack.header.checksums[place - pack.start] or 0 for place in whole]
             verdicts = request.scatter(whole, range(base, base + len(whole) * size, size), checksums) if whole else []
-            request.report(good := list(itertools.compress(whole, verdicts)), Status.OK)
+            good = list(itertools.compress(whole, verdicts))
+            request._note_born(good, [pack.header.born[place - pack.start] for place in good])
+            request.report(good, Status.OK)
             if len(good) < len(places):
                 damaged.add(pack.header.keys[0])
                 request.report(sorted(set(places).difference(good)), Status.CORRUPT)

@@ -17,9 +17,10 @@ from kvconnector.keys import encoding
 # The version is in every name, so releases with different formats share a store without reading each other's objects.
 _VERSION = 1
 _MAGIC = b"KVP%d" % _VERSION
-_START = struct.Struct("<4sIII")  # magic, checksum of the rest of the header, entries, bytes of the description
+# The magic, a checksum of the rest of the header, the entries, the description's bytes, and the salt's digest.
+_START = struct.Struct("<4sIII9p")
 _UNCHECKED = 8
-_ENTRY = np.dtype([("key", "V32"), ("checksum", "<u4"), ("is_stored", "u1")])
+_ENTRY = np.dtype([("key", "V32"), ("checksum", "<u4"), ("is_stored", "u1"), ("born", "<i8")])
 _ALIGNMENT = 64
 _SECTION_BYTES, _MOST_ENTRIES = 16 << 20, 2048
 _MOST_DESCRIBED = 4 << 20
@@ -36,9 +37,9 @@ def section_blocks(block_bytes: int) -> int:
     return min(_MOST_ENTRIES, 1 << ((_SECTION_BYTES - 1) // block_bytes).bit_length())
 
 
-def namespace_folder(namespace: str) -> str:
+def namespace_folder(namespace: str, purpose: str = "namespace") -> str:
     """Return the folder of a namespace's packs. It holds a digest, so it is safe in any path or URL."""
-    return f"kvp{_VERSION}-{encoding.digest('namespace', name=namespace)[:16].hex()}/"
+    return f"kvp{_VERSION}-{encoding.digest(purpose, name=namespace)[:16].hex()}/"
 
 
 def scope_folder(namespace: str, scope: bytes, block_bytes: int) -> str:
@@ -82,6 +83,8 @@ class Header:
     keys: Sequence[bytes]
     checksums: Sequence[int | None]
     described_bytes: int
+    born: Sequence[int]  # when each block was computed, by `clock.now`
+    salt_digest: bytes
 
     @property
     def size(self) -> int:
@@ -93,8 +96,11 @@ class Header:
         return [entry for entry, each in enumerate(self.checksums) if each is not None]
 
     def to_bytes(self) -> bytes:
-        rows = [(key, each or 0, each is not None) for key, each in zip(self.keys, self.checksums, strict=True)]
-        data = _START.pack(_MAGIC, 0, len(rows), self.described_bytes) + np.array(rows, _ENTRY).tobytes()
+        entries = zip(self.keys, self.checksums, self.born, strict=True)
+        rows = [(key, each or 0, each is not None, born) for key, each, born in entries]
+        data = (
+            _START.pack(_MAGIC, 0, len(rows), self.described_bytes, self.salt_digest) + np.array(rows, _ENTRY).tobytes()
+        )
         rest = data.ljust(self.size, b"\0")[_UNCHECKED:]
         return _MAGIC + checksum(self.keys[0], rest).to_bytes(4, "little") + rest
 
@@ -105,15 +111,16 @@ class Reader:
     def __init__(self, stream: io.RawIOBase, key: bytes, block_bytes: int) -> None:
         self._stream, self._block_bytes, self._position = stream, block_bytes, 0
         fill(stream, memoryview(start := bytearray(_START.size)))
-        magic, expected, count, described_bytes = _START.unpack(start)
+        magic, expected, count, described_bytes, salt_digest = _START.unpack(start)
         if magic != _MAGIC or not 0 < count <= _MOST_ENTRIES:
             raise Damaged
         fill(stream, memoryview(rest := bytearray(header_bytes(count) - _START.size)))
         entries = np.frombuffer(rest, _ENTRY, count).tolist()
         if checksum(key, bytes(start[_UNCHECKED:] + rest)) != expected or entries[0][0] != key:
             raise Damaged
-        checksums = [each if is_stored else None for _, each, is_stored in entries]
-        self.header = Header([entry[0] for entry in entries], checksums, described_bytes)
+        checksums = [each if is_stored else None for _, each, is_stored, _ in entries]
+        keys, born = [entry[0] for entry in entries], [entry[3] for entry in entries]
+        self.header = Header(keys, checksums, described_bytes, born, salt_digest)
 
     def read(self, first: int, buffer: memoryview) -> int:
         """Fill `buffer` with the stored blocks from number `first` on, and return how many were there in full.

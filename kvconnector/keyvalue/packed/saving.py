@@ -42,14 +42,14 @@ def _add(request: Request, chain: Chain, section: Section) -> bool:
     keys, lacking = chain.keys, sorted(set(section.wanted).difference(section.found()))
     for number, pack in enumerate(section.packs):
         if holes := {keys[place]: place for place in lacking if pack.start <= place < pack.end}:
-            header = chain.folder.rewrite(keys[pack.start], add=holes, gather=request.gather)
+            header = chain.folder.rewrite(keys[pack.start], add=holes, save=request)
             section.packs[number] = chain.pack_at(pack.start, header)
             if section.packs[number].end != pack.end:
                 raise FileExistsError("the pack has been replaced by one with other keys")
     if (start := section.reach) >= section.end:
         return False
     places = {place - start: place for place in lacking if place >= start}
-    header = chain.folder.create(keys[start : section.end], places, request.gather, replace=section.ends_in_damage)
+    header = chain.folder.create(keys[start : section.end], places, request, replace=section.ends_in_damage)
     section.packs.append(chain.pack_at(start, header))
     request.report(section.found(), Status.OK)
     return True

@@ -5,7 +5,7 @@ import mmap
 import os
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -13,7 +13,7 @@ import numpy as np
 
 from kvconnector.base.pages import PAGE
 from kvconnector.base.private_folder import open_private
-from kvconnector.local import staging
+from kvconnector.local import staging, wiping
 from kvconnector.local.blocks import Blocks, Sink, Source
 from kvconnector.local.entries import Entries, counted_up, spans
 from kvconnector.local.index.database import Damaged
@@ -117,6 +117,26 @@ class Arena:
 
     def cut(self, size: int) -> None:
         os.ftruncate(self._descriptor, size)
+
+    def punch(self, extents: Iterable[Sequence[int]]) -> None:
+        """Destroy the bytes of each `(position, size)`, and give their memory back."""
+        wiping.punch(self._descriptor, extents)
+
+    def zero(self, extents: Iterable[Sequence[int]]) -> None:
+        """Destroy the bytes of each `(position, size)`. The pages stay, and so does their registration with a GPU."""
+        wiping.zero(self._descriptor, extents)
+
+    def allocate(self, position: int, size: int) -> None:
+        """Take memory again for what `punch` gave back."""
+        os.posix_fallocate(self._descriptor, position, size)
+
+    def bytes_at(self, position: int, size: int) -> bytes:
+        return os.pread(self._descriptor, size, position)
+
+    def put_bytes(self, position: int, content: bytes) -> None:
+        while content:
+            written = os.pwrite(self._descriptor, content, position)
+            position, content = position + written, content[written:]
 
     def read(self, blocks: Blocks, entries: Entries, sink: Sink) -> Mask:
         """Pass the blocks at `entries` to `sink`, and say which it verified."""

@@ -40,13 +40,13 @@ class DirtyBlocks:
             self.election.release()
 
     def next_victims(self, least_bytes: int, remaining: Clock) -> tuple[Blocks, Entries] | None:
-        """Return the lowest-ranked dirty runs of one scope, whole, up to `least_bytes` or just past it."""
+        """Return the lowest-ranked dirty runs of one scope and tenant, whole, up to `least_bytes` or just past it."""
         with self._database.reading(remaining) as txn:
             txn.run("BEGIN")  # one snapshot, or a scope that `clear` has just deleted would look like damage
             query = f"{_DIRTY} ORDER BY rank LIMIT {_MOST_RUNS}"
-            if not (rows := txn.numbers("rank, scope, serial, count, slot", query, disk=self._disk)):
+            if not (rows := txn.numbers("rank, scope, serial, count, slot, tenant", query, disk=self._disk)):
                 return None
-            rows = [row for row in rows if row[1] == rows[0][1]]
+            rows = [row for row in rows if (row[1], row[5]) == (rows[0][1], rows[0][5])]
             wanted = min(BATCH_BLOCKS, least_bytes / max(1, rows[0][4]))
             earlier = accumulate((row[3] for row in rows), initial=0)
             serials = [row[2] for row, before in zip(rows, earlier, strict=False) if before < wanted]

@@ -51,15 +51,20 @@ class Owner:
         for path in store.glob("owner-*"):
             _is_locked(path)
         self.id = 1 + secrets.randbits(62)
-        self.lock = LockFile(self._path(self.id), temporary=True)
+        self.lock = LockFile(_path(store, self.id), temporary=True)
         self.lock.acquire()
 
     def is_alive(self, owner: int) -> bool:
         """Say whether the process with the id `owner` still holds its lock."""
-        return _is_locked(self._path(owner))
+        return is_alive(self._store, owner)
 
-    def _path(self, owner: int) -> Path:
-        return self._store / f"owner-{owner:016x}"
+
+def is_alive(store: Path, owner: int) -> bool:
+    return _is_locked(_path(store, owner))
+
+
+def _path(store: Path, owner: int) -> Path:
+    return store / f"owner-{owner:016x}"
 
 
 def _is_locked(path: Path) -> bool:

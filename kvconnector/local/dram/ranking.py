@@ -24,8 +24,8 @@ _MOST_GROWING = 4096
 _NEW_RANK = f"{column(2)} + step * (serial - {column(0)}) + min(0, step * (count - 1))"
 _SET_RANKS = (
     f"INSERT INTO runs SELECT serial, 0, 0, 0, 0, 0, max({_NEW_RANK}, rank * {column(3)}), 0, 0, 0, 0, 0, 0, 0, "
-    f"runs.key, NULL, NULL, '', '', '' FROM json_each(:spans) AS item CROSS JOIN runs ON {runs.IN_SPAN} WHERE true "
-    "ON CONFLICT (serial) DO UPDATE SET rank = excluded.rank, used = :tick"
+    f"0, 0, 0, runs.key, NULL, NULL, '', '', '' FROM json_each(:spans) AS item CROSS JOIN runs ON {runs.IN_SPAN} "
+    "WHERE true ON CONFLICT (serial) DO UPDATE SET rank = excluded.rank, used = :tick"
 )
 
 
@@ -159,7 +159,7 @@ def _stored_share(access: Access, stored: list[Entries]) -> float:
 
 
 def _highest_rank(txn: Transaction) -> int:
-    highest = txn.numbers("rank", "SELECT rank FROM runs WHERE leases = 0 AND holds = 0 ORDER BY rank DESC LIMIT 1")
+    highest = txn.numbers("rank", f"SELECT rank FROM runs WHERE {tables.EVICTABLE} ORDER BY rank DESC LIMIT 1")
     return highest[0][0] if highest else 0
 
 

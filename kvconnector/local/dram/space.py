@@ -1,16 +1,22 @@
-"""Tracks the parts of the DRAM arena that hold no block: holes, which are free, and slots that writers reserved."""
+"""Tracks the parts of the DRAM arena that hold no block.
+
+Holes are free, and reserved slots are being written. Released space is free too, but has no memory behind it.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
+from kvconnector.local.dram.arena import Arena
 from kvconnector.local.entries import spans
-from kvconnector.local.index import runs
+from kvconnector.local.index import runs, tables
 from kvconnector.local.index.database import Damaged, Transaction
 from kvconnector.local.index.run import POSITION, Run, unpack_positions
 from kvconnector.local.index.tables import column
+from kvconnector.local.tenant import Tenant
 from kvconnector.memory.kernel import Int64s
 
+_MOST_EXTENTS = 1024
 # Of the runs of one block, only the last that begins by `:start` can reach past it. A longer run is scattered.
 _NEAR = (
     "SELECT * FROM runs WHERE count = 1 AND high < :end "
@@ -43,28 +49,53 @@ def take(txn: Transaction, slot: int, count: int) -> list[int]:
     return taken
 
 
-def free(txn: Transaction, extents: Iterable[Sequence[int]]) -> None:
+def free(txn: Transaction, extents: Iterable[Sequence[int]], table: str = "holes") -> None:
     """Turn `(position, size)` extents into holes, merged with adjacent holes. Raises `Damaged` if any overlap."""
     if not (freed := _merged(extents)):
         return
     start, end = column(0), f"{column(0)} + {column(1)}"
     neighbours = txn.numbers(
         "position, slot",
-        "SELECT DISTINCT position, slot FROM json_each(:freed) AS item CROSS JOIN holes "
-        f"ON position IN ({end}, (SELECT max(position) FROM holes WHERE position < {start}))",
+        f"SELECT DISTINCT position, slot FROM json_each(:freed) AS item CROSS JOIN {table} "
+        f"ON position IN ({end}, (SELECT max(position) FROM {table} WHERE position < {start}))",
         freed=freed,
     )
-    _replace(txn, [position for position, _ in neighbours], _merged([*freed, *neighbours]))
+    _replace(txn, [position for position, _ in neighbours], _merged([*freed, *neighbours]), table)
+
+
+def release(txn: Transaction, extents: Sequence[Sequence[int]]) -> None:
+    """Record that `(position, size)` extents, which are in no table, have been punched."""
+    free(txn, extents, "released")
+    tables.set_counter(txn, "released", tables.counter(txn, "released") + sum(size for _, size in extents))
+
+
+def take_first(txn: Transaction, table: str, start: int, most_bytes: int) -> list[tuple[int, int]]:
+    """Take up to `most_bytes` from the `holes` or the `released` space at `start` or later, and return the extents."""
+    query = f"SELECT * FROM {table} WHERE position >= :start ORDER BY position LIMIT {_MOST_EXTENTS}"
+    taken, rests = [], []
+    for position, size in txn.numbers("position, slot", query, start=start):
+        if position < 0 or size <= 0:
+            raise Damaged("the index holds impossible free space")
+        if most_bytes > 0:
+            taken.append((position, part := min(size, most_bytes)))
+            rests.append((position + part, size - part))
+            most_bytes -= part
+    _replace(txn, [position for position, _ in taken], rests, table)
+    if table == "released":
+        _count_released(txn)
+    return taken
 
 
 def cut(txn: Transaction, end: int) -> None:
     """Remove the free space at and after the position `end`."""
-    txn.run("DELETE FROM holes WHERE position >= :end", end=end)
-    txn.run(
-        "UPDATE holes SET slot = :end - position "
-        "WHERE position = (SELECT max(position) FROM holes) AND position + slot > :end",
-        end=end,
-    )
+    for table in ("holes", "released"):
+        txn.run(f"DELETE FROM {table} WHERE position >= :end", end=end)
+        txn.run(
+            f"UPDATE {table} SET slot = :end - position "
+            f"WHERE position = (SELECT max(position) FROM {table}) AND position + slot > :end",
+            end=end,
+        )
+    _count_released(txn)
 
 
 def free_runs(txn: Transaction, removed: Sequence[Run]) -> None:
@@ -74,13 +105,18 @@ def free_runs(txn: Transaction, removed: Sequence[Run]) -> None:
 
 
 def free_slots(txn: Transaction, positions: Int64s, slot: int) -> None:
-    free(txn, [(start, end - start) for start, end in spans(np.sort(positions), slot)])
+    free(txn, extents_of(positions, slot))
 
 
-def reserve(txn: Transaction, number: int, owner: int, positions: Int64s, slot: int) -> None:
+def extents_of(positions: Int64s, slot: int) -> list[tuple[int, int]]:
+    return [(start, end - start) for start, end in spans(np.sort(positions), slot)]
+
+
+def reserve(txn: Transaction, number: int, owner: int, positions: Int64s, slot: int, tenant: Tenant) -> None:
     """Record that `owner` is writing to the slots at `positions`, as the reservation `number`."""
-    sql = "INSERT INTO reservations VALUES (:id, :owner, :slot, :positions)"
-    txn.run(sql, id=number, owner=owner, slot=slot, positions=positions.astype(POSITION).tobytes())
+    sql = "INSERT INTO reservations VALUES (:id, :owner, :slot, :positions, :tenant, :namespace)"
+    packed = positions.astype(POSITION).tobytes()
+    txn.run(sql, id=number, owner=owner, slot=slot, positions=packed, tenant=tenant.id, namespace=tenant.namespace)
 
 
 def redeem(txn: Transaction, number: int, owner: int) -> bool:
@@ -88,31 +124,46 @@ def redeem(txn: Transaction, number: int, owner: int) -> bool:
     return bool(txn.changes("DELETE FROM reservations WHERE id = :id AND owner = :owner", id=number, owner=owner))
 
 
-def cancel(txn: Transaction, owner: int, numbers: Sequence[int] | None = None) -> None:
-    """Free the slots of the reservations `numbers` of `owner`, or of all of them."""
+def cancel(
+    txn: Transaction, arena: Arena, owner: int, numbers: Sequence[int] | None = None, *, is_spoiled: bool = False
+) -> None:
+    """Free the slots of the reservations `numbers` of `owner`, or of all of them.
+
+    Those that an erasure has spoiled are punched, as their writer may have gone on to fill them with erased blocks.
+    """
     these = "owner = :owner" + ("" if numbers is None else " AND id IN (SELECT value FROM json_each(:numbers))")
-    for slot, positions in _reserved(txn, these, owner=owner, numbers=list(numbers or ())):
+    spoiled = 1 << 62 if is_spoiled else tables.counter(txn, "spoiled") or -1 << 62
+    chosen = {"owner": owner, "numbers": list(numbers or ()), "spoiled": spoiled}
+    for slot, positions in reserved(txn, f"{these} AND id > :spoiled", **chosen):
         free_slots(txn, positions, slot)
+    for slot, positions in reserved(txn, f"{these} AND id <= :spoiled", **chosen):
+        arena.punch(extents := extents_of(positions, slot))
+        release(txn, extents)
     txn.run(f"DELETE FROM reservations WHERE {these}", owner=owner, numbers=list(numbers or ()))
 
 
 def is_reserved(txn: Transaction, start: int, end: int) -> bool:
-    return any(((positions < end) & (positions + slot > start)).any() for slot, positions in _reserved(txn, "true"))
+    return any(((positions < end) & (positions + slot > start)).any() for slot, positions in reserved(txn, "true"))
 
 
 def end_of_use(txn: Transaction) -> int:
     """Return the position after the last slot that holds a block or is reserved."""
-    reserved = [int(positions.max(initial=0)) + slot for slot, positions in _reserved(txn, "true")]
+    ends = [int(positions.max(initial=0)) + slot for slot, positions in reserved(txn, "true")]
     ((stored,),) = txn.numbers("last", "SELECT coalesce(max(high + slot), 0) AS last FROM runs")
-    return max([stored, *reserved])
+    return max([stored, *ends])
 
 
-def _reserved(txn: Transaction, condition: str, **parameters: object) -> Iterator[tuple[int, Int64s]]:
+def reserved(txn: Transaction, condition: str, **parameters: object) -> Iterator[tuple[int, Int64s]]:
+    """Yield the size of a slot and the positions of each reservation that meets the SQL `condition`."""
     query = f"SELECT * FROM reservations WHERE {condition}"
     for slot, positions in txn.rows("slot, hex(positions)", query, **parameters):
         if type(slot) is not int or not 0 < slot < 1 << 32:
             raise Damaged("the index holds an impossible reservation")
         yield slot, unpack_positions(bytes.fromhex(positions))
+
+
+def _count_released(txn: Transaction) -> None:
+    tables.set_counter(txn, "released", max(0, int(txn.run("SELECT total(slot) FROM released"))))
 
 
 def _merged(extents: Iterable[Sequence[int]]) -> list[tuple[int, int]]:
@@ -128,8 +179,8 @@ def _merged(extents: Iterable[Sequence[int]]) -> list[tuple[int, int]]:
     return merged
 
 
-def _replace(txn: Transaction, old: list[int], new: list[tuple[int, int]]) -> None:
+def _replace(txn: Transaction, old: list[int], new: list[tuple[int, int]], table: str = "holes") -> None:
     if old:
-        txn.run("DELETE FROM holes WHERE position IN (SELECT value FROM json_each(:at))", at=old)
+        txn.run(f"DELETE FROM {table} WHERE position IN (SELECT value FROM json_each(:at))", at=old)
     if new := [hole for hole in new if hole[1]]:
-        txn.run(f"INSERT INTO holes SELECT {column(0)}, {column(1)} FROM json_each(:holes) AS item", holes=new)
+        txn.run(f"INSERT INTO {table} SELECT {column(0)}, {column(1)} FROM json_each(:holes) AS item", holes=new)

@@ -32,8 +32,9 @@ from kvconnector.local.dram.dirty import DirtyBlocks
 from kvconnector.local.dram.owners import Owner
 from kvconnector.local.entries import NO_ENTRIES, Entries, Span, Tail, among, spans
 from kvconnector.local.folder import is_current
-from kvconnector.local.index import runs, search, tables, upgrade
+from kvconnector.local.index import erasures, runs, search, shares, tables, tenants, upgrade
 from kvconnector.local.index.database import Damaged, Database, Transaction
+from kvconnector.local.index.run import unpack_positions
 from kvconnector.local.placement import ENLARGE
 from kvconnector.local.removals import Removals
 from kvconnector.memory.kernel import Int64s, Mask
@@ -92,13 +93,14 @@ class Dram:
         self.earlier_capacity = stored or inherited
         self.capacity = wish.granted(self.earlier_capacity) or defaults.default_dram_size(store)
         self._capacity_unrecorded = self.capacity != stored
-        self._arena = Arena(store / "arena", self.capacity)
+        self.arena = Arena(store / "arena", self.capacity)
         self.dirty = DirtyBlocks(store, self.database, disk)
         self.to_remove = Removals()
         self.accesses = Backlog()
         self._outputs = Backlog()  # saves of generated blocks that borrowed a ranking
         self._tails = Tails()
         self._evicted = EvictionAges()
+        self.activity, self._tenants = tenants.Activity(), shares.Memory()
         self._owner: Owner | None = None
         self._abandoned: deque[int] = deque()  # the reservations of writes that failed
         self._withdrawn: deque[int] = deque()  # ids of the leases to release
@@ -106,7 +108,7 @@ class Dram:
         self._file_system_full = False  # it, or the cgroup's memory, ran out before the capacity was reached
 
     def intact(self) -> bool:
-        return self.database.intact() and self._arena.intact()
+        return self.database.intact() and self.arena.intact()
 
     def find(self, blocks: Blocks, places: Int64s, remaining: Clock, *, to_read: bool = True) -> Entries:
         with self.database.reading(remaining) as txn:
@@ -125,48 +127,59 @@ class Dram:
         if isinstance(wanted, range) and not self.to_remove:
             with self.database.reading(remaining) as txn:
                 found, highest = search.stored(txn, blocks, wanted)
-            if not found or highest + blocks.slot <= self._arena.size:
+            if not found or highest + blocks.slot <= self.arena.size:
                 return found
         return spans(self.find(blocks, np.array(wanted), remaining).places)
 
     def readable(self, blocks: Blocks, found: Entries) -> Entries:
-        """Return `found` less the entries that are scheduled for removal, or past the end of a truncated arena."""
-        if found and found.positions.max() > (last := self._arena.size - blocks.slot):
+        """Return `found` less what has expired, is scheduled for removal, or lies past the end of a truncated arena."""
+        if found and found.positions.max() > (last := self.arena.size - blocks.slot):
             found = found[found.positions <= last]
-        return self.to_remove.hide(found)
+        return self.to_remove.hide(blocks.unexpired(found))
 
     def read(self, blocks: Blocks, entries: Entries, sink: Sink, remaining: Clock) -> tuple[Mask, Mask]:
         """Pass the blocks at `entries` to `sink`, and say which were verified and which are corrupt.
 
         A block that is neither was evicted during the copy. Corrupt blocks are scheduled for removal.
         """
-        verified = self._arena.read(blocks, entries, sink)
+        verified = self.arena.read(blocks, entries, sink)
         with self.database.reading(remaining) as txn:
             kept = runs.still_there(txn, entries.serials)
         self.to_remove.add(entries.serials[corrupt := kept & ~verified])
         return kept & verified, corrupt
 
     def write(
-        self, access: Access, places: Int64s, source: Source, remaining: Clock, *, dirty: bool, evict: Evict
+        self,
+        access: Access,
+        places: Int64s,
+        born: Int64s,
+        source: Source,
+        remaining: Clock,
+        *,
+        dirty: bool,
+        evict: Evict,
     ) -> Written:
         """Copy as many leading `places` from `source` as there is room for, and return how many were stored.
 
-        `dirty` marks them to be written to the disk. `evict` says which older blocks may be evicted for them.
+        `born` has the time at which each was computed. `dirty` marks them to be written to the disk. `evict` says which
+        older blocks may be evicted for them.
         """
         reserved, blocked_by_dirty = self._reserve(access, places, evict, remaining)
         if not len(places := places[: len(reserved.positions)]):
             return Written(0, blocked_by_dirty)
         try:
-            crcs = self._arena.write(access.blocks, places, reserved.positions, source)
-            is_stored = self._publish(access, places, reserved, crcs, dirty, remaining)
+            crcs = self.arena.write(access.blocks, places, reserved.positions, source)
+            is_stored = self._publish(access, places, reserved, crcs, born[: len(places)], dirty, remaining)
         except BaseException:
             self._abandoned.append(reserved.number)
             raise
+        if not is_stored and remaining():  # the erasure that spoiled the slots may be of other blocks
+            return self.write(access, places, born, source, remaining, dirty=dirty, evict=evict)
         return Written(len(places) * is_stored, blocked_by_dirty)
 
     def hold(self, access: Access, remaining: Clock) -> None:
         """Keep the stored blocks of an awaited save until they are loaded."""
-        with self._writing(remaining) as (txn, _):
+        with self.writing(remaining) as (txn, _):
             self._hold(txn, access)
 
     def note_access(self, access: Access) -> None:
@@ -185,14 +198,14 @@ class Dram:
         count, unless this is to be `exact`.
         """
         if exact:
-            with self._writing(remaining):
+            with self.writing(remaining):
                 pass
         with self.database.reading(remaining) as txn:
             total = self._usable_bytes(txn) // policy.PREFETCH_SHARE
             return leases.Budget(total, max(0, total - leases.leased_bytes(txn, held.serials, slot)))
 
     def add_lease(self, lease: leases.Lease, entries: Entries, remaining: Clock) -> None:
-        with self._writing(remaining) as (txn, owner):
+        with self.writing(remaining) as (txn, owner):
             leases.add(txn, lease, owner.id, entries.serials)
 
     def withdraw_lease(self, lease: leases.Lease) -> None:
@@ -202,35 +215,51 @@ class Dram:
     def commit_deferred(self, remaining: Clock) -> None:
         """Run a write transaction if any update is waiting for one."""
         queues = self.accesses, self._outputs, self.to_remove, self._abandoned, self._withdrawn, self._evicted
-        if any(queues) or self._capacity_unrecorded:
-            with self._writing(remaining) as (txn, _):
+        if any(queues) or self.activity or self._capacity_unrecorded:
+            with self.writing(remaining) as (txn, _):
                 self._evicted.write(txn)
 
     def preallocate(self, size: int, remaining: Clock) -> bool | str:
         """Take one step toward an arena of `size` bytes. Returns False once it is there, or why there is no room."""
         with self.database.reading(remaining) as txn:
-            if min(tables.counter(txn, "end"), self._arena.size) >= size // PAGE * PAGE:
+            size = tables.counter(txn, "capacity") if tables.counter(txn, "resized") else size
+            if (
+                min(tables.counter(txn, "end"), self.arena.size) - tables.counter(txn, "released")
+                >= size // PAGE * PAGE
+            ):
                 return False
-        with self._writing(remaining) as (txn, _):
+        with self.writing(remaining) as (txn, _):
             # An engine that opened a new store at the same moment may have recorded its default size last.
-            tables.set_counter(txn, "capacity", max(size, tables.counter(txn, "capacity")))
-            wanted = min(_PREALLOCATED_AT_ONCE, size - tables.counter(txn, "end"))
-            slots = SlotSearch(txn, self._arena, PAGE, np.empty(0, np.int64), 0, Evict.NONE, self._disk, 0)
+            if not tables.counter(txn, "resized"):
+                tables.set_counter(txn, "capacity", max(size, tables.counter(txn, "capacity")))
+            size = min(size, tables.counter(txn, "capacity"))
+            wanted = min(_PREALLOCATED_AT_ONCE, size - tables.counter(txn, "end") + tables.counter(txn, "released"))
+            slots = SlotSearch(txn, self.arena, PAGE, np.empty(0, np.int64), 0, Evict.NONE, self._disk, 0)
             if wanted <= 0 or slots.grow(wanted):
                 return True
-        return f"the dram tier stays at {self._arena.size >> 20} MiB, as {self._lack_of_room()}"
+        return f"the dram tier stays at {self.arena.size >> 20} MiB, as {self._lack_of_room()}"
+
+    def wipe(self, txn: Transaction, serials: Int64s) -> None:
+        """Remove blocks, and overwrite their bytes."""
+        for run in (removed := runs.remove(txn, serials)):
+            self.arena.zero(space.extents_of(unpack_positions(run.positions), run.slot))
+        space.free_runs(txn, removed)
 
     def _reserve(self, access: Access, places: Int64s, evict: Evict, remaining: Clock) -> tuple[_Reserved, bool]:
         """Reserve slots for leading `places`. Also says whether a block that is not on the disk yet stopped that."""
         borrowed, slot = None if access.ranked else self._rank_writer.borrow(access), access.blocks.slot
-        with self._writing(remaining, outputs_wait=bool(borrowed)) as (txn, owner):
+        with self.writing(remaining, outputs_wait=bool(borrowed)) as (txn, owner):
             room = self._usable_bytes(txn)
             ranked = borrowed or self._rank_writer.rank(txn, access, room)
+            if erasures.refuse(txn, self.store, access.blocks):
+                return _Reserved(0, owner.id, places[:0], ranked), False
+            fair = shares.Shares(txn, tenant := access.blocks.tenant, room, self._tenants)
+            room = tenant.most_bytes(room) if tenant.has_quota else room
             ceilings = ranked.ranking.ceilings(places, access.written, room)
-            slots = SlotSearch(txn, self._arena, slot, ceilings, ranked.tick, evict, self._disk, access.floor)
+            slots = SlotSearch(txn, self.arena, slot, ceilings, ranked.tick, evict, self._disk, access.floor, fair)
             slots.run()
             if borrowed and slots.lacking and not slots.blocked_by_dirty:  # it spared all that was used after its tick
-                ranked = self._rank_writer.rank(txn, access, room)
+                ranked = self._rank_writer.rank(txn, access, fair.capacity)
                 slots.tick, slots.floor = ranked.tick, 0
                 slots.run()
             could_fit = access.blocks.windowed or access.end * slot <= room
@@ -242,11 +271,11 @@ class Dram:
             if slots.floor:
                 now = ranking.current_time(txn) if ranked is borrowed else ranked.ranking.now
                 ranking.advance(txn, replace(ranked.ranking, now=now).after_evicting(slots.floor))
-            if slots.found and not 0 <= min(slots.found) <= max(slots.found) <= self._arena.size - slot:
+            if slots.found and not 0 <= min(slots.found) <= max(slots.found) <= self.arena.size - slot:
                 raise Damaged("the index offers space beyond the arena")
             reserved = _Reserved(tables.next_tick(txn), owner.id, np.array(sorted(slots.found), np.int64), ranked)
             if slots.found:
-                space.reserve(txn, reserved.number, owner.id, reserved.positions, slot)
+                space.reserve(txn, reserved.number, owner.id, reserved.positions, slot, tenant)
             if ranked is borrowed:
                 self._rank_writer.lend(access, ranked)
             self._hold(txn, access)
@@ -254,29 +283,42 @@ class Dram:
         access.floor, access.written = slots.floor, access.written + len(slots.found)
         if slots.out_of_room and not self._file_system_full:
             self._file_system_full = True
-            logger.warning("the dram tier stays at %d MiB, as %s", self._arena.size >> 20, self._lack_of_room())
+            logger.warning("the dram tier stays at %d MiB, as %s", self.arena.size >> 20, self._lack_of_room())
         return reserved, slots.blocked_by_dirty
 
     def _lack_of_room(self) -> str:
-        if cgroups.spare_bytes() < self._arena.room():
+        if cgroups.spare_bytes() < self.arena.room():
             return "more would come close to this container's memory limit: raise the limit, or lower KVC_DRAM_SIZE"
         return f"the file system of {printable(self.store.parent)} is full: {ENLARGE}, or lower KVC_DRAM_SIZE"
 
     def _publish(
-        self, access: Access, places: Int64s, reserved: _Reserved, crcs: Int64s, dirty: bool, remaining: Clock
+        self,
+        access: Access,
+        places: Int64s,
+        reserved: _Reserved,
+        crcs: Int64s,
+        born: Int64s,
+        dirty: bool,
+        remaining: Clock,
     ) -> bool:
         blocks, positions, ranked, tail = access.blocks, reserved.positions, reserved.ranked, access.tail
         with self.database.writing(remaining) as txn:
+            is_refused = erasures.refuse(txn, self.store, blocks)
+            if is_refused or reserved.number <= tables.counter(txn, "spoiled"):
+                space.cancel(txn, self.arena, reserved.owner, [reserved.number], is_spoiled=True)
             if not space.redeem(txn, reserved.number, reserved.owner):
                 return False
             # Another writer may have published some of these first.
             if not search.are_new(txn, blocks, places, tail) and (duplicates := search.find(txn, blocks, places)):
-                is_new = ~among(places, duplicates.places)
+                is_new = ~among(places, (live := blocks.unexpired(duplicates)).places)
+                if len(live) < len(duplicates):
+                    self.wipe(txn, duplicates.serials[~among(duplicates.places, live.places)])
                 space.free_slots(txn, positions[~is_new], blocks.slot)
-                places, positions, crcs = places[is_new], positions[is_new], crcs[is_new]
+                places, positions, crcs, born = places[is_new], positions[is_new], crcs[is_new], born[is_new]
             if len(places):
                 ranks, first = ranked.ranking.ranks(places), reserved.number * upgrade.SERIALS_PER_TICK
-                formed = runs.form(blocks, places, positions, crcs, ranks, used=ranked.tick, dirty=self._disk * dirty)
+                disk = self._disk * dirty
+                formed = runs.form(blocks, places, positions, crcs, born, ranks, used=ranked.tick, dirty=disk)
                 new = [run._replace(serial=first + at * SECTION_BLOCKS) for at, run in enumerate(formed)]
                 tail = Tail(int(places[-1]), runs.add(txn, blocks, new, tail.serial if tail else None))
             self._hold(txn, access)
@@ -302,13 +344,15 @@ class Dram:
         )
 
     @contextmanager
-    def _writing(self, remaining: Clock, *, outputs_wait: bool = False) -> Iterator[tuple[Transaction, Owner]]:
+    def writing(self, remaining: Clock, *, outputs_wait: bool = False) -> Iterator[tuple[Transaction, Owner]]:
         """Open a write transaction, and apply the deferred updates at its start."""
         with self.database.writing(remaining) as txn:
             owner = self._owner = self._owner if self._owner and self._owner.lock.exists() else Owner(self.store)
             if self._capacity_unrecorded:
                 tables.set_counter(txn, "capacity", self.capacity)
+                tables.set_counter(txn, "resized", 0)
             self._evicted.keep_time(txn)
+            self.activity.write(txn)
             removed, abandoned, withdrawn = self.to_remove.serials(), list(self._abandoned), list(self._withdrawn)
             self._reclaim(txn, owner, removed, abandoned)
             self._fit_arena(txn)
@@ -337,14 +381,14 @@ class Dram:
         if len(removed):
             space.free_runs(txn, runs.remove(txn, removed))
         if abandoned:
-            space.cancel(txn, owner.id, abandoned)
+            space.cancel(txn, self.arena, owner.id, abandoned)
         for (other,) in txn.numbers("owner", "SELECT DISTINCT owner FROM reservations"):
             if other != owner.id and not owner.is_alive(other):
-                space.cancel(txn, other)
+                space.cancel(txn, self.arena, other)
 
     def _fit_arena(self, txn: Transaction) -> None:
         """Shrink the arena if the capacity was lowered or the file was truncated, and resize the file to match."""
-        end, size = tables.counter(txn, "end"), self._arena.size
+        end, size = tables.counter(txn, "end"), self.arena.size
         limit = min(end, size, tables.counter(txn, "capacity")) // PAGE * PAGE
         if limit < end:
             if beyond := [run.serial + inside for run, inside in space.overlapping(txn, limit, end, _MOST_CUT)]:
@@ -354,6 +398,6 @@ class Dram:
             end = tables.set_counter(txn, "end", min(end, max(limit, space.end_of_use(txn))))
             space.cut(txn, end)
         if size > end:
-            self._arena.cut(end)
+            self.arena.cut(end)
         elif size < end:
-            self._arena.grow(size, end - size)
+            self.arena.grow(size, end - size)

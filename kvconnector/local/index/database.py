@@ -263,7 +263,8 @@ class Database:
         uri = f"{self._path.as_uri()}?mode=rw"
         connection = sqlite3.connect(uri, uri=True, timeout=0, isolation_level=None, check_same_thread=False)
         txn = Transaction(connection, remaining)
-        pragmas = ("synchronous = NORMAL", "temp_store = MEMORY", "cell_size_check = ON", "wal_autocheckpoint = 200")
+        pragmas = ["synchronous = NORMAL", "temp_store = MEMORY", "cell_size_check = ON", "wal_autocheckpoint = 200"]
+        pragmas += ["recursive_triggers = ON"]  # or a row that is replaced would not count as deleted
         with ExitStack() as on_failure:  # these are the first statements to meet a damaged index
             on_failure.callback(connection.close)
             for pragma in (*pragmas, f"journal_size_limit = {_WAL_BYTES}"):

@@ -35,10 +35,10 @@ def count(txn: Transaction, evicted: Iterable[Evicted]) -> None:
     txn.run(_ADD, rows=list(rows.values()))
 
 
-def count_segment(txn: Transaction, end: int, age: int | None) -> None:
-    """Count the disk's blocks before the serial number `end`, which are about to be evicted."""
-    sums = "SELECT sum(count) AS blocks, sum(count * slot) AS bytes FROM runs WHERE serial < :end"
-    found = txn.numbers("blocks, bytes", f"SELECT * FROM ({sums}) WHERE blocks", end=end)
+def count_segment(txn: Transaction, start: int, end: int, age: int | None) -> None:
+    """Count the disk's blocks from the serial number `start` up to `end`, which are about to be evicted."""
+    sums = "SELECT sum(count) AS blocks, sum(count * slot) AS bytes FROM runs WHERE serial >= :start AND serial < :end"
+    found = txn.numbers("blocks, bytes", f"SELECT * FROM ({sums}) WHERE blocks", start=start, end=end)
     count(txn, [Evicted(age, *row) for row in found])
 
 

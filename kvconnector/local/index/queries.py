@@ -8,8 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from kvconnector.backend import Scope
+from kvconnector.backend import BlockCount, Scope
 from kvconnector.base.errors import ConfigError
+from kvconnector.base.pages import whole_pages
+from kvconnector.keys import salts
 from kvconnector.local.blocks import Clock, scope_id, within
 from kvconnector.local.folder import Folder, is_current
 from kvconnector.local.index import lock_holder, tables, upgrade
@@ -117,21 +119,32 @@ class IndexQueries:
             rows = txn.rows("id, description", f"{_IN_USE} LIMIT :most", most=-1 if limit is None else limit)
             return [_scope(*row) for row in rows]
 
-    def counts(self) -> dict[Scope, int]:
-        """Return how many blocks each scope has here."""
-        counted = "SELECT scope, sum(count) AS blocks FROM runs GROUP BY scope"
-        query = f"SELECT scope, description, blocks FROM ({counted}) LEFT JOIN scopes ON id = scope"
+    def counts(self) -> list[BlockCount]:
+        """Return how many blocks each scope has here for each salt."""
+        counted = "SELECT scope, tenant, sum(count) AS blocks, total(count * pinned) AS pins FROM runs GROUP BY 1, 2"
+        query = f"SELECT * FROM ({counted}) LEFT JOIN tenants ON tenants.id = tenant"
         with self.reading() as txn:
-            rows = txn.rows("scope, description, blocks", query)
-            return {_scope(number, description): blocks for number, description, blocks in rows}
+            rows = txn.rows("scope, hex(salt), salt IS NULL, blocks, pins", query)
+            scopes = {row[0]: _scope(*row) for row in txn.rows("id, description", _IN_USE)}
+            if any(row[0] not in scopes for row in rows):
+                raise Damaged("the index holds an impossible scope")
+        counts = []
+        for number, salt, is_unknown, blocks, pins in rows:
+            slot, digest = whole_pages(scopes[number].layout.block_bytes), bytes.fromhex(salt)
+            digest = salts.UNKNOWN if is_unknown else digest
+            counts.append(
+                BlockCount(scopes[number], blocks, blocks * slot, _salt_digest=digest, _pinned_bytes=int(pins) * slot)
+            )
+        return counts
 
-    def has_successor(self, scope: Scope, depth: int, parent: bytes | None) -> bool:
+    def has_successor(self, scope: Scope, depth: int, parent: bytes | None, oldest: int) -> bool:
         query = (
-            "SELECT 1 FROM runs WHERE scope = :id AND depth <= :depth AND :depth < depth + count AND :parent IS "
+            "SELECT 1 FROM runs WHERE scope = :id AND born >= :oldest AND depth <= :depth AND :depth < depth + count "
+            "AND :parent IS "
             "CASE WHEN depth = :depth THEN parent ELSE substr(keys, -32 * (depth + count - :depth + 1), 32) END LIMIT 1"
         )
         with self.reading() as txn:
-            return bool(txn.run(query, id=scope_id(scope.digest), depth=depth, parent=parent))
+            return bool(txn.run(query, id=scope_id(scope.digest), depth=depth, parent=parent, oldest=oldest))
 
 
 def _scope(number: int, description: str) -> Scope:

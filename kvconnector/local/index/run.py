@@ -17,7 +17,7 @@ from kvconnector.memory.kernel import Int64s
 
 KEY_BYTES = 32
 POSITION, CRC = np.dtype("<i8"), np.dtype("<u4")
-_NUMBERS = 11  # the fields before `parent`
+NUMBERS = 14  # the fields before `parent`
 _LARGEST = (1 << 63) - 2 * SECTION_BLOCKS  # so that counting along a run stays within 64 bits
 
 
@@ -35,6 +35,9 @@ class Run(NamedTuple):
     leases: int  # how many queued requests protect it from eviction
     holds: int  # the same for decode instances that have yet to load it
     dirty: int  # the id of the disk folder that it must be written to, or 0
+    tenant: int
+    born: int  # when its oldest block was computed, by `clock.now`
+    pinned: int
     parent: bytes  # the key before the first block, or empty
     positions: bytes
     crcs: bytes
@@ -43,10 +46,10 @@ class Run(NamedTuple):
     @classmethod
     def from_row(cls, row: list[Any]) -> Run:
         """Return the run for a row of `COLUMNS`. Raises `Damaged` if it is invalid."""
-        run = cls._make([*row[:_NUMBERS], *map(bytes.fromhex, row[_NUMBERS:-1])])
-        unsigned = (run.serial, run.slot, *row[5:_NUMBERS])
+        run = cls._make([*row[:NUMBERS], *map(bytes.fromhex, row[NUMBERS:-1])])
+        unsigned = (run.serial, run.slot, *row[5:11], run.born)
         if not (
-            set(map(type, row[:_NUMBERS])) == {int}
+            set(map(type, row[:NUMBERS])) == {int}
             and 0 <= min(unsigned) <= max(unsigned) < _LARGEST
             and 0 < run.slot < 1 << 32
             and run.seal == row[-1]
@@ -93,12 +96,17 @@ class Run(NamedTuple):
             keys=self.keys[: (self.lead + end) * KEY_BYTES],
         )
 
-    def extended(self, later: Run) -> Run | None:
-        """Return one run with the blocks of both, or None unless `later` continues this one in every respect."""
+    def extended(self, later: Run, leeway: int) -> Run | None:
+        """Return one run with the blocks of both, or None unless `later` continues this one in every respect.
+
+        Its blocks may have been computed up to `leeway` after this run's, and then count as that much older.
+        """
         lower, higher = (self, later) if self.step > 0 else (later, self)
         if (
             later.keys[: later.lead * KEY_BYTES] != self.keys
             or (self.leases, self.holds, self.dirty, self.used) != (0, 0, later.dirty, later.used)
+            or (self.pinned, self.tenant) != (0, later.tenant)
+            or not 0 <= later.born - self.born <= leeway
             or higher.rank not in (lower.rank + lower.length, 0)  # the disk ranks nothing
         ):
             return None
@@ -107,7 +115,7 @@ class Run(NamedTuple):
 
 
 COLUMNS = (
-    "serial, count, slot, scope, step, depth, rank, used, leases, holds, dirty, "
+    "serial, count, slot, scope, step, depth, rank, used, leases, holds, dirty, tenant, born, pinned, "
     "hex(parent), hex(positions), hex(crcs), hex(keys), seal"
 )
 

@@ -17,13 +17,13 @@ from kvconnector.memory.kernel import Int64s
 
 # An item is how many blocks are wanted from its key on. `last` is the key of the run's last block among those.
 _HEADS = (
-    "SELECT item.key AS number, serial, count, slot, high, positions, crcs, "
+    "SELECT item.key AS number, serial, count, slot, high, born, positions, crcs, "
     "substr(keys, -32 * (max(0, count - item.value) + 1), 32) AS last "
     f"FROM json_each(:wanted) AS item CROSS JOIN runs ON runs.key = {runs.KEY}"
 )
 # A row without a count says that the item's section has runs that begin later in it.
 _HEADS_AND_OTHERS = (
-    f"{_HEADS} UNION ALL SELECT item.key, 0, NULL, 0, 0, '', '', '' FROM json_each(:wanted) AS item "
+    f"{_HEADS} UNION ALL SELECT item.key, 0, NULL, 0, 0, 0, '', '', '' FROM json_each(:wanted) AS item "
     f"WHERE item.value > 1 AND (EXISTS (SELECT 1 FROM runs WHERE section = {runs.KEY}) "
     "OR EXISTS (SELECT 1 FROM runs WHERE section = :scope))"
 )
@@ -32,8 +32,8 @@ _ARE_NEW = (
     f"AND NOT EXISTS (SELECT 1 FROM json_each(:items) AS item CROSS JOIN runs ON runs.key = {runs.KEY}) "
     "FROM runs WHERE serial <= :serial ORDER BY serial DESC LIMIT 1"
 )
-_WITHOUT_BLOBS = "number, serial, count, slot, high, hex(last), '', ''"
-_WITH_BLOBS = "number, serial, count, slot, high, hex(last), hex(positions), hex(crcs)"
+_WITHOUT_BLOBS = "number, serial, count, slot, high, born, hex(last), '', ''"
+_WITH_BLOBS = "number, serial, count, slot, high, born, hex(last), hex(positions), hex(crcs)"
 
 
 class _Match(NamedTuple):
@@ -43,6 +43,7 @@ class _Match(NamedTuple):
     length: int
     serial: int
     high: int  # the highest position in the whole run
+    born: int
     positions: str
     crcs: str
 
@@ -68,16 +69,16 @@ def are_new(txn: Transaction, blocks: Blocks, places: Int64s, tail: Tail | None)
 
 
 def stored(txn: Transaction, blocks: Blocks, wanted: range) -> tuple[list[Span], int]:
-    """Return the spans of `wanted` that are stored, and a position that none of their blocks lies beyond.
+    """Return the spans of `wanted` that are stored and have not expired, and a position beyond all of them.
 
     It stops soon after a gap, unless the group has a window. It is quicker than `find`, and makes no array.
     """
     found: list[Span] = []
-    highest = 0
+    highest, oldest = 0, blocks.tenant.oldest()
     for start in range(wanted.start, wanted.stop, BATCH_BLOCKS):
         end = min(start + BATCH_BLOCKS, wanted.stop)
-        for place, length, _, high, _, _ in _search(txn, blocks, [(start, end)], _WITHOUT_BLOBS):
-            if place + length > start:
+        for place, length, _, high, born, _, _ in _search(txn, blocks, [(start, end)], _WITHOUT_BLOBS):
+            if place + length > start and born >= oldest:
                 first = found.pop()[0] if found and found[-1][1] >= place else max(place, start)
                 found.append((first, place + length))
                 highest = max(highest, high)
@@ -89,11 +90,12 @@ def stored(txn: Transaction, blocks: Blocks, wanted: range) -> tuple[list[Span],
 def _find(txn: Transaction, blocks: Blocks, places: Int64s, to_read: bool) -> Entries:
     if not (matches := _search(txn, blocks, spans(places), _WITH_BLOBS if to_read else _WITHOUT_BLOBS)):
         return NO_ENTRIES
-    firsts, counts, serials, highs, positions, crcs = zip(*matches, strict=True)
-    table = np.empty((4, sum(counts)), dtype=np.int64)
+    firsts, counts, serials, highs, born, positions, crcs = zip(*matches, strict=True)
+    table = np.empty((5, sum(counts)), dtype=np.int64)
     table[0], table[1] = counted_up(firsts, counts), counted_up(serials, counts)
     table[2] = unpack_positions(bytes.fromhex("".join(positions))) if to_read else np.array(highs).repeat(counts)
     table[3] = np.frombuffer(bytes.fromhex("".join(crcs)), CRC) if to_read else 0
+    table[4] = np.array(born).repeat(counts) if len(born) > 1 else born[0]
     if table.shape[1] == len(places) and (table[0] == places).all():
         return Entries(table)
     # The disk can hold a block in two runs, if one was written from a row of format 1.
@@ -124,7 +126,7 @@ def _probe(
     """Look for a run at each place in `ends`, up to its end. Also returns the places of the rows without a count."""
     starts, wanted, slot = list(ends), [end - start for start, end in ends.items()], blocks.slot
     matches, divided = [], []
-    for number, serial, length, stored_slot, high, last, positions, crcs in txn.rows(
+    for number, serial, length, stored_slot, high, born, last, positions, crcs in txn.rows(
         columns, query, wanted=wanted, keys=b"".join(keys), scope=blocks.scope
     ):
         place = starts[number]
@@ -132,7 +134,7 @@ def _probe(
             divided.append(place)
             continue
         if not (
-            type(length) is type(serial) is type(high) is int
+            type(length) is type(serial) is type(high) is type(born) is int
             and 0 <= serial < 1 << 62
             and 0 < length <= SECTION_BLOCKS
             and stored_slot == slot
@@ -147,7 +149,7 @@ def _probe(
             count = _common_length(txn, blocks, place, serial, count)
         if count < length:
             positions, crcs = positions[: 2 * count * POSITION.itemsize], crcs[: 2 * count * CRC.itemsize]
-        matches.append(_Match(place, count, serial, high, positions, crcs))
+        matches.append(_Match(place, count, serial, high, born, positions, crcs))
     return matches, divided
 
 

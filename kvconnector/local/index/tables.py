@@ -23,6 +23,9 @@ CREATE TABLE runs (
     leases INTEGER NOT NULL,
     holds INTEGER NOT NULL,
     dirty INTEGER NOT NULL,
+    tenant INTEGER NOT NULL,
+    born INTEGER NOT NULL,
+    pinned INTEGER NOT NULL,
     low INTEGER NOT NULL,
     high INTEGER NOT NULL,
     seal INTEGER NOT NULL,
@@ -40,16 +43,42 @@ INSERT INTO counters VALUES ('journal', 0), ('journal limit', 0);
 CREATE TABLE evictions (
     bucket INTEGER PRIMARY KEY, blocks INTEGER NOT NULL, bytes INTEGER NOT NULL, seconds INTEGER NOT NULL
 );
+CREATE TABLE tenants (
+    id INTEGER PRIMARY KEY,
+    namespace INTEGER NOT NULL,
+    salt BLOB NOT NULL,
+    namespace_quota INTEGER NOT NULL,
+    own_quota INTEGER NOT NULL,
+    max_age INTEGER NOT NULL,
+    active INTEGER NOT NULL,
+    bytes INTEGER NOT NULL
+);
+CREATE TRIGGER run_added AFTER INSERT ON runs
+    BEGIN UPDATE tenants SET bytes = bytes + new.count * new.slot WHERE id = new.tenant; END;
+CREATE TRIGGER run_removed AFTER DELETE ON runs
+    BEGIN UPDATE tenants SET bytes = bytes - old.count * old.slot WHERE id = old.tenant; END;
+CREATE TABLE erasures (
+    target INTEGER NOT NULL, salt BLOB, owner INTEGER NOT NULL, opened INTEGER NOT NULL, closed INTEGER NOT NULL
+);
+INSERT INTO counters VALUES ('erased', 0);
+CREATE TABLE pinned_prompts (last BLOB PRIMARY KEY, scope INTEGER NOT NULL, keys BLOB NOT NULL);
 """
-_DRAM_RUNS = """
-CREATE INDEX runs_by_rank ON runs (rank, used) WHERE leases = 0 AND holds = 0;
+EVICTABLE = "leases = 0 AND holds = 0 AND pinned = 0"
+_DRAM_RUNS = f"""
+CREATE INDEX runs_by_rank ON runs (rank, used) WHERE {EVICTABLE};
 CREATE INDEX dirty_runs ON runs (dirty, rank) WHERE dirty;
 CREATE INDEX leased_runs ON runs (slot, count) WHERE leases > 0;
 CREATE INDEX short_runs ON runs (high) WHERE count = 1;
 CREATE INDEX long_runs ON runs (high, low) WHERE count > 1;
 CREATE TABLE reservations (
-    id INTEGER PRIMARY KEY, owner INTEGER NOT NULL, slot INTEGER NOT NULL, positions BLOB NOT NULL
+    id INTEGER PRIMARY KEY,
+    owner INTEGER NOT NULL,
+    slot INTEGER NOT NULL,
+    positions BLOB NOT NULL,
+    tenant INTEGER NOT NULL,
+    namespace INTEGER NOT NULL
 );
+CREATE TABLE released (position INTEGER PRIMARY KEY, slot INTEGER NOT NULL);
 CREATE TABLE leases (
     id INTEGER NOT NULL,
     request INTEGER NOT NULL,
@@ -69,7 +98,7 @@ CREATE TABLE siblings (
     bytes INTEGER NOT NULL,
     ranking TEXT NOT NULL
 );
-INSERT INTO counters VALUES ('cleaned', 0);
+INSERT INTO counters VALUES ('cleaned', 0), ('released', 0), ('spoiled', 0), ('resized', 0);
 """
 _DRAM = """
 INSERT INTO counters VALUES ('clock', 0), ('lead', 0);
@@ -82,6 +111,7 @@ _DISK = "CREATE TABLE segments (id INTEGER PRIMARY KEY, size INTEGER NOT NULL);"
 
 # The disk can hold a block twice, if one copy was written from a row of format 1. Two runs may then begin with it.
 _DISK_RUNS = _RUNS.replace("UNIQUE", "UNIQUE ON CONFLICT REPLACE")
+_DISK_RUNS += "ALTER TABLE segments ADD COLUMN freed INTEGER NOT NULL DEFAULT 0;\n"
 
 SINCE_FORMAT_2 = {"dram": _RUNS + _DRAM_RUNS, "disk": _DISK_RUNS}
 SCHEMAS = {"dram": _COMMON + _DRAM + SINCE_FORMAT_2["dram"], "disk": _COMMON + _DISK + SINCE_FORMAT_2["disk"]}
@@ -143,9 +173,19 @@ def prune_scopes(txn: Transaction) -> None:
     txn.run("DELETE FROM scopes WHERE NOT EXISTS (SELECT 1 FROM runs WHERE scope = scopes.id)")
 
 
-def scopes_in(txn: Transaction, namespace: str) -> list[int]:
+def namespaces(txn: Transaction) -> dict[int, str]:
+    """Return each scope's namespace."""
     try:
         described = txn.rows("id, description", "SELECT * FROM scopes")
-        return [scope for scope, description in described if json.loads(description)["namespace"] == namespace]
-    except (KeyError, TypeError):
+        return {scope: json.loads(description)["namespace"] + "" for scope, description in described}
+    except (KeyError, TypeError, ValueError):
         raise Damaged("the index holds an impossible scope") from None
+
+
+def scopes_in(txn: Transaction, namespace: str) -> list[int]:
+    return [scope for scope, its in namespaces(txn).items() if its == namespace]
+
+
+def add_index(txn: Transaction, name: str, definition: str) -> None:
+    """Make an index of `runs` that only some features need, so that the others do not pay for its upkeep."""
+    txn.run(f"CREATE INDEX IF NOT EXISTS {name} ON runs {definition}")

@@ -9,9 +9,11 @@ import time
 import zlib
 from pathlib import Path
 
+from kvconnector.keys import salts
 from kvconnector.local.blocks import SECTION_BLOCKS, Clock, within
-from kvconnector.local.index import tables
+from kvconnector.local.index import tables, tenants
 from kvconnector.local.index.database import Database, Transaction
+from kvconnector.local.tenant import NOBODY, Tenant
 from kvconnector.telemetry.logs import logger, printable
 
 SERIALS_PER_TICK = 1 << 17
@@ -22,11 +24,13 @@ _LOG_BYTES = 32 << 10  # what one block may add to the write-ahead log, as its r
 _PATIENCE_SECONDS = 10.0  # a conversion that makes no progress for this long is given up, until the next call
 _STATE = "SELECT min(name) FROM sqlite_master WHERE name IN ('blocks', 'old_blocks')"
 _advanced_at = -math.inf
-# Each block becomes a run of one, with its position as its serial number. Leases are not kept.
+# Each block becomes a run of one, with its position as its serial number. Leases are not kept, and its salt and
+# age are unknown.
 _AS_RUNS = (
     "SELECT position AS serial, 1 AS count, slot, scope, "
     "CASE WHEN (SELECT windowed FROM scopes WHERE id = scope) THEN 1 ELSE -1 END AS step, "
-    "depth, rank, used, 0 AS leases, 0 AS holds, dirty, position AS low, position AS high, "
+    "depth, rank, used, 0 AS leases, 0 AS holds, dirty, {tenant} AS tenant, 0 AS born, 0 AS pinned, "
+    "position AS low, position AS high, "
     f"crc32(packed('<q', position)) AS seal, key, CASE WHEN depth % {SECTION_BLOCKS} THEN scope END AS section, "
     "parent, packed('<q', position) AS positions, packed('<I', crc) AS crcs, key AS keys"
 )
@@ -35,7 +39,8 @@ _AS_RUNS = (
 def read_as_runs(connection: sqlite3.Connection) -> None:
     """Let `connection` query an index of format 1 as if it were of format 2, without changing it."""
     _add_functions(connection)
-    connection.execute(f"CREATE TEMP VIEW runs AS {_AS_RUNS} FROM blocks")
+    connection.execute(f"CREATE TEMP VIEW runs AS {_AS_RUNS.format(tenant=0)} FROM blocks")
+    connection.execute("CREATE TEMP TABLE tenants (id, namespace, salt, namespace_quota, own_quota, max_age)")
 
 
 def convert(database: Database, store: Path, remaining: Clock) -> None:
@@ -87,7 +92,12 @@ def _advance(txn: Transaction, tier: str, count: int) -> bool:
     elif (until := txn.run(last, count=count)) is None:
         txn.run("DROP TABLE old_blocks")
     else:
-        txn.run(f"INSERT INTO runs {_AS_RUNS} FROM old_blocks WHERE position <= :until", until=until)
+        owners = {scope: Tenant.named(name, salts.UNKNOWN) for scope, name in tables.namespaces(txn).items()}
+        for tenant in set(owners.values()):
+            tenants.record(txn, tenant, is_active=False)
+        txn.connection.create_function("tenant_of", 1, lambda scope: owners.get(scope, NOBODY).id)
+        rows = _AS_RUNS.format(tenant="tenant_of(scope)")
+        txn.run(f"INSERT INTO runs {rows} FROM old_blocks WHERE position <= :until", until=until)
         txn.run("DELETE FROM old_blocks WHERE position <= :until", until=until)
     return True
 
@@ -98,11 +108,11 @@ def _add_tables(txn: Transaction, tier: str) -> None:
         txn.run("DROP TABLE pins")
         txn.run("DELETE FROM marks")  # they have fewer fields, and the policy soon learns again
         txn.run("ALTER TABLE reservations RENAME TO old_reservations")
-    for statement in tables.SINCE_FORMAT_2[tier].split(";")[:-1]:
+    for statement in tables.SINCE_FORMAT_2[tier].split(";\n")[:-1]:
         txn.run(statement)
     if tier == "dram":
         # A writer of the old release may still be filling its slots. They are freed when it has ended.
-        reserved = "SELECT -1 - position, owner, slot, packed('<q', position) FROM old_reservations"
+        reserved = "SELECT -1 - position, owner, slot, packed('<q', position), 0, 0 FROM old_reservations"
         txn.run(f"INSERT INTO reservations {reserved}")
         txn.run("DROP TABLE old_reservations")
         past_the_old = tables.counter(txn, "end") // SERIALS_PER_TICK + 1

@@ -6,7 +6,7 @@ import time
 
 from kvconnector_vllm.common.groups import Groups
 from kvconnector_vllm.common.metrics import EventBuffer
-from kvconnector_vllm.scheduler.lookup import Lookup
+from kvconnector_vllm.scheduler.lookup import Lookup, last_cut
 from kvconnector_vllm.scheduler.request_state import RequestState
 from kvconnector_vllm.scheduler.roles import Role
 from kvconnector_vllm.scheduler.store import Store
@@ -39,6 +39,19 @@ class Finder:
 
     def find(self, tracked: RequestState) -> tuple[int, bool]:
         """Return the cut known to be stored, and whether that answer is final, so that waiting would not improve it."""
+        found, is_final = self._find(tracked)
+        if found <= (most := tracked.local + tracked.opt_outs.max_load_tokens):
+            return found, is_final
+        connector, prefix, capped = self._store.connector, tracked.prefix(), tracked.capped_lookup
+        assert connector is not None
+        end = last_cut(prefix, self._stride, int(most))
+        if capped is None or capped.most != end:
+            capped = tracked.capped_lookup = Lookup(
+                connector, prefix.head(end // prefix.block_size), self._stride, self._events
+            )
+        return (0, False) if (within := self._poll(capped)) is None else (within, True)
+
+    def _find(self, tracked: RequestState) -> tuple[int, bool]:
         if not tracked.has_inputs():
             return 0, tracked.pending_inputs is None
         is_opening = self._store.will_open_soon  # read first, since it may open at any moment
@@ -57,8 +70,8 @@ class Finder:
             return found, False
         if tracked.hashed_lookup and (tracked.hashed_lookup.found or 0) > found:
             tracked.use_hashed_media()
-            return self.find(tracked)
-        if not self._role.awaits_prefill(tracked.request):
+            return self._find(tracked)
+        if not self._role.awaits_prefill(tracked.request) or found + self._stride > tracked.opt_outs.max_offload_tokens:
             return found, True
         lookup.refresh(urgent=True)
         return found, False
@@ -69,6 +82,7 @@ class Finder:
         # Once the workers have a part of the request's prefix, its keys can no longer change.
         if tracked.hashed_lookup is None and inputs.media != inputs.hashed_media and not tracked.sent:
             prefix = inputs.with_hashed_media().prefix(request.all_token_ids, request.num_prompt_tokens)
+            prefix = prefix.limited(load_tiers=tracked.opt_outs.load_tiers)
             tracked.hashed_lookup = Lookup(connector, prefix, self._stride, self._events)
             tracked.hashed_lookup.poll()
         if tracked.fork_lookup is None and self._finds_forks:

@@ -89,8 +89,9 @@ class Jobs:
         # final either: its step may run past a block's end, and then move a recurrent state back.
         known = request.num_tokens - (1 if self._drafted and not inputs.lookahead else 0)
         end = min(computed, inputs.covered(known if self._cache_output else min(known, request.num_prompt_tokens)))
-        start, end = tracked.saved, end // stride * stride
-        is_due = last or (end > start and self._is_due(tracked, computed, end))
+        most = tracked.opt_outs.max_offload_tokens
+        start, end, is_at_limit = tracked.saved, int(min(end, most)) // stride * stride, end >= most
+        is_due = last or (end > start and (is_at_limit or self._is_due(tracked, computed, end)))
         if is_retry := tracked.failed_from < start and (last or needed or tracked.retries < _RETRIES):
             start = int(tracked.failed_from)
         if end <= start or not is_due:
@@ -112,13 +113,14 @@ class Jobs:
 
         The request does not wait for the answer, and may have ended by then.
         """
-        if tracked.may_save and (lookup.poll() or 0) < lookup.most and not self._retains_too_much():
-            self._unconfirmed[self._plan_save(tracked, 0, lookup.most).number] = lookup
+        end = int(min(lookup.most, tracked.opt_outs.max_offload_tokens)) // self._groups.stride * self._groups.stride
+        if tracked.may_save and (lookup.poll() or 0) < end and not self._retains_too_much():
+            self._unconfirmed[self._plan_save(tracked, 0, end).number] = lookup
 
     def next_due(self, tracked: RequestState) -> float:
         """Return the position that a request which is past its prompt must reach before `save` can have work."""
         request, stride = tracked.request, self._groups.stride
-        if not tracked.may_save:
+        if not tracked.may_save or tracked.saved + stride > tracked.opt_outs.max_offload_tokens:
             return math.inf
         if tracked.saved + stride <= request.num_prompt_tokens:
             return 0

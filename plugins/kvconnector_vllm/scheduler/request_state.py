@@ -12,6 +12,7 @@ from typing import Any
 import kvconnector as kvc
 from kvconnector_vllm.scheduler.key_inputs import KeyInputs
 from kvconnector_vllm.scheduler.lookup import Lookup
+from kvconnector_vllm.scheduler.opt_outs import OptOuts
 
 _SERIALS = itertools.count()
 
@@ -24,6 +25,7 @@ class RequestState:
     """
 
     request: Any
+    opt_outs: OptOuts = field(default_factory=OptOuts)
     serial: int = field(default_factory=_SERIALS.__next__)
     """Names the request to the workers. Its id would not do, since a later request may have the same."""
     arrived_at: float = field(default_factory=time.monotonic)
@@ -34,6 +36,8 @@ class RequestState:
     """Of the keys that go by vLLM's media hashes, if those are other keys."""
     fork_lookup: Lookup | None = None
     """Of the cache groups that have no window, if another group has one that is not stored at every cut."""
+    capped_lookup: Lookup | None = None
+    """Of no more than the request may load, if more is stored. A window may be stored at the one cut only."""
     unconfirmed: Lookup | None = None
     """Tells whether the store has the blocks that vLLM's own cache supplied, which were taken to be `saved`."""
     prefetch: kvc.Prefetch | None = None
@@ -103,6 +107,8 @@ class RequestState:
         try:
             if self._prefix is None or known <= inputs.lookahead:
                 self._prefix = inputs.prefix(request.all_token_ids, request.num_prompt_tokens)
+                if (tiers := self.opt_outs.load_tiers) is not None:
+                    self._prefix = self._prefix.limited(load_tiers=tiers)
             elif known < request.num_tokens:
                 self._prefix = inputs.extended(self._prefix, request.all_token_ids, known)
         except ValueError:  # a negative token id, which stands for content that is not known
@@ -120,11 +126,11 @@ class RequestState:
         """Change to the keys that go by vLLM's media hashes, and forget the lookups."""
         assert self.inputs is not None
         self.inputs = self.inputs.with_hashed_media()
-        self._prefix = self.lookup = self.hashed_lookup = self.fork_lookup = None
+        self._prefix = self.lookup = self.hashed_lookup = self.fork_lookup = self.capped_lookup = None
 
     def leave_queue(self) -> None:
         """Withdraw the prefetch and forget the lookup, which only a waiting request needs."""
         if self.prefetch:
             self.prefetch.withdraw()
-        self.lookup = self.hashed_lookup = self.fork_lookup = None
+        self.lookup = self.hashed_lookup = self.fork_lookup = self.capped_lookup = None
         self.prefetch = self.give_up_at = self.leader = self.follows_until = None

@@ -22,6 +22,7 @@ from kvconnector_vllm.scheduler.jobs import Jobs
 from kvconnector_vllm.scheduler.key_inputs import KeyInputsReader
 from kvconnector_vllm.scheduler.kv_events import KVEvents
 from kvconnector_vllm.scheduler.loads_in_flight import LoadsInFlight
+from kvconnector_vllm.scheduler.opt_outs import OptOutReader
 from kvconnector_vllm.scheduler.provenance import Provenance
 from kvconnector_vllm.scheduler.request_state import RequestState
 from kvconnector_vllm.scheduler.roles import Role
@@ -52,6 +53,7 @@ class SchedulerSide:
         self.weights = WeightChanges(self.store, config.parallel_config.world_size, overrides, self._forget_weights)
         self._role = Role(self.store.settings.role, reads_marks=not nested)
         self._key_inputs = KeyInputsReader(config, self._groups.block_size, AdapterFiles(config.lora_config, overrides))
+        self._opt_outs = OptOutReader(self.store.settings.backend)
         self._readers = ThreadPoolExecutor(2, "kvconnector-keys")
         self._events = EventBuffer("scheduler")
         self._tracked: dict[str, RequestState] = {}
@@ -93,9 +95,9 @@ class SchedulerSide:
 
     def arrive(self, request: Any) -> RequestState:
         """Start tracking a new request."""
-        tracked = self._tracked[request.request_id] = RequestState(
-            request, may_load=extra_config.looks_up(self._config)
-        )
+        opt_outs = self._opt_outs.read(request)
+        may_load = extra_config.looks_up(self._config) and opt_outs.max_load_tokens > 0
+        tracked = self._tracked[request.request_id] = RequestState(request, opt_outs, may_load=may_load)
         self._waiting.add(tracked)
         if self.kv_events:
             self.kv_events.note_arrival()
@@ -135,7 +137,7 @@ class SchedulerSide:
                 "that cache is reset."
             )
         is_sound = self._provenance.is_sound(tracked) and not is_stale
-        tracked.may_save = extra_config.saves(self._config) and is_sound
+        tracked.may_save = extra_config.saves(self._config) and is_sound and tracked.opt_outs.max_offload_tokens > 0
         tracked.planned, tracked.due_at = tracked.local + external, 0
         tracked.failed_from, tracked.unconfirmed = math.inf, None
         self._admissions.append(tracked)
@@ -220,7 +222,7 @@ class SchedulerSide:
             self.jobs.save(tracked, settled, last=True)
         if self.kv_events and tracked.has_run:  # a generated block matters to a router only for the next turn
             self.kv_events.follow(tracked)
-        if self.store.trace and tracked.planned and tracked.has_keys():
+        if self.store.trace and tracked.planned and tracked.opt_outs.max_offload_tokens and tracked.has_keys():
             # The last token has no KV.
             blocks = max(request.num_prompt_tokens, request.num_tokens - 1) // tracked.prefix().block_size
             self.store.record(tracked.prefix().head(blocks), time.monotonic() - tracked.arrived_at)
@@ -300,7 +302,8 @@ class SchedulerSide:
     def _offer(self, tracked: RequestState, found: int) -> None:
         """Offer vLLM the hit up to token `found`, less the part that would be computed sooner than it is loaded."""
         assert tracked.lookup is not None
-        lookup, start, end, queued = tracked.lookup, tracked.local, found, self._loads.tokens_by_tier()
+        start, end, queued = tracked.local, found, self._loads.tokens_by_tier()
+        lookup = capped if (capped := tracked.capped_lookup) and capped.found == found else tracked.lookup
         # A decode instance is there so as not to compute prompts, which would hold up all the tokens it generates.
         may_decline = self.store.settings.decline_slow_hits and not self._role.decodes(tracked.request)
         hit = lookup.by_tier(start, end)

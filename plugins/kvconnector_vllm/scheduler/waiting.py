@@ -47,7 +47,7 @@ class Waiting:
             if self._latest:
                 break
             del self._new[tracked]
-            if tracked.request.skip_reading_prefix_cache:
+            if tracked.request.skip_reading_prefix_cache or not tracked.opt_outs.max_load_tokens:
                 continue
             if lookup := self._look_up(tracked):
                 self._undecided[tracked] = None
