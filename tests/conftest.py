@@ -3,9 +3,11 @@
 import gc
 import os
 import shutil
+import signal
 import tempfile
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import hypothesis
 import pytest
@@ -14,6 +16,8 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")  # torch's spinning threads are ve
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+pytest.register_assert_rewrite("tests.tenants.suite")
 
 TESTS = Path(__file__).parent
 
@@ -51,6 +55,8 @@ NOT_QUICK = [
     "plugins/transformers",
     "recording/test_trace.py::test_replaying_a_recorded_trace_gives_the_hit_rate_that_the_store_had",
     "test_limits.py",
+    "tenants/test_erasure.py::test_a_clear_that_is_killed_at_any_step_is_finished_by_the_next",
+    "tenants/test_histories.py",
     "testing/test_attentionstore.py",
 ]
 
@@ -60,6 +66,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # in a shell's background job, children would ignore it
     if not config.getoption("quick"):
         return
     os.environ["HF_HUB_OFFLINE"] = "1"
@@ -95,6 +102,12 @@ def store(monkeypatch, tmp_path):
         shutil.rmtree(folder, ignore_errors=True)
 
 
+@pytest.fixture(autouse=True)
+def no_timed_reads_of_erasure_notices(monkeypatch):
+    """They would come at any moment of a test that counts or fails requests. tests/tenants/suite.py has them on."""
+    monkeypatch.setattr("kvconnector.keyvalue.recall.PAUSE_SECONDS", 3600)
+
+
 @pytest.fixture
 def fast_forward(monkeypatch):
     """Gives a function that moves the clock on, so that a deadline passes just when a call is where the test wants it.
@@ -108,3 +121,25 @@ def fast_forward(monkeypatch):
         connector._session.alarm.set(0, lambda: None)  # wakes it to look at the clock
 
     return fast_forward
+
+
+@pytest.fixture
+def later(monkeypatch):
+    """Gives a function that moves on the clock by which this process dates blocks."""
+    ahead = []
+    shifted = SimpleNamespace(time_ns=lambda: time.time_ns() + int(sum(ahead) * 1e9))
+    monkeypatch.setattr("kvconnector.base.clock.time", shifted)
+    return ahead.append
+
+
+@pytest.fixture
+def use_keys(store, monkeypatch, tmp_path):
+    """Gives a function that puts keys in KVC_ENCRYPTION_KEY_FILE, or unsets it, and returns the file's path."""
+
+    def use_keys(*keys):
+        (path := tmp_path / "keys").write_text("".join(f"{key}\n" for key in keys))
+        path.chmod(0o600)
+        monkeypatch.setenv("KVC_ENCRYPTION_KEY_FILE", str(path) if keys else "")
+        return path
+
+    return use_keys

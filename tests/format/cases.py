@@ -12,7 +12,7 @@ import kvconnector as kvc
 from kvconnector.backend import Status
 from kvconnector.dispatch import guarded_backend
 from kvconnector.keyvalue import KeyValueBackend
-from tests.format.golden import MODEL_FOLDER
+from tests.format.golden import MODEL_FOLDER, V1
 
 BLOCK = 4
 BLOCKS = 2
@@ -97,8 +97,8 @@ def cases():
 
 
 @contextmanager
-def key_value_store(values):
-    """Make `connect` open a `KeyValueBackend` over the dictionary `values`."""
+def key_value_store(values, only=None):
+    """Make `connect` open a `KeyValueBackend` over the dictionary `values`, for any backend or `only` one name."""
 
     class Dictionary(KeyValueBackend):
         def exists(self, names, seconds):
@@ -118,5 +118,27 @@ def key_value_store(values):
             for name in names:
                 values.pop(name, None)
 
-    with mock.patch.object(guarded_backend, "backend_class", lambda name: Dictionary):
+    real = guarded_backend.backend_class
+    with mock.patch.object(
+        guarded_backend, "backend_class", lambda name: Dictionary if only in (None, name) else real(name)
+    ):
         yield
+
+
+V2 = V1.with_name("v2")
+# Each store of format 2 is there plain, and also encrypted and dated.
+STORES_V2 = {"dram": {"disk_size": 0}, "disk": {"dram_size": 0}, "files": {"backend": "files", "files_size": "64m"}}
+FORMS = {"plain": {}, "sealed": {"encryption_key_file": V2 / "keys.txt", "max_age": "36500d"}}
+
+
+def in_folder(folder, name, form):
+    """Return the settings that open one store of format 2 under `folder`."""
+    return (
+        dict.fromkeys(("dram_dir", "disk_dir", "files_dir"), folder / f"{name}-{form}") | STORES_V2[name] | FORMS[form]
+    )
+
+
+def split_block():
+    """Return the cache and the memory of one block that Valkey stores in parts. It compresses well."""
+    memory = (np.arange(size := 5 << 20) // 4099).astype(np.uint8)
+    return kvc.PagedCache.from_addresses([(memory.ctypes.data, size, size)], BLOCK, num_blocks=1, dtype="uint8"), memory

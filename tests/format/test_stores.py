@@ -63,7 +63,7 @@ def schema(folder):
         ]
 
 
-def test_store_serves_every_block_then_takes_new_ones_and_evicts_the_old(old):
+def test_store_serves_every_block_then_takes_new_ones_and_evicts_the_old(old, later):
     before = [path.name.replace("v1-", "v2-") for path in old["dram_dir"].glob("*/v1-*")]
     assert hits(**old) == [case.name for case in cases()]
     new = [Case(f"new {number}", tokens(first=number)) for number in range(60)]
@@ -75,6 +75,7 @@ def test_store_serves_every_block_then_takes_new_ones_and_evicts_the_old(old):
         plain = [case for case in cases() if not case.settings]
         assert all(served(case, connector) for case in plain)
         for case in new:
+            later(600)  # the old blocks have no recorded salt, and so have a share of their own until that is idle
             assert case.save(connector.with_cache(case.paged[0])) == BLOCKS
         assert served(new[-1], connector) and not any(served(case, connector) for case in plain)
         assert faults(connector) == 0
