@@ -56,7 +56,11 @@ BUGS = (
         "A read skips the check that its blocks are still there",
         "processes",
         "wrong bytes|false alarm",
-        {"kept = runs.still_there(txn, entries.serials)": "kept = np.ones(len(entries), dtype=bool)"},
+        {
+            "self.to_remove.add(entries.serials[corrupt := kept & ~verified])": (
+                "kept[:] = True\nself.to_remove.add(entries.serials[corrupt := ~verified])"
+            )
+        },
     ),
     Bug(
         "A reused slot keeps its serial number",
@@ -83,13 +87,13 @@ BUGS = (
         "processes",
         "wrong bytes|false alarm",
         {
-            "crcs = self._arena.write(access.blocks, places, reserved.positions, source)": (
+            "crcs = self.arena.write(access.blocks, places, reserved.positions, source)": (
                 "scratch = np.empty(access.blocks.slot, 'u1')\n"
                 "crcs = np.array(source(places, [scratch.ctypes.data] * len(places)))"
             ),
-            "is_stored = self._publish(access, places, reserved, crcs, dirty, remaining)": (
-                "is_stored = self._publish(access, places, reserved, crcs, dirty, remaining)\n"
-                "self._arena.write(access.blocks, places, reserved.positions, source)"
+            "is_stored = self._publish(access, places, reserved, crcs, born[: len(places)], dirty, remaining)": (
+                "is_stored = self._publish(access, places, reserved, crcs, born[: len(places)], dirty, remaining)\n"
+                "self.arena.write(access.blocks, places, reserved.positions, source)"
             ),
         },
     ),
@@ -131,7 +135,7 @@ BUGS = (
         "DRAM grows past its cap",
         "processes",
         "over the cap: the dram",
-        {'min(wanted, tables.counter(self.txn, "capacity") - end)': "wanted"},
+        {'min(wanted, released or tables.counter(self.txn, "capacity") - end)': "wanted"},
     ),
     Bug(
         "The disk's cap leaves out its index",
@@ -143,19 +147,42 @@ BUGS = (
         "A dead writer's slots are never reclaimed",
         "processes",
         "leak: .* reservations",
-        {"space.cancel(txn, other)": "pass"},
+        {"space.cancel(txn, self.arena, other)": "pass"},
     ),
     Bug(
         "A segment's descriptor is leaked",
         "processes",
         "leak: .*segment-",
-        {"open_private(self._path(segment), flags)": "os.dup(open_private(self._path(segment), flags))"},
+        {"open_private(self.path(segment), flags)": "os.dup(open_private(self.path(segment), flags))"},
     ),
     Bug(
         "The alarm's thread outlives close",
         "processes",
         "leak: .*kvconnector-alarm",
         {"self.alarm.close()": "pass"},
+    ),
+    Bug(
+        "A block is as young as its last copy",
+        "tenants",
+        "expired",
+        {"good.places, good.crcs, good.born, staged": "good.places, good.crcs, good.born + 1_000_000, staged"},
+    ),
+    Bug(
+        "A quota is not kept on the disk",
+        "tenants",
+        "over the quota",
+        {"evict and blocks.tenant.has_quota and len(waiting) > 0": "False"},
+    ),
+    Bug(
+        "A salt is not erased from the disk",
+        "tenants",
+        "erased",
+        {
+            "return self._remove(erasure.covers, erasure.salt_digest)": (
+                "is_spared = erasure.salt_digest and self.tier == 'disk'\n"
+                "return iter(()) if is_spared else self._remove(erasure.covers, erasure.salt_digest)"
+            )
+        },
     ),
     Bug(
         "A copy sends blocks that its source did not give",

@@ -21,6 +21,7 @@ class Caller:
     def __init__(self, worker, name, rows, number):
         """`name` seeds the requests. `rows` are the worker's, of which this caller writes the one at `number`."""
         self._worker, self._name, self._rows, self._row = worker, name, rows, rows[number]
+        self._retention = worker.retention
         self._engines = {name: deque(_poisoned(layout) for _ in range(2)) for name, layout in LAYOUTS.items()}
 
     def may_go_on(self):
@@ -29,7 +30,7 @@ class Caller:
     def serve(self, shared):
         """Serve the next request. If this process is killed meanwhile, the one that takes its place starts it again."""
         name, conditions = f"{self._name} request {int(self._row['served'])}", self._worker.conditions
-        request = Request.draw(f"{conditions.seed} {name}", conditions.hurry)
+        request = Request.draw(f"{conditions.seed} {name}", conditions.hurry, conditions.has_tenants)
         self._worker.ledger.log(f"{name}: {request}")
         prefix, right = request.prefix(), request.right_bytes(self._worker.settings["namespace"], conditions.colliding)
         engines = self._engines[request.prompt.layout]
@@ -57,10 +58,16 @@ class Caller:
         if turn.lookup:
             found = self._timed(turn.lookup, connector.lookup, prefix, timeout=turn.lookup)
             self._log(f"lookup: {found}")
+        retention = self._retention
+        limits = retention and retention.limits(request.prompt.salt)
         loaded = self._move(turn, turn.load, connector.load, connector.load_async, prefix, ids, start)
         self._log(f"load: {loaded}")
         end, window = start + loaded.blocks, engine.cache.layout.window
         first = max(start, end - window // BLOCK) if window else start
+        if retention:
+            for finding in retention.judge(memory[:, ids[first:end]], limits):
+                self._worker.complain(finding)
+            memory[0, ids[first:end], :8] = right[0, first:end, :8]
         self._compare(request.prompt, memory[:, ids[first:end]], right[:, first:end], loaded.head(end - first))
         if sum(loaded.by_tier.values()) != loaded.blocks or end > count or (end < count) != bool(loaded.reason):
             self._worker.complain(f"wrong count: {loaded} for blocks {start} to {count}")
@@ -71,7 +78,13 @@ class Caller:
         if end == count or not turn.save:
             return [loaded.reason]
         memory[:, ids[:count]] = right
-        saved = self._save(connector, turn, prefix, ids, 0 if start else end)
+        if retention:
+            number = retention.stamp(memory, ids[:count])
+            saving = connector.save_async(prefix, ids, 0 if start else end, timeout=turn.save)
+            retention.note_begun(number)
+            self._row["saved"] += (saved := self._timed(turn.save, saving.result)).blocks
+        else:
+            saved = self._save(connector, turn, prefix, ids, 0 if start else end)
         self._log(f"save: {saved}")
         memory[:, ids[:count]] = _POISON
         return [loaded.reason, saved.reason]

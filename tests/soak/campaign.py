@@ -11,7 +11,7 @@ from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass, field
 
 from kvconnector_mooncake import throwaway_cluster
-from tests.soak import audit, shared
+from tests.soak import audit, retention, shared
 from tests.soak.crew import SURVIVORS, Crew
 from tests.soak.faults import Faults, tmpfs
 from tests.soak.ledger import ORDERS, TIERS, Ledger
@@ -49,6 +49,7 @@ class Stage:
     pause: float = 3.0  # the longest pause or outage. This outlasts every deadline, and a writer's patience for a lock
     slack: float = 1.0  # seconds by which a call may outlast its deadline
     harms_files: bool = False
+    has_tenants: bool = False  # with an age limit, quotas and an encrypted disk
     store: type[shared.SharedFaults] | None = None  # a shared tier, which serves `loads` after each kind of fault
 
 
@@ -56,6 +57,7 @@ _PROCESSES = {"kill_worker": 8, "pause_worker": 6, "fork": 2, "clear": 1, "recon
 _LOCAL = {"fill_tmpfs": 1, "fill_disk": 1, "verify_command": 2}
 _DATA = {"flip_data": 10, "flip_arena": 4, "cut_data": 4, "delete_data": 2, "delete_lock_file": 1}
 _INDEX = {"flip_index": 8, "cut_index": 4, "delete_index": 1, "wipe_folder": 1}
+_TENANTS = _PROCESSES | _LOCAL | {"clear_salt_command": 4, "expire_command": 2, "resize_command": 2, "kill_command": 3}
 _SERVERS = {f"{harm}_{role}": 4 for harm in ("kill", "pause") for role in ("master", "holder", "client")}
 _OBJECTS = {f"{harm}_objects": 3 for harm in ("flip", "cut", "delete", "mix_up")} | {"hang_objects": 1}
 _STALLS = {"stall_thread": 10, "overtake_threads": 10}
@@ -88,6 +90,7 @@ def _sharing(store):
 LONG = (
     Stage("processes", Mode.FREE, _FOUR, _PROCESSES | _LOCAL, 450_000, 350, 0.2),
     Stage("files", Mode.FREE, _FOUR, _FILES, 450_000, 600, 0.15, harms_files=True),
+    Stage("tenants", Mode.FREE, _FOUR, _TENANTS, 200_000, 250, 0.25, has_tenants=True),
     Stage("mooncake", Mode.FREE, _REMOTE, _MOONCAKE, 100_000, 50, 1.5),
     _long("shared_files", shared.Folder, _FOLDER, 20_000),
     _long("s3", shared.Bucket, _BUCKET, 20_000),
@@ -99,6 +102,7 @@ SHORT = (
     Stage("objects", Mode.LOCKSTEP, _MIXED, _KEY_VALUE, 5_000, 10, 0.05, slack=0.5),
     # A loaded machine can hold any thread up for seconds, so here only a hang counts as late.
     Stage("mooncake", Mode.ROUNDS, _REMOTE, _MOONCAKE, 0, 0, 0, pause=0.6, slack=60.0),
+    Stage("tenants", Mode.BRIEF, _FOUR, _TENANTS, 5_000, 30, 0.15, pause=0.4, slack=60.0, has_tenants=True),
     _short("shared_files", shared.Folder, _FOLDER),
     _short("s3", shared.Bucket, _BUCKET),
     _short("valkey", shared.Valkey, _VALKEY),
@@ -137,6 +141,9 @@ def run(stage, rules, folder):
         variables = (server.environment if server else {}) | (_TIMEOUTS if stage.store else {})
         (folder / "env").write_text("".join(f"{name}={value}\n" for name, value in variables.items()))
         common = {"env_file": folder / "env"}
+        if stage.has_tenants:
+            common |= retention.settings(folder)
+            retention.Retention(folder, "a")  # which makes the files that the workers share
         for tier, cap in audit.CAPS.items():
             common |= {f"{tier}_dir": mounts[tier] / "store", f"{tier}_size": cap}
         settings = [
@@ -169,9 +176,10 @@ def _crew(stage, rules, ledger, settings):
         hurry=0.08 if lockstep else 0.005,  # in lockstep a call also waits for the turns of all the others
         may_find_damage=stage.harms_files or stage.mode is Mode.ROUNDS,
         # Against damage, and against a remote store that reuses its memory, the checksum is the only defence.
-        colliding=not stage.harms_files and set(stage.backends) == {"local"},
+        colliding=not (stage.harms_files or stage.has_tenants) and set(stage.backends) == {"local"},
         logs_results=lockstep,
         writes_behind=bool(stage.store),
+        has_tenants=stage.has_tenants,
     )
     if lockstep:
         return LockstepCrew(ledger, settings, conditions)
@@ -208,6 +216,7 @@ class _Run:
             return
         if stage.store:  # an awaited save's hold is meant to outlive its process for KVC_PREFETCH_TIMEOUT
             time.sleep(TIMEOUT)
+        settings = settings | dict.fromkeys(("max_age", "quota", "salt_quota"))
         findings = [*([] if stage.harms_files else audit.leftovers(self._mounts, settings)), *audit.recovery(settings)]
         if stage.store:
             findings += audit.write_behind(settings, stage.store.tier)
@@ -322,6 +331,8 @@ class _Run:
         outcome.latest = max(outcome.latest, latest)
         for tier, cap in audit.CAPS.items():
             self._check_cap(tier, audit.taken(self._mounts[tier], tier), cap)
+            for finding in retention.over_quota(self._mounts[tier]) if self._stage.has_tenants else ():
+                self._ledger.write("findings", finding)
             with suppress(FileNotFoundError):
                 outcome.stores.update(self._mounts[tier].glob("store/*/v*-*"))
         self._watches += 1

@@ -69,6 +69,15 @@ class Crew:
         self._commands.append(self._launch(" ".join(arguments), command.run, *given)[0])
         return True
 
+    def kill_command(self):
+        for process in self._commands:
+            if process.is_alive():
+                process.kill()
+                process.join()
+                self._commands.remove(process)
+                return True
+        return False
+
     def kill(self, number):
         self.look()
         self._kill(number)

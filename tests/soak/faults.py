@@ -13,7 +13,7 @@ from pathlib import Path
 import kvconnector as kvc
 from kvconnector_mooncake import child
 from tests.plugins.mooncake.support import children
-from tests.soak import objects
+from tests.soak import audit, objects, retention
 from tests.soak.crew import SURVIVORS
 from tests.soak.scheduler import BEFORE_COPY, POINTS
 from tests.soak.workload import TIMEOUT
@@ -76,6 +76,21 @@ class Faults:
 
     def clear_command(self):
         return self._crew.run_command("clear", "--yes")
+
+    def clear_salt_command(self):
+        return self._crew.run_command("clear", "--salt", retention.SALT, "--yes")
+
+    def expire_command(self):
+        return self._crew.run_command("expire")
+
+    def resize_command(self):
+        sizes = (f"--{tier}={cap // self._random.choice((1, 1, 2))}" for tier, cap in audit.CAPS.items())
+        return self._crew.run_command("resize", *sizes)
+
+    def kill_command(self):
+        self._random.choice((self.clear_salt_command, self.expire_command, self.resize_command))()
+        self._crew.wait(self._random.uniform(0, 0.15))
+        return self._crew.kill_command()
 
     def verify_command(self):
         return self._crew.run_command("verify", *self._random.choice(([], ["--drop"])))

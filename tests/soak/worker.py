@@ -1,6 +1,7 @@
 """One process of the campaign: it keeps callers busy on one connector, and forks, clears or reconnects on order."""
 
 import faulthandler
+import functools
 import gc
 import logging
 import os
@@ -13,7 +14,7 @@ import time
 import traceback
 import weakref
 from collections import Counter
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -25,6 +26,7 @@ from kvconnector.telemetry import logs
 from tests.soak import sizes
 from tests.soak.caller import Caller
 from tests.soak.ledger import CALLERS, Ledger, private_rows
+from tests.soak.retention import Retention
 from tests.soak.workload import TIMEOUT
 from tests.support import Engine
 
@@ -41,6 +43,7 @@ class Conditions:
     colliding: bool  # all blocks of one size pass each other's checksums
     logs_results: bool
     writes_behind: bool = False  # the stage has a shared tier: some saves are then awaited, and some go in steps
+    has_tenants: bool = False  # many requests have a salt, and tests.soak.retention judges every load
 
 
 @dataclass(frozen=True)
@@ -93,13 +96,22 @@ class Worker:
                 thread.start()
             try:
                 while (order := orders.recv()) in ("fork", "clear"):
-                    connector.clear() if order == "clear" else self._fork(int(rows[-1]["fork"]))
+                    self._clear(connector) if order == "clear" else self._fork(int(rows[-1]["fork"]))
                     rows[-1][order] += 1
             finally:
                 ended.set()
                 for thread in threads:
                     thread.join()
         return order
+
+    @functools.cached_property
+    def retention(self):
+        return Retention(self.ledger.folder, self.settings["namespace"]) if self.conditions.has_tenants else None
+
+    def _clear(self, connector):
+        with suppress(InterruptedError), self.retention.erasing(False) if self.retention else nullcontext():
+            if not connector.clear():
+                raise InterruptedError
 
     def _connect(self, rows):
         while True:

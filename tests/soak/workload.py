@@ -85,11 +85,12 @@ class Request:
     turns: tuple[Turn, ...]
 
     @classmethod
-    def draw(cls, seed, hurry):
+    def draw(cls, seed, hurry, has_tenants=False):
         """One call in twenty gets at most `hurry` seconds, so that its deadline falls in the middle of the work."""
         pick = random.Random(seed)
         prompt = Prompt(min(int(pick.paretovariate(2.5)), 12), pick.randrange(2))
         prompt = replace(prompt, **pick.choice(_VARIATIONS)) if pick.random() < 0.4 else prompt
+        prompt = replace(prompt, salt="tenant") if has_tenants and pick.random() < 0.4 else prompt
         blocks = max(pick.choices(range(1, LONGEST + 1), k=2))
 
         def seconds():
@@ -113,7 +114,7 @@ class Request:
     def prefix(self):
         prompt, tokens = self.prompt, self.prompt.tokens
         media = [kvc.Media(_IMAGE.start, len(_IMAGE), prompt.image)] if prompt.image else []
-        options = {"salt": prompt.salt, "adapter": prompt.adapter, "media": media}
+        options = {"salt": prompt.salt, "adapter": prompt.adapter, "media": media, "tenant": prompt.salt or ""}
         if self.hashed:
             return kvc.Prefix.from_hashes(_chained(b"", tokens), BLOCK, **options).head(self.blocks)
         return kvc.Prefix.from_tokens(tokens, BLOCK, **options).head(self.blocks)
