@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 import kvconnector as kvc
+from kvconnector.keys import encoding
 
 ROOT = Path(__file__).parent.parent
 MODEL = kvc.ModelIdentity("test weights")
@@ -115,3 +116,9 @@ def raise_time_floors(patch=setattr):
 
 def metric(connector, name, **labels):
     return connector.metrics.get_sample_value(f"kvconnector_{name}", labels) or 0
+
+
+def without_notices(names, namespace="default"):
+    """Leave out the objects in which `clear` has recorded its time."""
+    mark = encoding.digest("erasures", name=namespace)[:16].hex()
+    return [name for name in names if mark not in str(name)]

@@ -21,7 +21,7 @@ def scope(model=LLAMA, version=None, **layout):
 
 
 def explain(monkeypatch, scopes, *names):
-    monkeypatch.setattr(explanation, "_stored_scopes", lambda *_: scopes)
+    monkeypatch.setattr(explanation, "stored_scopes", lambda *_: scopes)
     return explanation.explain(names, None, False, explanation.request_options(None, None, None), Settings.load())
 
 

@@ -11,7 +11,7 @@ from kvconnector.dispatch import backlog, feed
 from kvconnector.memory import engine_lock
 from tests.memory_store import far
 from tests.plugins.attentionstore.fixtures import sdk
-from tests.support import BLOCK, Engine, chain, eventually, metric, run
+from tests.support import BLOCK, Engine, chain, eventually, metric, run, without_notices
 
 __all__ = ["far", "sdk"]
 
@@ -187,7 +187,7 @@ def test_clear_takes_the_backlog_and_the_slice_in_flight_with_it(far, engine, mo
             (clearing := threading.Thread(target=connector.clear)).start()
             eventually(lambda: not waiting(connector))
         clearing.join()
-    assert far.objects == {}
+    assert without_notices(far.objects) == []
 
 
 def test_close_keeps_its_deadline_while_the_tier_hangs_and_says_what_was_left(far, engine, caplog):

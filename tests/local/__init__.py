@@ -5,6 +5,7 @@ import struct
 from contextlib import closing
 
 SLOT = 4 * 4096  # one block of the default Engine
+_EXTENTS = ("blocks", "holes", "released")
 
 
 def files(folder, pattern="*"):
@@ -32,8 +33,8 @@ def flip(path, offset):
 
 
 def check_arena(folder):
-    """Blocks, holes and reservations must tile the arena exactly. Returns its size."""
-    extents = query(folder, "SELECT position, slot FROM blocks UNION ALL SELECT position, slot FROM holes")
+    """Blocks, free space and reservations must tile the arena exactly. Returns its size."""
+    extents = query(folder, " UNION ALL ".join(f"SELECT position, slot FROM {name}" for name in _EXTENTS))
     for positions, slot in query(folder, "SELECT positions, slot FROM reservations"):
         extents += [(position, slot) for (position,) in struct.iter_unpack("<q", positions)]
     end = 0

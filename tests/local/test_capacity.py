@@ -58,6 +58,7 @@ def test_block_sizes_share_one_capacity(store, saves):
     engines = [Engine(blocks=12, pieces=pieces, piece_bytes=4000) for pieces in (1, 3, 7)]
     with engines[0].connect(dram_size=60 * 4096, disk_size=0) as first:
         for which, name, blocks in saves:
+            name += 6 * which  # with equal tokens, the engines would count as shards of one request
             engine, connector = engines[which], first.with_cache(engines[which].cache)
             saved = engine.save(connector, chain(blocks, name))
             assert engine.load(connector, chain(blocks, name)).blocks >= saved.blocks >= min(blocks, 2)

@@ -208,7 +208,7 @@ def test_blocks_on_an_unreadable_sector_are_stored_afresh(monkeypatch):
 
     with engine.connect(dram_size=0) as connector:
         engine.save(connector, chain(8))
-        bad = connector._session._tiers[0]._backend._disk.opened._file_size(1) - 8 * SLOT
+        bad = connector._session._tiers[0]._backend._disk.opened.files.size(1) - 8 * SLOT
         monkeypatch.setattr(os, "preadv", failing)
         assert engine.load(connector, chain(8)).blocks == 0
         engine.save(connector, chain(8))

@@ -119,7 +119,8 @@ def test_a_block_that_the_disk_holds_twice_does_not_cost_the_tier(store):
         engine.save(connector, chain(8, 1))
         query(
             store["disk"],
-            "INSERT INTO runs SELECT serial + 100, 1, slot, scope, step, 4, 0, 0, 0, 0, 0, low, high, seal, "
+            "INSERT INTO runs SELECT serial + 100, 1, slot, scope, step, 4, 0, 0, 0, 0, 0, tenant, born, 0, "
+            "low, high, seal, "
             "substr(keys, 129, 32), scope, NULL, positions, crcs, keys FROM runs ORDER BY serial LIMIT 1",
         )
         ((position,),) = query(store["disk"], "SELECT min(position) FROM blocks WHERE depth = 3")

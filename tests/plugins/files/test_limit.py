@@ -16,7 +16,7 @@ from kvconnector_files.ledger import State
 from kvconnector_files.scan import Scan
 from tests.plugins.files.server import running
 from tests.plugins.files.support import MIB, backend_of, counted_bytes, host, hosts, large_engine, settle, taken_bytes
-from tests.support import Engine, chain, eventually
+from tests.support import Engine, chain, eventually, without_notices
 
 YEAR = 365 * 86400
 
@@ -190,8 +190,8 @@ def test_count_follows_merges_repairs_removals_and_clearing(folder):
         assert engine.load(connector, chain(39)).blocks == 0
         assert counted_bytes(connector) == taken_bytes(folder)
         assert connector.clear()
-        assert counted_bytes(connector) == 0
-    assert list(folder.data.glob("*/kvp*")) == []
+        assert counted_bytes(connector) == 2 * 4096  # the erasure's notices
+    assert without_notices(folder.data.glob("*/kvp*")) == []
 
 
 @pytest.mark.parametrize("deleted", ["*/kvp*", "*/ledger", "*/ledger/*", "*/oldest-*", "*/drafts", "*", "../shared"])
@@ -281,7 +281,7 @@ def test_files_of_others_are_neither_counted_nor_deleted_and_no_link_is_followed
             assert connector.save(chain(1, name), engine.ids).reason is None
             settle(connector)  # a scan beside saves may leave the count too high until the next
         assert connector.clear()
-        assert counted_bytes(connector) == 0
+        assert counted_bytes(connector) == 2 * 4096  # the erasure's notices
     assert [path for path in others if not path.exists()] == []
 
 

@@ -11,7 +11,7 @@ import pytest
 import kvconnector as kvc
 from kvconnector_mooncake import throwaway_cluster
 from tests.plugins.mooncake.support import children, kill, raw_client, rewrite, stored_names
-from tests.support import MODEL, Engine, chain, eventually
+from tests.support import MODEL, Engine, chain, eventually, without_notices
 from tests.without_catalog import without_catalog
 
 __all__ = ["without_catalog"]
@@ -42,7 +42,7 @@ def test_clearing_touches_only_our_namespace(cluster):
         engine.save(ours, chain(4))
         assert ours.lookup(chain(4)) == 4  # which leases them
         assert ours.clear()
-        assert stored_names(cluster) == before
+        assert set(without_notices(stored_names(cluster), ".*")) == before
         assert engine.load(theirs, chain(3)).blocks == 3
 
 

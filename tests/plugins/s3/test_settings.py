@@ -18,7 +18,7 @@ from kvconnector_s3.settings import AwsSettings
 from tests.cli import held, put
 from tests.plugins.s3.proxy import Refuse
 from tests.plugins.s3.server import REGION, SECRET_KEY, make_certificate, running
-from tests.support import ROOT, Engine, chain
+from tests.support import ROOT, Engine, chain, without_notices
 
 NO_KEYS = {"AWS_ACCESS_KEY_ID": None, "AWS_SECRET_ACCESS_KEY": None}
 ROLE = "arn:aws:iam::123456789012:role/kv"
@@ -85,7 +85,7 @@ def test_a_prefix_stays_text(server, given, cli, prefix):
     (name,) = server.names()
     assert name.partition("kvp1-")[0] == (prefix and prefix.rstrip("/") + "/")
     assert [tier["blocks"] for tier in cli("stats", "--json").json["tiers"]] == [3]
-    assert (cli("clear", "--yes").status, server.names()) == (0, [])
+    assert (cli("clear", "--yes").status, without_notices(server.names())) == (0, [])
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -67,7 +68,14 @@ def test_dynamo_sees_the_store_past_a_flush_and_until_it_is_cleared(tmp_path, wr
             launch(tmp_path / "server.log", write_model(tmp_path / "model"), *events, *flags) as server,
         ):
             hit = server.compute("a")
-            eventually(lambda: router.claims(0, prompt("a")) == (0, 0, STORED))
+
+            def is_announced():
+                """A flush announces everything again, and ZeroMQ drops what comes before the indexer has subscribed."""
+                server.flush()
+                time.sleep(0.5)
+                return router.claims(0, prompt("a")) == (0, 0, STORED)
+
+            eventually(is_announced)
             assert server.ask("a") == hit
             server.flush()
             eventually(lambda: router.claims(0, prompt("a")) == (0, 0, STORED))

@@ -35,7 +35,8 @@ def prompt(length, seed=0):
 def check(cached, tokens, **options):
     """Generate with and without the store. A random model's tokens can hide bad KV, so compare logits too."""
     output = cached.generate(tokens, **LOGITS | options)
-    options.pop("salt", None)
+    for name in ("salt", "max_offload_tokens", "max_load_tokens", "load_tiers"):
+        options.pop(name, None)
     plain = cached.model.generate(tokens, **LOGITS | options)
     assert torch.equal(output.sequences, plain.sequences)
     torch.testing.assert_close(output.logits, plain.logits, atol=2e-4, rtol=2e-4)

@@ -5,7 +5,7 @@ import kvconnector as kvc
 from kvconnector_redis.pool import Pool
 from tests.plugins.valkey.server import node_flags, running
 from tests.plugins.valkey.support import calls, large, names_of
-from tests.support import MODEL, Engine, chain, eventually
+from tests.support import MODEL, Engine, chain, eventually, without_notices
 
 
 def errors(node, code):
@@ -70,7 +70,7 @@ def test_commands_cover_every_node(cluster, cli):
     for node in cluster.nodes:
         node.client.setrange(min(set(node.names()) & set(names_of(chain(2500), engine))), 0, b"damage")
     assert cli("verify").fails_with("3 bad blocks")
-    assert (cli("clear", "--yes").status, cluster.names()) == (0, [])
+    assert (cli("clear", "--yes").status, without_notices(cluster.names())) == (0, [])
 
 
 def test_a_lost_node_costs_misses_until_it_is_back(cluster):

@@ -7,7 +7,7 @@ from kvconnector.testing import BackendConformance
 from tests.cli import held, put
 from tests.plugins.valkey.server import running
 from tests.plugins.valkey.support import large, paused
-from tests.support import chain
+from tests.support import chain, without_notices
 
 
 class Suite(BackendConformance):
@@ -48,4 +48,4 @@ def test_the_systems_own_server_keeps_blocks_and_answers_the_commands(use, cli, 
         assert held(chain(6)) == 5
         assert [row["blocks"] for row in cli("stats", "--json").json["tiers"]] == [7]
         assert [cli(*command).status for command in (["doctor"], ["verify"], ["clear", "--yes"])] == [0, 0, 0]
-        assert server.names() == []
+        assert without_notices(server.names()) == []

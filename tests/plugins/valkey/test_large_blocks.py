@@ -5,7 +5,7 @@ from redis.crc import key_slot
 
 from kvconnector_redis.connection import Connection
 from tests.plugins.valkey.support import MIB, large, names_of
-from tests.support import Engine, chain
+from tests.support import Engine, chain, without_notices
 
 LIMIT = 4_000_000
 
@@ -30,7 +30,7 @@ def test_no_value_or_command_is_above_4_mb_and_the_commands_count_blocks(server,
     assert "Every block is intact" in cli("verify").out
     logs = [server.client.execute_command("COMMANDLOG", "LEN", kind) for kind in ("large-request", "large-reply")]
     assert logs == [0, 0]
-    assert (cli("clear", "--yes").status, server.names()) == (0, [])
+    assert (cli("clear", "--yes").status, without_notices(server.names())) == (0, [])
 
 
 def test_the_parts_of_a_block_share_a_slot(cluster):
