@@ -8,8 +8,8 @@ UNKNOWN = 0
 
 
 def now() -> int:
-    """Return the Unix time in microseconds."""
-    return time.time_ns() // 1000
+    """Return the Unix time in microseconds, rounded down to an even number: `local` keeps a flag in the last bit."""
+    return time.time_ns() // 2000 * 2
 
 
 def oldest(max_age: float | None) -> int:

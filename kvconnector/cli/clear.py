@@ -29,7 +29,9 @@ def clear(
         if value is not None and not value.strip():  # an unset shell variable must not widen what is removed
             raise ValueError(f"{flag} is empty: use a name that `kvconnector stats` shows, or leave the flag out")
     if salt == "-":
-        salt = prompts.from_file("-", "--salt", 1).removesuffix("\n").removesuffix("\r")
+        salt = prompts.from_file("-", "--salt", 1).rstrip("\r\n")
+        if "\n" in salt:
+            raise ValueError("standard input has more than one line: give one salt at a time")
     if salt == "":
         raise ValueError("--salt is empty: give the requests' cache salt, or leave the flag out")
     settings, digest = Settings.load(namespace=namespace), None if salt is None else salts.digest(salt)
@@ -45,10 +47,12 @@ def clear(
                 f"the {removal.whole[0].name} backend cannot find one model's blocks: leave out --model to clear the "
                 "whole namespace, or set KVC_BACKEND=local to clear the model from this machine alone"
             )
-        if (model or namespace) and not digest and removal.finds_only_others:  # probably a typing error
+        if (model or namespace) and removal.finds_only_others:  # probably a typing error
             removal.scrub()  # but the blocks may have been evicted
             names = "a model or an identity" if model else "a namespace"
             raise ValueError(f"nothing is stored for {what}: use {names} that `kvconnector stats` shows")
+        if salt in removal.salt_digests and not removal.blocks:
+            raise ValueError("--salt has the digest that `kvconnector stats` shows: give the salt itself")
         if not yes and (removal.blocks or (removal.whole and not digest)):
             _ask(what, removal, () if digest else removal.whole)
         with terminal.progress("Clearing", removal.blocks or None) as advance:

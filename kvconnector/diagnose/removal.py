@@ -15,7 +15,7 @@ class Removal:
     """Counts what would be removed. `run` removes it.
 
     `tiers` can remove exactly the blocks that are meant. `whole` are the other stores, which can at most clear a
-    namespace. `finds_only_others` is true if the stores have blocks, and certainly none of those asked for.
+    namespace. `finds_only_others` is true if the stores have blocks, and certainly none of that namespace and model.
     """
 
     def __init__(self, stores: Sequence[Store], erasure: Erasure) -> None:
@@ -28,11 +28,11 @@ class Removal:
             with self._attempt(tier):
                 self._stored[tier] = [count for count in tier.usage() if count.blocks]
         stored = [count for counts in self._stored.values() for count in counts]
-        chosen = [
-            each for each in stored if erasure.covers(each.scope) and erasure.salt_digest in (None, each._salt_digest)
-        ]
+        covered = [each for each in stored if erasure.covers(each.scope)]
+        chosen = [each for each in covered if erasure.salt_digest in (None, each._salt_digest)]
+        self.salt_digests = {each._salt_digest.hex() for each in covered if each._salt_digest}
         self.blocks, self.bytes = sum(count.blocks for count in chosen), sum(count.bytes for count in chosen)
-        self.finds_only_others = bool(stored and not (chosen or self.whole or self._failures))
+        self.finds_only_others = bool(stored and not (covered or self.whole or self._failures))
         # A run that was killed may have removed the blocks, and left their bytes.
         self.finds_only_others &= bool(erasure.is_model) or not any(tier._has_erased(erasure) for tier in self._stored)
 

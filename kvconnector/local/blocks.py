@@ -19,6 +19,11 @@ from kvconnector.settings import Settings
 
 BATCH_BLOCKS = 2048  # the most blocks in one batch
 SECTION_BLOCKS = 64  # part of the stored format
+NEEDS_KEY = 1
+"""This bit of a block's time marks, in DRAM, that a process with an encryption key stored it.
+
+It is a miss for a process without one, which would otherwise copy it to the disk or a shared tier unencrypted.
+"""
 _Sliced = TypeVar("_Sliced", Int64s, Entries)
 
 Source = Callable[[Any, Any], Sequence[int] | Int64s]
@@ -78,6 +83,7 @@ class Blocks:
     section_of: Callable[[int], Span] = field(repr=False)
     tenant: Tenant = NOBODY
     began: int = field(default_factory=clock.now)  # an erasure that ended after this covers them
+    lacks_key: bool = False  # a request of a process without KVC_ENCRYPTION_KEY_FILE
 
     @classmethod
     def of(cls, request: Request, settings: Settings) -> Blocks:
@@ -94,6 +100,7 @@ class Blocks:
             section_of=lambda place: (start := place - place % length, start + length),
             tenant=Tenant.of(settings, request._salt_digest),
             began=request._began,
+            lacks_key=settings.encryption_key_file is None,
         )
 
     @property
@@ -103,6 +110,10 @@ class Blocks:
 
     def unexpired(self, entries: Entries) -> Entries:
         return entries[entries.born >= self.tenant.oldest()] if self.tenant.max_age else entries
+
+    def usable_in_dram(self, entries: Entries) -> Entries:
+        entries = self.unexpired(entries)
+        return entries[~hidden] if self.lacks_key and (hidden := entries.born & NEEDS_KEY > 0).any() else entries
 
     def keys_at(self, places: Int64s) -> list[bytes]:
         return [key for first, end in spans(places) for key in self.keys[first:end]]

@@ -57,7 +57,7 @@ class TierInventory(Inventory):
     def verify_keys(self, scope: Scope, keys: Sequence[bytes]) -> list[Status]:
         found: dict[bytes, Status] = {}
         if self._index:
-            for checked in Maintenance(self._index).check(scope, set(keys), clock.oldest(self._settings.max_age)):
+            for checked in Maintenance(self._index).check(scope, set(keys), self._settings):
                 found |= dict.fromkeys(checked.good, Status.OK) | dict.fromkeys(checked.bad, Status.CORRUPT)
         return [found.get(key, Status.MISS) for key in keys]
 

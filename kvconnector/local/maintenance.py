@@ -4,7 +4,7 @@ import errno
 import os
 from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeVar, cast
 
@@ -56,16 +56,19 @@ class Maintenance:
     def __init__(self, index: IndexQueries) -> None:
         self._index = index
 
-    def check(self, scope: Scope, only: Container[bytes] | None = None, oldest: int = 0) -> Iterator[Checked]:
+    def check(
+        self, scope: Scope, only: Container[bytes] | None = None, settings: Settings | None = None
+    ) -> Iterator[Checked]:
         """Compare every block of `scope`, or those with `only` some keys, with its checksum, a batch at a time.
 
-        Blocks that were computed before `oldest` are left out.
+        With `settings`, the blocks that an engine would miss under them are left out.
         """
         for blocks, entries in self._batches(scope):
             if only is not None:
-                entries = entries[
-                    np.array([key in only for key in blocks.keys_at(entries.places)]) & (entries.born >= oldest)
-                ]
+                entries = entries[np.array([key in only for key in blocks.keys_at(entries.places)])]
+            if settings:
+                lacks_key = self._index.tier == "dram" and not settings.encryption_key_file
+                entries = replace(blocks, tenant=Tenant.of(settings, b""), lacks_key=lacks_key).usable_in_dram(entries)
             for batch in blocks.batches(entries, staging.BATCH_BYTES):
                 yield self._check(blocks, batch)
 

@@ -157,3 +157,17 @@ def test_doctor_warns_of_a_key_file_that_everyone_can_read(cli, use_keys):
     assert "chmod" not in cli("doctor").out
     path.chmod(0o644)
     assert "chmod" in cli("doctor").out
+
+
+def test_a_process_without_a_key_cannot_take_blocks_out_of_dram(cli, store, far, use_keys):
+    use_keys(KEYS[0])
+    put(chain(10))
+    use_keys()
+    with (engine := Engine()).connect(LLAMA, backend="local,packs") as connector:
+        assert (connector.lookup(chain(10)), engine.load(connector, chain(10)).blocks) == (0, 0)
+        engine.save(connector, chain(11), 10)
+    assert cli("pin", "llama", "--token-ids", [*range(160)]).fails_with("no block of this prompt")
+    assert "is not in KVC_ENCRYPTION_KEY_FILE" in cli("explain", "llama", "--token-ids", [*range(160)]).out
+    assert traces(content_of(store["disk"]) + b"".join(far.objects.values()), chain(10)) == 0
+    put(chain(10))  # what it computes itself is its own to store
+    assert held(chain(10), disk_size=0) == 10

@@ -195,6 +195,16 @@ def test_an_empty_salt_erases_nothing(cli):
     assert (cli("clear", "--salt", "nobody", "--yes").status, held(chain(3))) == (0, 3)
 
 
+def test_a_likely_mistake_is_not_reported_as_an_erasure(cli, monkeypatch):
+    put(ALICE)
+    for flag in ("--namespace", "--model"):
+        assert cli("clear", "--salt", "alice", flag, "typo", "--yes").fails_with("nothing is stored", "typo")
+    assert cli("clear", "--salt", digest("alice"), "--yes").fails_with("the salt itself")
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"alice\nbob\n")))
+    assert cli("clear", "--salt", "-", "--yes").fails_with("one salt at a time")
+    assert held(ALICE) == 12
+
+
 def test_blocks_whose_salt_is_hidden_in_their_hashes_are_reported(cli):
     named = kvc.Prefix.from_hashes(["c"], 16, tenant="alice")
     for prefix in (kvc.Prefix.from_hashes(["a", "b"], 16), named):

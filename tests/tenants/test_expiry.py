@@ -8,7 +8,7 @@ from tests.cli import LLAMA, held, put
 from tests.format.cases import key_value_store
 from tests.local import check_arena
 from tests.support import Engine, chain, eventually
-from tests.tenants import HOUR, KEYS, content_of, traces
+from tests.tenants import HOUR, KEYS, by_tenant, content_of, traces
 
 DRAM, DISK, PACKS = {"disk_size": 0}, {"dram_size": 0}, {"backend": "packs"}
 
@@ -97,3 +97,15 @@ def test_expire_needs_a_limit_and_makes_no_store(cli, store, monkeypatch):
     assert cli("expire", "--max-age", "soon").fails_with("90s")
     monkeypatch.delenv("KVC_MAX_AGE")
     assert cli("expire").fails_with("KVC_MAX_AGE", "--max-age")
+
+
+@pytest.mark.parametrize("cause", ["quota", "larger block", "resize"])
+def test_blocks_that_were_evicted_into_free_space_do_not_outlast_the_limit(cli, store, cause):
+    put(prefix := chain(250), engine=Engine(250), dram_size="4m", **DRAM)
+    if cause == "quota":
+        put(chain(1, 1), quota="1m", **DRAM)
+    elif cause == "larger block":
+        put(chain(1, 1), engine=Engine(1, 1, 1_200_000), namespace="other", **DRAM)
+    else:
+        assert cli("resize", "--dram", "1500k").status == 0
+    assert traces(content_of(store["dram"]), prefix) <= by_tenant(cli, "dram")["default", "none"] < 200

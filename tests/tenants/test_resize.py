@@ -4,6 +4,8 @@ import threading
 
 import pytest
 
+from kvconnector.local.dram.arena import Arena
+from kvconnector.local.dram.scrubbing import Scrubber
 from tests.cli import LLAMA, held, put
 from tests.local import SLOT, check_arena
 from tests.support import Engine, chain, metric
@@ -95,3 +97,27 @@ def test_a_wrong_size_changes_nothing(cli, tmp_path, monkeypatch):
     assert capacities(cli) == [4 * MIB, 8 * MIB]
     monkeypatch.setenv("KVC_DISK_DIR", str(tmp_path / "empty"))
     assert cli("resize", "--disk", "2m").fails_with("has no store yet")
+
+
+@pytest.mark.parametrize("small_one_is_last", [False, True])
+@pytest.mark.parametrize("other", [{"namespace": "other"}, {"salt": "other"}], ids=["namespace", "salt"])
+def test_shrinking_leaves_a_small_tenant_its_share(cli, other, small_one_is_last):
+    small, namespace = chain(20, salt=other.get("salt")), other.get("namespace", "default")
+    with (engine := Engine()).connect(LLAMA) as connector:
+        fill(engine, connector, range(1, 15) if small_one_is_last else ())
+        put(small, namespace=namespace)
+        fill(engine, connector, range(1, 15))
+    assert cli("resize", "--dram", "2m").status == 0
+    assert held(small, namespace=namespace, disk_size=0) == 20 and by_tenant(cli, "dram").total() > 100
+
+
+def test_another_namespaces_clear_costs_a_resize_no_block(cli, monkeypatch):
+    with (engine := Engine()).connect(LLAMA) as connector, engine.connect(namespace="other") as other:
+        fill(engine, connector, range(1, 15))
+        monkeypatch.setattr(Scrubber, "run", lambda _: None)  # it would wait for the resize, which waits for it
+        put_bytes, cleared = Arena.put_bytes, []
+        monkeypatch.setattr(
+            Arena, "put_bytes", lambda *move: (cleared or cleared.append(other.clear()), put_bytes(*move))
+        )
+        assert (cli("resize", "--dram", "2m").status, cleared) == (0, [True])
+    assert held(chain(16, 14), disk_size=0) == 16

@@ -1,10 +1,11 @@
 """Shrinks the arena of a store in use, and moves the blocks that are worth keeping out of the part that goes."""
 
+from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
 
-from kvconnector.base import clock
+from kvconnector.base import clock, quota
 from kvconnector.base.pages import PAGE
 from kvconnector.local.blocks import Clock
 from kvconnector.local.dram import space
@@ -13,6 +14,7 @@ from kvconnector.local.dram.store import Dram
 from kvconnector.local.index import erasures, runs, tables, tenants, upgrade
 from kvconnector.local.index.database import Transaction
 from kvconnector.local.index.run import POSITION, Run, unpack_positions
+from kvconnector.local.index.shares import Memory, Shares
 from kvconnector.memory.kernel import Int64s
 
 _BYTES_AT_ONCE, _RUNS_AT_ONCE = 64 << 20, 512  # engines' saves wait for each step
@@ -54,7 +56,10 @@ def resize_step(dram: Dram, size: int, remaining: Clock) -> bool:
 
 
 def _take_out(txn: Transaction, dram: Dram, owner: int, end: int, touched: list[tuple[Run, Int64s]]) -> list[_Move]:
-    """End the arena at `end`. Each of the `touched` runs gets slots below that if it outranks their blocks, or goes."""
+    """End the arena at `end`. Each of the `touched` runs gets slots below that, or goes.
+
+    It may evict the blocks that it outranks, or any that are not within a share while it is within its own.
+    """
     for run, beyond in touched:
         runs.remove(txn, np.arange(run.serial, run.end))
         space.free_slots(txn, unpack_positions(run.positions)[beyond], run.slot)
@@ -62,16 +67,27 @@ def _take_out(txn: Transaction, dram: Dram, owner: int, end: int, touched: list[
     space.cut(txn, end)
     for name in ("end", "capacity"):
         tables.set_counter(txn, name, end)
-    moves = []
-    for run, beyond in sorted(touched, key=lambda each: (each[0].pinned, each[0].rank), reverse=True):
-        ceilings = np.full(len(beyond), _ANY if run.pinned or run.leases or run.holds else run.rank)
-        (slots := SlotSearch(txn, dram.arena, run.slot, ceilings, _ANY, Evict.ANY, 0, 0)).run()
+    moves, out, moved_bytes, memory = [], Counter[int](), Counter[int](), Memory()
+    for run, _ in touched:
+        out[run.tenant] += run.length * run.slot
+    # A run that has moved cannot be evicted in this step, so the small tenants go before the large.
+    for run, beyond in sorted(touched, key=lambda each: (-each[0].pinned, out[each[0].tenant], -each[0].rank)):
+        tenant = tenants.read(txn, run.tenant)
+        shares = Shares(txn, tenant._replace(namespace_quota=quota.NONE, own_quota=quota.NONE), end, memory)
+        shares.unlisted_bytes = moved_bytes[run.tenant]
+        is_kept = run.pinned or run.leases or run.holds
+        ceilings = np.full(len(beyond), _ANY if is_kept or shares.owed_bytes() >= run.length * run.slot else run.rank)
+        (
+            slots := SlotSearch(txn, dram.arena, run.slot, ceilings, _ANY, Evict.ANY, 0, 0, None if is_kept else shares)
+        ).run()
+        space.zero_limited(txn, dram.arena, [*slots.evicted, *[run] * bool(slots.lacking)])
         positions = unpack_positions(run.positions).copy()
         if slots.lacking:
             space.free_slots(txn, np.array([*np.delete(positions, beyond), *slots.found], np.int64), run.slot)
             continue
         positions[beyond] = slots.found
-        space.reserve(txn, number := tables.next_tick(txn), owner, positions, run.slot, tenants.read(txn, run.tenant))
+        space.reserve(txn, number := tables.next_tick(txn), owner, positions, run.slot, tenant)
+        moved_bytes[run.tenant] += run.length * run.slot
         moved = run._replace(serial=number * upgrade.SERIALS_PER_TICK, positions=positions.astype(POSITION).tobytes())
         contents = {new: old[at] for new, at in zip(slots.found, _at(run, beyond), strict=True)}
         moves.append(_Move(moved._replace(leases=0, holds=0), number, contents))
@@ -91,7 +107,8 @@ def _put_back(txn: Transaction, dram: Dram, owner: int, move: _Move, began: int)
         f"AND NOT EXISTS (SELECT 1 FROM json_each(:items) AS item CROSS JOIN runs ON runs.key = {runs.KEY})"
     )
     is_wanted = txn.run(query, scope=run.scope, tenant=run.tenant, items=[0] * run.length, keys=keys)
-    if erasures.any_since(txn, began) or move.number <= tables.counter(txn, "spoiled") or not is_wanted:
+    is_erased = erasures.cover(txn, dram.store, run.scope, tenants.read(txn, run.tenant), began)
+    if is_erased or move.number <= tables.counter(txn, "spoiled") or not is_wanted:
         space.cancel(txn, dram.arena, owner, [move.number], is_spoiled=True)
     elif space.redeem(txn, move.number, owner):
         runs.put_back(txn, [run])

@@ -3,13 +3,14 @@
 Holes are free, and reserved slots are being written. Released space is free too, but has no memory behind it.
 """
 
+import functools
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
 from kvconnector.local.dram.arena import Arena
 from kvconnector.local.entries import spans
-from kvconnector.local.index import runs, tables
+from kvconnector.local.index import runs, tables, tenants
 from kvconnector.local.index.database import Damaged, Transaction
 from kvconnector.local.index.run import POSITION, Run, unpack_positions
 from kvconnector.local.index.tables import column
@@ -102,6 +103,20 @@ def free_runs(txn: Transaction, removed: Sequence[Run]) -> None:
     """Turn the slots of runs that have been removed into holes."""
     for slot in {run.slot for run in removed}:
         free_slots(txn, unpack_positions(b"".join(run.positions for run in removed if run.slot == slot)), slot)
+
+
+def zero_limited(
+    txn: Transaction, arena: Arena, removed: Sequence[Run], taken: Sequence[int] = (), slot: int = 0
+) -> None:
+    """Overwrite the removed blocks that have an age limit, as expiry will not find them in free space.
+
+    The slots of `slot` bytes that are `taken` are left, since they are about to be written.
+    """
+    reused, has_limit = set(taken if removed else ()), functools.cache(lambda each: tenants.read(txn, each).max_age)
+    for run in removed:
+        left = set(unpack_positions(run.positions).tolist()) - (reused if run.slot == slot else set())
+        if left and has_limit(run.tenant):
+            arena.zero(extents_of(np.array(list(left)), run.slot))
 
 
 def free_slots(txn: Transaction, positions: Int64s, slot: int) -> None:

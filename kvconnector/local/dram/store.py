@@ -22,7 +22,7 @@ from kvconnector.base.pages import PAGE
 from kvconnector.base.private_folder import open_private
 from kvconnector.eviction import policy
 from kvconnector.local.access import Access, Backlog, RecordedRanking, Tails, Verb
-from kvconnector.local.blocks import SECTION_BLOCKS, Blocks, Clock, Sink, Source
+from kvconnector.local.blocks import NEEDS_KEY, SECTION_BLOCKS, Blocks, Clock, Sink, Source
 from kvconnector.local.capacity import Wish
 from kvconnector.local.dram import leases, ranking, space
 from kvconnector.local.dram.ages import EvictionAges
@@ -132,10 +132,10 @@ class Dram:
         return spans(self.find(blocks, np.array(wanted), remaining).places)
 
     def readable(self, blocks: Blocks, found: Entries) -> Entries:
-        """Return `found` less what has expired, is scheduled for removal, or lies past the end of a truncated arena."""
+        """Return `found` less what is not usable, is to be removed, or lies past the end of a truncated arena."""
         if found and found.positions.max() > (last := self.arena.size - blocks.slot):
             found = found[found.positions <= last]
-        return self.to_remove.hide(blocks.unexpired(found))
+        return self.to_remove.hide(blocks.usable_in_dram(found))
 
     def read(self, blocks: Blocks, entries: Entries, sink: Sink, remaining: Clock) -> tuple[Mask, Mask]:
         """Pass the blocks at `entries` to `sink`, and say which were verified and which are corrupt.
@@ -146,6 +146,9 @@ class Dram:
         with self.database.reading(remaining) as txn:
             kept = runs.still_there(txn, entries.serials)
         self.to_remove.add(entries.serials[corrupt := kept & ~verified])
+        if blocks.tenant.max_age and corrupt.any():  # expiry overwrites a block before it commits the removal
+            starts = (self.arena.bytes_at(at, min(blocks.size, 64)) for at in entries.positions[corrupt].tolist())
+            corrupt[corrupt.nonzero()] = list(map(any, starts))
         return kept & verified, corrupt
 
     def write(
@@ -268,6 +271,7 @@ class Dram:
                     break
                 slots.floor = 0
                 slots.run()
+            space.zero_limited(txn, self.arena, slots.evicted, slots.found, slot)
             if slots.floor:
                 now = ranking.current_time(txn) if ranked is borrowed else ranked.ranking.now
                 ranking.advance(txn, replace(ranked.ranking, now=now).after_evicting(slots.floor))
@@ -310,14 +314,14 @@ class Dram:
                 return False
             # Another writer may have published some of these first.
             if not search.are_new(txn, blocks, places, tail) and (duplicates := search.find(txn, blocks, places)):
-                is_new = ~among(places, (live := blocks.unexpired(duplicates)).places)
+                is_new = ~among(places, (live := blocks.usable_in_dram(duplicates)).places)
                 if len(live) < len(duplicates):
                     self.wipe(txn, duplicates.serials[~among(duplicates.places, live.places)])
                 space.free_slots(txn, positions[~is_new], blocks.slot)
                 places, positions, crcs, born = places[is_new], positions[is_new], crcs[is_new], born[is_new]
             if len(places):
                 ranks, first = ranked.ranking.ranks(places), reserved.number * upgrade.SERIALS_PER_TICK
-                disk = self._disk * dirty
+                disk, born = self._disk * dirty, born & ~NEEDS_KEY if blocks.lacks_key else born | NEEDS_KEY
                 formed = runs.form(blocks, places, positions, crcs, born, ranks, used=ranked.tick, dirty=disk)
                 new = [run._replace(serial=first + at * SECTION_BLOCKS) for at, run in enumerate(formed)]
                 tail = Tail(int(places[-1]), runs.add(txn, blocks, new, tail.serial if tail else None))
@@ -379,7 +383,8 @@ class Dram:
 
     def _reclaim(self, txn: Transaction, owner: Owner, removed: Int64s, abandoned: list[int]) -> None:
         if len(removed):
-            space.free_runs(txn, runs.remove(txn, removed))
+            space.free_runs(txn, gone := runs.remove(txn, removed))
+            space.zero_limited(txn, self.arena, gone)
         if abandoned:
             space.cancel(txn, self.arena, owner.id, abandoned)
         for (other,) in txn.numbers("owner", "SELECT DISTINCT owner FROM reservations"):

@@ -11,6 +11,7 @@ from kvconnector.local.blocks import Blocks
 from kvconnector.local.dram import owners
 from kvconnector.local.index import tables
 from kvconnector.local.index.database import Transaction
+from kvconnector.local.tenant import Tenant
 
 _OPEN = 1 << 59  # in the counter `erased`, which otherwise has the time at which the last erasure ended
 _KEPT = 86400 * clock.SECOND  # as long as the longest timeout
@@ -36,13 +37,13 @@ def end(txn: Transaction, owner: int, when: int | None) -> None:
     tables.set_counter(txn, "erased", max(0, min(txn.numbers("latest", query)[0][0], _OPEN)))
 
 
-def any_since(txn: Transaction, began: int) -> bool:
-    return tables.counter(txn, "erased") >= began
-
-
 def refuse(txn: Transaction, store: Path, blocks: Blocks) -> bool:
     """Say whether an erasure covers a write of `blocks`. Call this in the transaction that would add them."""
-    if not any_since(txn, blocks.began):
+    return cover(txn, store, blocks.scope, blocks.tenant, blocks.began)
+
+
+def cover(txn: Transaction, store: Path, scope: int, tenant: Tenant, began: int) -> bool:
+    if tables.counter(txn, "erased") < began:
         return False
     for (owner,) in txn.numbers("owner", "SELECT DISTINCT owner FROM erasures WHERE NOT closed"):
         if not owners.is_alive(store, owner):
@@ -52,8 +53,8 @@ def refuse(txn: Transaction, store: Path, blocks: Blocks) -> bool:
         f"SELECT 1 FROM erasures WHERE {_TARGETS} AND (salt IS NULL OR salt = :salt) "
         "AND (NOT closed OR closed BETWEEN :began AND :now) LIMIT 1"
     )
-    targets, salt = [blocks.tenant.namespace, blocks.scope], blocks.tenant.salt_digest
-    return bool(txn.run(query, targets=targets, salt=salt, began=blocks.began, now=clock.now()))
+    targets, salt = [tenant.namespace, scope], tenant.salt_digest
+    return bool(txn.run(query, targets=targets, salt=salt, began=began, now=clock.now()))
 
 
 def has_any(txn: Transaction, targets: Sequence[int]) -> bool:

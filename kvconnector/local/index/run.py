@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kvconnector.local.blocks import SECTION_BLOCKS
+from kvconnector.local.blocks import NEEDS_KEY, SECTION_BLOCKS
 from kvconnector.local.index.database import Damaged
 from kvconnector.memory.kernel import Int64s
 
@@ -106,6 +106,7 @@ class Run(NamedTuple):
             later.keys[: later.lead * KEY_BYTES] != self.keys
             or (self.leases, self.holds, self.dirty, self.used) != (0, 0, later.dirty, later.used)
             or (self.pinned, self.tenant) != (0, later.tenant)
+            or (self.born ^ later.born) & NEEDS_KEY
             or not 0 <= later.born - self.born <= leeway
             or higher.rank not in (lower.rank + lower.length, 0)  # the disk ranks nothing
         ):

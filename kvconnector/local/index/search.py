@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvconnector.local.blocks import BATCH_BLOCKS, SECTION_BLOCKS, Blocks
+from kvconnector.local.blocks import BATCH_BLOCKS, NEEDS_KEY, SECTION_BLOCKS, Blocks
 from kvconnector.local.entries import NO_ENTRIES, Entries, Span, Tail, among, counted_up, spans
 from kvconnector.local.index import runs
 from kvconnector.local.index.database import Damaged, Transaction
@@ -69,7 +69,7 @@ def are_new(txn: Transaction, blocks: Blocks, places: Int64s, tail: Tail | None)
 
 
 def stored(txn: Transaction, blocks: Blocks, wanted: range) -> tuple[list[Span], int]:
-    """Return the spans of `wanted` that are stored and have not expired, and a position beyond all of them.
+    """Return the spans of `wanted` that are usable in DRAM, and a position beyond all of them.
 
     It stops soon after a gap, unless the group has a window. It is quicker than `find`, and makes no array.
     """
@@ -78,7 +78,7 @@ def stored(txn: Transaction, blocks: Blocks, wanted: range) -> tuple[list[Span],
     for start in range(wanted.start, wanted.stop, BATCH_BLOCKS):
         end = min(start + BATCH_BLOCKS, wanted.stop)
         for place, length, _, high, born, _, _ in _search(txn, blocks, [(start, end)], _WITHOUT_BLOBS):
-            if place + length > start and born >= oldest:
+            if place + length > start and born >= oldest and not (blocks.lacks_key and born & NEEDS_KEY):
                 first = found.pop()[0] if found and found[-1][1] >= place else max(place, start)
                 found.append((first, place + length))
                 highest = max(highest, high)

@@ -86,6 +86,7 @@ class Shares:
         self.writer, self.capacity, self._usable = writer, capacity, usable or capacity
         self._txn, self._memory = txn, memory
         self.protects = Protects.SALTS
+        self.unlisted_bytes = 0  # what the writer holds besides its runs in the index
 
     def spare(self, tenant: int) -> int:
         """Return how many of a tenant's bytes the writer may evict."""
@@ -115,7 +116,7 @@ class Shares:
 
     def owed_bytes(self) -> int:
         """Return how far the writer is below its share. Where no share protects, its namespace must be too."""
-        owed = self._share_in(self._home) - self._home.active.get(self.writer.id, 0)
+        owed = self._share_in(self._home) - self._home.active.get(self.writer.id, 0) - self.unlisted_bytes
         return min(owed, self._part - self._home.bytes) if self.protects is Protects.NOTHING else owed
 
     def protected_bytes(self, slot: int) -> int:
