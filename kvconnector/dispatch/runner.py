@@ -66,7 +66,7 @@ class Session:
         self._tiers = open_tiers(settings, self.mover, self.metrics, lookup_only)
         self._pools: dict[tuple[GuardedBackend, str, str], ThreadPool] = {}
         self.alarm = Alarm(tick=max(self._tiers[0].time_limit("lookup") / 2, _GRACE))
-        self.live: set[Call[Any]] = set()
+        self.live: dict[Call[Any], None] = {}  # in order of arrival
         self._watches: weakref.WeakSet[Watch] = weakref.WeakSet()
         self.trace: CallTrace | None = None
         self.catalogs = {
@@ -188,7 +188,7 @@ class Call(Generic[_T]):
         self.is_hint = False  # a prefetch: nobody waits for it, and it may spend all its time waiting for room
         # The step that is running, if any. A thread or a timer with another gate than this one has come too late.
         self._gate: Gate | None = None
-        session.live.add(self)
+        session.live[self] = None
         self._advance()
 
     def result(self) -> _T:
@@ -222,7 +222,7 @@ class Call(Generic[_T]):
             except StopIteration as end:
                 result, self._over = end.value, True
                 self._begin()
-        self._session.live.discard(self)
+        self._session.live.pop(self, None)
         if not self.future.cancelled():
             self.future.set_result(result)
 

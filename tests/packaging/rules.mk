@@ -15,7 +15,8 @@ PORTABLE_TESTS := $(addprefix tests/,test_connector.py test_settings.py dispatch
 # Between them these use every dependency. Left out: dtypes that the lowest torch lacks, and tests that need transformers.
 LOWEST_TESTS := $(addprefix tests/,test_settings.py dispatch/test_faults.py dispatch/test_audit.py keys cli telemetry \
 	memory/test_cache.py memory/test_kernel.py memory/gpu testing/test_local.py::TestBothTiers plugins/mooncake/test_example.py \
-	plugins/s3/test_objects.py plugins/valkey/test_conformance.py::TestOneServer) \
+	plugins/s3/test_objects.py plugins/valkey/test_conformance.py::TestOneServer tenants/test_encryption.py) \
+	--ignore tests/cli/test_replay_chats.py \
 	-k 'not (random_histories and TestOneServer or fnuz or a_hub_id or real_hub_cache or transformers_plugin or doctor_shows_each)'
 
 # Prompt lookup fails in transformers 5.0 itself, for a model with no end token.
