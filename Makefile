@@ -5,6 +5,7 @@ unexport PYTHONDONTWRITEBYTECODE
 export HF_HUB_DISABLE_TELEMETRY := 1
 
 BIN := .venv/bin
+TEST_WORKERS := 0
 # An environment is built again when one of these changes.
 BUILD := pyproject.toml setup.py scripts/venv.sh $(wildcard kvconnector/memory/*.[ch] locks/*/*.txt)
 # The environments that CI builds, each of which has a lock. The rules.mk files add theirs.
@@ -18,7 +19,7 @@ check: lint quick-tests
 test: lint
 	scripts/system-packages.sh
 	scripts/servers.sh
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses=$(TEST_WORKERS) --dist=loadfile $(ARGS)
 
 lint: .venv/test.done
 	$(BIN)/ruff check .

@@ -29,7 +29,7 @@ def _sizes(mount, pattern):
     with suppress(FileNotFoundError):
         for path in mount.glob(pattern):
             with suppress(FileNotFoundError):
-                sizes[path] = path.stat().st_size
+                sizes[path] = min((seen := path.stat()).st_size, seen.st_blocks * 512)  # a segment may have holes
     return sizes
 
 

@@ -75,8 +75,8 @@ _BUCKET = _SHARED | {"slow_store": 2, "refuse_requests": 2, "cut_bodies": 3}
 _VALKEY = _SHARED | {"drop_connections": 2}
 
 
-def _long(name, store, weights, loads):
-    return Stage(name, Mode.FREE, _sharing(store), weights, loads, 110, 0.4, store=store)
+def _long(name, store, weights, loads, faults=110):
+    return Stage(name, Mode.FREE, _sharing(store), weights, loads, faults, 0.4, store=store)
 
 
 def _short(name, store, weights):
@@ -94,7 +94,8 @@ LONG = (
     Stage("mooncake", Mode.FREE, _REMOTE, _MOONCAKE, 100_000, 50, 1.5),
     _long("shared_files", shared.Folder, _FOLDER, 20_000),
     _long("s3", shared.Bucket, _BUCKET, 20_000),
-    _long("valkey", shared.ValkeyCluster, _VALKEY | {"kill_node": 1, "pause_node": 2}, 50_000),
+    # Its pools of buffers take a minute to fill, which in a shorter stage looks like growth.
+    _long("valkey", shared.ValkeyCluster, _VALKEY | {"kill_node": 1, "pause_node": 2}, 250_000, 550),
 )
 SHORT = (
     Stage("processes", Mode.LOCKSTEP, _FOUR, _PROCESSES | _LOCAL | _STALLS, 10_000, 22, 0.06, slack=0.5),

@@ -171,7 +171,7 @@ class _Surprises(logging.Handler):
 def _fill_staging():
     """Left alone, this pool reaches its bound at some random time, which looks like growth."""
     for _ in range(staging._KEPT):
-        staging._spare.append(memory := staging.map_private(staging.BATCH_BYTES))
+        staging._spare.append(memory := staging.map_private(staging._BUFFER_BYTES))
         np.frombuffer(memory, np.uint8)[:] = 0
 
 

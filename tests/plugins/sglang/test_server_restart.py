@@ -13,7 +13,7 @@ OVERLAP, NO_OVERLAP, TWO_RANKS = [], ["--disable-overlap-schedule"], ["--tp-size
     ("backend", "write_model", "flags"),
     [
         pytest.param("mooncake", tiny_models.llama, OVERLAP, id="mooncake"),
-        pytest.param("local", tiny_models.deepseek, OVERLAP, id="local, MLA"),
+        pytest.param("local", tiny_models.deepseek, OVERLAP, id="local, MLA", marks=pytest.mark.slow),
         pytest.param("local", tiny_models.llama, NO_OVERLAP, id="local, no overlap", marks=pytest.mark.slow),
         pytest.param("local", tiny_models.llama, TWO_RANKS, id="local, two ranks", marks=pytest.mark.slow),
         pytest.param(
