@@ -174,12 +174,12 @@ BUGS = (
         {"evict and blocks.tenant.has_quota and len(waiting) > 0": "False"},
     ),
     Bug(
-        "A salt is not erased from the disk",
+        "A salt is not erased from DRAM",
         "tenants",
         "erased",
         {
             "return self._remove(erasure.covers, erasure.salt_digest)": (
-                "is_spared = erasure.salt_digest and self.tier == 'disk'\n"
+                "is_spared = erasure.salt_digest and self.tier == 'dram'\n"
                 "return iter(()) if is_spared else self._remove(erasure.covers, erasure.salt_digest)"
             )
         },

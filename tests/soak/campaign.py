@@ -99,7 +99,7 @@ LONG = (
 )
 SHORT = (
     Stage("processes", Mode.LOCKSTEP, _FOUR, _PROCESSES | _LOCAL | _STALLS, 10_000, 22, 0.06, slack=0.5),
-    Stage("files", Mode.LOCKSTEP, _FOUR, _FILES, 5_000, 20, 0.06, slack=0.5, harms_files=True),
+    Stage("files", Mode.LOCKSTEP, _FOUR, _FILES | {"flip_arena": 40}, 5_000, 24, 0.06, slack=0.5, harms_files=True),
     Stage("objects", Mode.LOCKSTEP, _MIXED, _KEY_VALUE, 5_000, 10, 0.05, slack=0.5),
     # A loaded machine can hold any thread up for seconds, so here only a hang counts as late.
     Stage("mooncake", Mode.ROUNDS, _REMOTE, _MOONCAKE, 0, 0, 0, pause=0.6, slack=60.0),

@@ -1,7 +1,10 @@
 """What the tests of tenants and retention share."""
 
 import hashlib
+import os
 from collections import Counter
+from contextlib import suppress
+from pathlib import Path
 
 from tests.local import files
 from tests.support import Engine
@@ -11,8 +14,12 @@ KEYS = [hashlib.sha256(name).hexdigest() for name in (b"first", b"second", b"thi
 
 
 def content_of(*folders):
-    """Everything in the files under `folders`."""
-    return b"".join(path.read_bytes() for folder in folders for path in files(folder))
+    """The names and bytes of the files under `folders`, which may be deleted meanwhile."""
+    parts = []
+    for path in (Path(here, name) for folder in folders for here, _, names in os.walk(folder) for name in names):
+        with suppress(FileNotFoundError):
+            parts += [bytes(path), path.read_bytes()]
+    return b"".join(parts)
 
 
 def traces(content, prefix, engine=None):

@@ -1,6 +1,5 @@
 import pytest
 
-from tests.local import files
 from tests.tenants import content_of
 from tests.tenants.suite import Retention
 
@@ -10,4 +9,4 @@ class TestFiles(Retention):
 
     @pytest.fixture(autouse=True)
     def content(self, folder):
-        return lambda: content_of(folder.data) + repr(files(folder.data)).encode()
+        return lambda: content_of(folder.data)
