@@ -290,7 +290,10 @@ class GuardedBackend:
             each._finish_here()
 
         call = Dated(directly, self._max_age, backend.can_remove, self._copier) if self._max_age else directly
-        encrypted.serve(self.keys, call, request) if self.keys else call(request)
+        if self.keys:
+            encrypted.serve(self.keys, call, request)
+        else:
+            call(request)
 
     def _guarded(
         self, work: Callable[[], None], jobs: Sequence[GroupJob], gate: Gate, verb: Verb | None, part: str = MAIN

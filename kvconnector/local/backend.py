@@ -171,8 +171,7 @@ class LocalBackend(Backend):
         return self.settings.prefetch_timeout if operation == "prefetch" else None
 
     def clear(self) -> bool:
-        tiers: list[RecoveringStore[Any]] = [tier for tier in (self._dram, self._disk) if tier.enabled]
-        return erase_namespace(tiers, self.settings, self.count_fault)
+        return erase_namespace(self._enabled(), self.settings, self.count_fault)
 
     def drain(self, seconds: float) -> bool:
         return self._writeback.drain(seconds)
@@ -199,7 +198,7 @@ class LocalBackend(Backend):
             with store.database.reading(remaining) as txn:
                 return any(tables.holds(txn, scope_id(scope.digest)) for scope in scopes)
 
-        tiers: list[RecoveringStore[Any]] = [tier for tier in (self._dram, self._disk) if tier.enabled]
+        tiers = self._enabled()
         if None in (seen := [tier.attempt(holds_any, remaining) for tier in tiers]):
             return False  # the failed tier may hold a claim by another digest
         # The claim is recorded even in an empty store, because an engine of an older release may be about to fill it.
@@ -212,8 +211,10 @@ class LocalBackend(Backend):
         )
 
     def _change_feeds(self) -> list[JournalFeed]:
-        tiers: list[RecoveringStore[Any]] = [self._dram, self._disk]
-        return [JournalFeed(tier) for tier in tiers if tier.enabled]
+        return [JournalFeed(tier) for tier in self._enabled()]
+
+    def _enabled(self) -> list[RecoveringStore[Any]]:
+        return [tier for tier in (self._dram, self._disk) if tier.enabled]
 
     def _preallocate(self, size: int) -> bool | str:
         remaining = within(_OPEN_SECONDS)

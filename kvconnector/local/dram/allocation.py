@@ -119,7 +119,10 @@ class SlotSearch:
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.ENOMEM, errno.EFBIG):
                 raise
-            space.release(self.txn, extents) if released else self.arena.cut(end)
+            if released:
+                space.release(self.txn, extents)
+            else:
+                self.arena.cut(end)
             self.out_of_room = True
             return False
         if not released:
@@ -136,7 +139,7 @@ class SlotSearch:
 
     def _keep_within_quotas(self, shares: Shares) -> None:
         """Evict the blocks that must go for the wanted ones to fit the writer's quotas, or else want fewer."""
-        self._allowed = min(len(self.ceilings), shares.writer.most_bytes(shares.capacity) // self.slot)
+        self._allowed = min(self._allowed, shares.writer.most_bytes(shares.capacity) // self.slot)
         for room, payers in shares.quotas(has_reservations=True):
             while room < self._allowed * self.slot and not self.blocked_by_dirty and (payer := next(payers, None)):
                 while room < self._allowed * self.slot and len(victims := self._victims(payer, room // self.slot)):

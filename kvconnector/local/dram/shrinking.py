@@ -77,9 +77,8 @@ def _take_out(txn: Transaction, dram: Dram, owner: int, end: int, touched: list[
         shares.unlisted_bytes = moved_bytes[run.tenant]
         is_kept = run.pinned or run.leases or run.holds
         ceilings = np.full(len(beyond), _ANY if is_kept or shares.owed_bytes() >= run.length * run.slot else run.rank)
-        (
-            slots := SlotSearch(txn, dram.arena, run.slot, ceilings, _ANY, Evict.ANY, 0, 0, None if is_kept else shares)
-        ).run()
+        slots = SlotSearch(txn, dram.arena, run.slot, ceilings, _ANY, Evict.ANY, 0, 0, None if is_kept else shares)
+        slots.run()
         space.zero_limited(txn, dram.arena, [*slots.evicted, *[run] * bool(slots.lacking)])
         positions = unpack_positions(run.positions).copy()
         if slots.lacking:
